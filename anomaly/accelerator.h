@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "anomaly/call.h"
+#include "anomaly/tensors.h"
+
+namespace torchblame::detail {
+
+struct DeviceScan {
+  Census census;  ///< Only the counts.
+  double first_value = 0;
+};
+
+/// Work on a GPU, which runs behind the host. This base class stands for having none.
+class Accelerator {
+ public:
+  virtual ~Accelerator() = default;
+
+  /// While a graph is being captured, nothing may wait and nothing runs.
+  virtual bool is_capturing(c10::Device /*device*/) { return false; }
+  /// Queues a scan in stream order. False if that cannot be done.
+  virtual bool enqueue_scan(const Memory& /*memory*/, bool /*reads_value*/) { return false; }
+  /// Waits for the scans queued since the last call, and returns them in order; none on failure.
+  virtual std::vector<DeviceScan> collect_scans() { return {}; }
+
+  /// Queues a test of the call's indices, ahead of the op that would die of them.
+  virtual void check_indices(const Call& /*call*/) {}
+  virtual void capture_finite_check(const at::Tensor& /*tensor*/) {}
+  /// Moves the checks that have failed to the pending queue.
+  virtual void collect_checks(bool /*wait*/) {}
+  /// Fills `report` and returns true if `message` tells of a fatal device error.
+  virtual bool explain_fault(Report& /*report*/, std::string_view /*message*/) { return false; }
+};
+
+Accelerator& accelerator();
+void set_accelerator(Accelerator* replacement);
+
+}  // namespace torchblame::detail

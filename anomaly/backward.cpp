@@ -1,0 +1,262 @@
+#include "anomaly/backward.h"
+
+#include <fmt/format.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "anomaly/audit.h"
+#include "anomaly/collectives.h"
+#include "anomaly/cuts.h"
+#include "anomaly/evidence.h"
+#include "anomaly/explain_non_finite.h"
+#include "anomaly/node_trace.h"
+#include "anomaly/observer.h"
+#include "anomaly/progress.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+// A scaler cannot recover once its scale is this small, or from what is no overflow.
+constexpr double kHopelessScale = 1.0 / 64;
+constexpr int kHopelessSteps = 5;
+constexpr int kHopelessStepsWithoutOverflow = 10;
+constexpr std::size_t kMaxScaledLosses = 64;
+
+struct Scaling {
+  std::optional<WeakTensor> scale;  // Set from `scale()` until `update()`.
+  std::vector<at::Tensor> losses;   // Aliases without a graph.
+  bool is_bad = false;
+  int bad_steps = 0;
+};
+
+// Reentrant checkpointing runs backward passes of its own, also for leaves that soon die.
+struct NestedLeaves {
+  std::vector<WeakTensor> leaves;
+};
+
+const OpInfo& reader() {
+  static const OpInfo& op = pseudo_op("backward");
+  return op;
+}
+
+bool is_scalar(const at::Tensor& tensor) {
+  return !tensor.is_nested() && !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
+         tensor.numel() == 1;
+}
+
+bool is_scaler_hopeless(const Scaling& scaling, const at::Tensor& scale, const Origin& origin) {
+  const int steps = scaling.bad_steps + 1;
+  if (steps < kHopelessSteps) return false;
+  return inspect({&scale, 1}, reader()).scalars[0].value_or(1) < kHopelessScale ||
+         (steps >= kHopelessStepsWithoutOverflow && !may_be_overflow(origin));
+}
+
+at::Tensor current_scale() {
+  const Scaling& scaling = per_thread<Scaling>();
+  return scaling.scale ? scaling.scale->lock() : at::Tensor();
+}
+
+}  // namespace
+
+void BackwardCall::enter() {
+  restore_torch_flag();
+  take_node_failure();  // An earlier call's.
+  is_nested_ = torch::autograd::get_current_graph_task_id() != -1;
+  policy_ = active_policy();
+  trace_ = Trace::capture();
+  if (!is_nested_ && request_.accumulates && policy_) ++progress().backward_calls;
+  if (!is_nested_) deliver_failed_checks(false);
+  if (policy_ && !is_nested_) {
+    if (request_.accumulates) find_losses();
+    // A GPU is waited for once, at the end. Peers must not be left alone in a collective.
+    if (!losses_.empty() && !has_peers() &&
+        std::ranges::all_of(losses_, [](const at::Tensor& loss) { return loss.is_cpu(); })) {
+      judge_losses(inspect(losses_, reader()));
+    }
+    if (!has_peers()) deliver_queued(false);
+  }
+  walk_graph();
+  if (is_observing() && !is_nested_) note_backward_call(trace_);
+  running_.emplace(thread_state().backward_depth);
+}
+
+void BackwardCall::leave(std::span<const at::Tensor> results) {
+  running_.reset();
+  if (is_nested_) {
+    if (!policy_) return;
+    if (thread_state().backward_depth > 0) {
+      std::ranges::transform(leaves_, std::back_inserter(per_thread<NestedLeaves>().leaves),
+                             [](const at::Tensor& leaf) { return WeakTensor(leaf); });
+    } else {  // On an engine thread, which cannot tell who called backward.
+      const Locked<NestedLeaves> shared;
+      for (const at::Tensor& leaf : leaves_) shared->leaves.emplace_back(leaf);
+    }
+    return;
+  }
+  if (policy_) {
+    judge_gradients(results);
+    end_step(!is_bad_);
+    if (!is_bad_) policy_->bad_steps = 0;
+  }
+  deliver_queued(false);
+}
+
+void BackwardCall::find_losses() {
+  if (request_.outputs.empty()) {
+    find_loss_of_native_call();
+  } else if (current_scale().defined()) {
+    losses_ = std::exchange(per_thread<Scaling>().losses, {});
+  } else {
+    std::ranges::copy_if(request_.outputs, std::back_inserter(losses_), [](const at::Tensor& output) {
+      return output.requires_grad() && is_scalar(output);
+    });
+  }
+}
+
+// The engine gets only the loss's node. A bad scalar that was made with that node is the loss.
+void BackwardCall::find_loss_of_native_call() {
+  for (const Sighting& sighting : recent_sightings()) {
+    const bool is_root = std::ranges::any_of(request_.roots, [&](const Edge& root) {
+      return root.function && root.function->sequence_nr() == sighting.node_sequence;
+    });
+    if (!is_root || !sighting.is_scalar) continue;
+    Harm harm{.subject = "the loss",
+              .kinds = kinds_of(sighting.value),
+              .origin = sighting.origin,
+              .where = current_context(),
+              .where_label = "the loss reached backward()"};
+    if (!forgives(harm)) sound(std::move(harm));
+    return;
+  }
+}
+
+void BackwardCall::walk_graph() {
+  const bool marks_freed = is_watching() && !request_.keep_graph;
+  const bool needs_leaves = policy_ && request_.accumulates;
+  if (!marks_freed && !needs_leaves) return;
+  leaves_.clear();
+  each_node(request_.roots, request_.wanted, [&](const NodePtr& node) {
+    if (const at::Tensor* leaf = leaf_of(*node)) {
+      if (needs_leaves) leaves_.push_back(*leaf);
+    } else if (NodeTrace* metadata = marks_freed ? NodeTrace::of(*node) : nullptr) {
+      if (!metadata->freed.exchange(true, std::memory_order_relaxed)) metadata->freed_by = trace_;
+    }
+  });
+}
+
+void BackwardCall::judge_losses(const Inspection& inspection) {
+  const std::size_t count = std::exchange(losses_, {}).size();
+  if (const auto value = count == 0 ? std::nullopt : inspection.scalars[0]) {
+    record_loss(trace_.hash(), *value);
+  }
+  const Finding* worst = inspection.worst(0, count);
+  if (worst == nullptr) return;
+  Harm harm = harm_of(*worst, "the loss", "the loss reached backward()");
+  if (forgives(harm)) return;
+  if (inspection.scalars.size() == count) {
+    harm.notes = {"No gradient has been computed from this loss yet."};
+  } else if (inspection.worst(count) != nullptr) {
+    harm.notes = {"The gradients are not usable: clear them with zero_grad()."};
+  }
+  mark_reported(inspection);
+  sound(std::move(harm));
+}
+
+void BackwardCall::judge_gradients(std::span<const at::Tensor> results) {
+  auto nested = std::exchange(per_thread<NestedLeaves>().leaves, {});
+  std::ranges::move(std::exchange(Locked<NestedLeaves>()->leaves, {}), std::back_inserter(nested));
+  for (const WeakTensor& weak : nested) {
+    if (at::Tensor leaf = weak.lock(); leaf.defined()) leaves_.push_back(std::move(leaf));
+  }
+  std::vector<at::Tensor> tensors = losses_;
+  const std::size_t first = tensors.size();
+  for (const at::Tensor& leaf : leaves_) tensors.push_back(leaf.grad());
+  tensors.insert(tensors.end(), results.begin(), results.end());
+  if (has_peers()) std::ranges::move(take_reduced_shards(), std::back_inserter(tensors));
+
+  const Inspection inspection = inspect(tensors, reader());
+  judge_losses(inspection);
+  const Finding* worst = inspection.worst(first);
+  if (worst == nullptr) return;
+  if (has_sounded_) {
+    mark_reported(inspection);
+    return;
+  }
+  const std::size_t leaf = worst->index - first;
+  Harm harm = request_.accumulates ? harm_of(*worst, "the gradient", "backward() accumulated it")
+                                   : harm_of(*worst, "the result of grad()", "grad() returned it");
+  if (leaf < leaves_.size()) harm.named = storage_of(unwrapped(leaves_[leaf]).front());
+  if (request_.accumulates) {
+    harm.notes = {fmt::format("{} of {} gradients are not usable: clear them with zero_grad().",
+                              inspection.findings.size(), tensors.size() - first)};
+  }
+  if (const at::Tensor scale = current_scale(); scale.defined()) {
+    Scaling& scaling = per_thread<Scaling>();
+    is_bad_ = scaling.is_bad = true;
+    if (!is_scaler_hopeless(scaling, scale, *harm.origin)) {
+      log_once(*policy_, harm, LogLevel::Info);
+      return;
+    }
+    harm.notes.push_back(fmt::format("GradScaler has met {} bad steps in a row and cannot recover.",
+                                     std::exchange(scaling.bad_steps, 0) + 1));
+  } else if (forgives(harm)) {
+    return;
+  } else if (policy_->options.max_skips == 0) {
+    harm.help = {"if your loop drops bad steps itself, pass max_skips=N to allow N in a row"};
+  }
+  mark_reported(inspection);
+  sound(std::move(harm));
+}
+
+// Counts this step as bad. True while the loop is still allowed to drop it.
+bool BackwardCall::forgives(const Harm& harm) {
+  const int allowed = policy_->options.max_skips;
+  if (!std::exchange(is_bad_, true) && allowed > 0) ++policy_->bad_steps;
+  if (allowed == 0 || policy_->bad_steps > allowed) return false;
+  Harm skipped = harm;
+  skipped.notes = {fmt::format("Tolerated, as max_skips is {}.", allowed)};
+  log_once(*policy_, skipped, LogLevel::Warning);
+  return true;
+}
+
+void BackwardCall::sound(Harm harm) {
+  has_sounded_ = true;
+  end_step(false);
+  if (const int steps = policy_->bad_steps.exchange(0); steps > 0) {
+    harm.notes.push_back(fmt::format("This is bad step {} in a row, and max_skips is {}.", steps,
+                                     policy_->options.max_skips));
+  }
+  mark_reported(*harm.origin);
+  std::vector<at::Tensor> weights = leaves_;
+  if (weights.empty()) {
+    each_node(request_.roots, {}, [&](const NodePtr& node) {
+      if (const at::Tensor* leaf = leaf_of(*node)) weights.push_back(*leaf);
+    });
+  }
+  harm.weights = weights;
+  harm.roots = request_.roots;
+  harm.shows_losses = request_.accumulates && !request_.outputs.empty();
+  sound_alarm(*policy_, harm);
+}
+
+void note_scaled_losses(std::span<const at::Tensor> losses, const at::Tensor& scale) {
+  Scaling& scaling = per_thread<Scaling>();
+  scaling.scale.emplace(scale);
+  if (!active_policy()) return;
+  for (const at::Tensor& loss : losses) {
+    if (!is_scalar(loss) || scaling.losses.size() >= kMaxScaledLosses) continue;
+    for (const at::Tensor& part : unwrapped(loss)) {
+      if (memory_of(part)) scaling.losses.push_back(part.tensor_data());
+    }
+  }
+}
+
+void note_scaler_update() {
+  Scaling& scaling = per_thread<Scaling>();
+  scaling = {.bad_steps = scaling.is_bad ? scaling.bad_steps + 1 : 0};
+}
+
+}  // namespace torchblame::detail

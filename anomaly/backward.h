@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "anomaly/alarms.h"
+#include "anomaly/thread_state.h"
+
+namespace torchblame::detail {
+
+struct BackwardRequest {
+  std::vector<Edge> roots;
+  std::vector<Edge> wanted;
+  /// The tensors behind `roots`, and any that have no graph. C++ callers do not reveal them.
+  std::vector<at::Tensor> outputs;
+  bool keep_graph = false;
+  bool accumulates = true;  ///< `backward` rather than `grad`.
+};
+
+/// One call of `backward` or `grad`, at whose entry and return harm is looked for.
+class BackwardCall {
+ public:
+  explicit BackwardCall(BackwardRequest request) : request_(std::move(request)) {}
+
+  /// These two may throw an alarm.
+  void enter();
+  void leave(std::span<const at::Tensor> results);
+
+  const BackwardRequest& request() const { return request_; }
+  const Trace& trace() const { return trace_; }
+
+ private:
+  void find_losses();
+  void find_loss_of_native_call();
+  void walk_graph();
+  void judge_losses(const Inspection& inspection);
+  void judge_gradients(std::span<const at::Tensor> results);
+  bool forgives(const Harm& harm);
+  void sound(Harm harm);
+
+  BackwardRequest request_;
+  std::shared_ptr<Policy> policy_;
+  Trace trace_;
+  bool is_nested_ = false;
+  bool is_bad_ = false;
+  bool has_sounded_ = false;
+  std::vector<at::Tensor> losses_;  ///< Not judged yet.
+  std::vector<at::Tensor> leaves_;
+  std::optional<Nested> running_;
+};
+
+/// A `GradScaler` has multiplied `losses` by `scale`. Until its update, bad gradients are its affair.
+void note_scaled_losses(std::span<const at::Tensor> losses, const at::Tensor& scale);
+void note_scaler_update();
+
+}  // namespace torchblame::detail

@@ -1,0 +1,179 @@
+#include "anomaly/cuts.h"
+
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <array>
+#include <limits>
+#include <utility>
+
+#include "anomaly/tag_table.h"
+#include "anomaly/tensors.h"
+
+namespace torchblame::detail {
+namespace {
+
+// Ids count up from 1, and wrap before they reach `kInGraph`.
+using CutId = std::uint32_t;
+constexpr CutId kInGraph = std::numeric_limits<CutId>::max();
+constexpr std::size_t kMaxCuts = 1024;
+constexpr std::size_t kMaxItems = 8;
+
+struct Tag {
+  CutId first = 0;
+  CutId second = 0;
+};
+
+class Cuts {
+ public:
+  void track(const Call& call, const ThreadState& thread) {
+    if (thread.backward_depth > 0 && !c10::GradMode::is_enabled()) {
+      tag_results(call, {gradient_});
+    } else if (call.op.special == Special::None) [[likely]] {
+      tag_results(call, tag_of_results(call, thread));
+    } else {
+      track_special(call, thread);
+    }
+  }
+
+  void start_backward(const Trace& call) {
+    gradient_ = intern({CutKind::Gradient, nullptr, call, thread_state().step});
+  }
+
+  std::vector<Cut> of(const at::Tensor& tensor) const {
+    std::vector<Cut> cuts;
+    const Tag tag = lookup(tensor);
+    if (tag.first == kInGraph) return {Cut{.kind = CutKind::Data}};
+    for (const CutId id : {tag.first, tag.second}) {
+      if (const Cut* cut = find(id)) cuts.push_back(*cut);
+    }
+    return cuts;
+  }
+
+ private:
+  const Cut* find(CutId id) const {
+    const auto& [known, cut] = ring_[id % kMaxCuts];
+    return id != 0 && known == id ? &cut : nullptr;
+  }
+
+  CutId intern(Cut cut) {
+    CutId& id = by_trace_[(cut.trace.hash() >> 32) % kMaxCuts];
+    const Cut* known = find(id);
+    if (known == nullptr || known->trace != cut.trace || known->kind != cut.kind) {
+      id = last_id_ = (last_id_ % (kInGraph - 1)) + 1;
+    }
+    ring_[id % kMaxCuts] = {id, std::move(cut)};
+    return id;
+  }
+
+  CutId cut_here(CutKind kind, const Call& call, const ThreadState& thread) {
+    if (torch::autograd::get_current_graph_task_id() != -1) return 0;  // An engine thread.
+    return intern({kind, &call.op, Trace::capture(), thread.step});
+  }
+
+  // `detach` shares its storage with a tensor that still has a graph, so it is also tagged itself.
+  Tag lookup(const at::Tensor& tensor) const {
+    const c10::StorageImpl* storage = storage_of(tensor);
+    if (storage == nullptr) return {};
+    const Tag shared = storages_.get(storage);
+    if (shared.first == 0) return shared;
+    const auto [own_storage, own] = detached_.get(tensor.unsafeGetTensorImpl());
+    return own_storage == storage ? Tag{own} : shared;
+  }
+
+  // The first operand is the prediction more often than the target, and a mask is seldom to blame.
+  void merge(Tag& tag, CutId id) const {
+    if (id == 0 || id == tag.first || id == tag.second) return;
+    const Cut* first = find(tag.first);
+    if (first == nullptr || first->kind == CutKind::Discrete) std::swap(tag.first, id);
+    if (tag.second == 0) tag.second = id;
+  }
+
+  Tag tag_of_results(const Call& call, const ThreadState& thread) {
+    bool has_graph = false;
+    for (const Operand& operand : call.operands) {
+      if (!operand.tensor->requires_grad()) continue;
+      if (operand.access != Access::Read) return {};  // The target keeps its graph.
+      has_graph = true;
+    }
+    if (has_graph) {
+      if (!c10::GradMode::is_enabled()) return {cut_here(CutKind::NoGrad, call, thread)};
+      if (call.results.empty() || encoding_of(call.results[0].tensor->scalar_type()) != nullptr) {
+        return {kInGraph};
+      }
+      return {cut_here(CutKind::Discrete, call, thread)};
+    }
+    Tag tag;
+    for (const Operand& operand : call.operands) {
+      if (operand.access == Access::Overwrite) continue;
+      Tag inherited = lookup(*operand.tensor);
+      if (inherited.first == kInGraph) inherited = {cut_here(CutKind::Data, call, thread)};
+      merge(tag, inherited.first);
+      merge(tag, inherited.second);
+    }
+    return tag;
+  }
+
+  void tag_results(const Call& call, Tag tag) {
+    for (const Operand& result : call.results) {
+      if (tag.first != 0) {
+        storages_.set(storage_of(*result.tensor), tag);
+      } else if (result.access != Access::Update) {
+        storages_.clear(storage_of(*result.tensor));
+      }
+    }
+  }
+
+  void track_special(const Call& call, const ThreadState& thread) {
+    if (call.operands.empty()) return;
+    const at::Tensor& input = *call.operands[0].tensor;
+    if (call.op.special == Special::Detach) {
+      if (!input.requires_grad() || call.results.empty()) return;
+      const CutId id = cut_here(CutKind::Detach, call, thread);
+      tag_results(call, {id});
+      detached_.set(call.results[0].tensor->unsafeGetTensorImpl(), {storage_of(input), id});
+    } else if (call.op.special == Special::Item) {
+      // A number has no address. It is known again by its value, if it becomes a tensor.
+      const auto value = input.requires_grad() ? first_value(input) : std::nullopt;
+      if (value) items_[next_item_++ % kMaxItems] = {*value, cut_here(CutKind::Item, call, thread)};
+    } else if (call.op.special == Special::Lift) {
+      const auto value = first_value(input);
+      const auto* item = std::ranges::find_if(items_, [&](const auto& each) {
+        return value == each.first && each.first != std::trunc(each.first);
+      });
+      tag_results(call, {item == items_.end() ? 0 : item->second});
+    } else {
+      tag_results(call, tag_of_results(call, thread));
+    }
+  }
+
+  static std::optional<double> first_value(const at::Tensor& tensor) {
+    const auto memory = memory_of(tensor);
+    return memory && memory->on_cpu() ? std::optional(element_at(*memory, 0)) : std::nullopt;
+  }
+
+  TagTable<Tag, 12> storages_;
+  TagTable<std::pair<const void*, CutId>, 8> detached_;
+  std::array<std::pair<CutId, Cut>, kMaxCuts> ring_;
+  std::array<CutId, kMaxCuts> by_trace_{};
+  std::array<std::pair<double, CutId>, kMaxItems> items_{};
+  std::size_t next_item_ = 0;
+  CutId last_id_ = 0;
+  CutId gradient_ = 0;
+};
+
+}  // namespace
+
+void track_cuts(const Call& call, const ThreadState& thread) {
+  per_thread<Cuts>().track(call, thread);
+}
+
+void note_backward_call(const Trace& call) {
+  per_thread<Cuts>().start_backward(call);
+}
+
+std::vector<Cut> cuts_of(const at::Tensor& tensor) {
+  return per_thread<Cuts>().of(tensor);
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,111 @@
+#include "anomaly/node_trace.h"
+
+#include <c10/util/Exception.h>
+
+#include <typeinfo>
+#include <utility>
+
+#include "anomaly/progress.h"
+#include "anomaly/scope.h"
+#include "anomaly/thread_state.h"
+#include "anomaly/writes.h"
+#include "exceptions/shared_state.h"
+#include "exceptions/text.h"
+
+namespace torchblame::detail {
+namespace {
+
+std::atomic<std::int64_t> live_nodes{0};
+
+struct OwnFailure {
+  std::optional<NodeFailure> failure;
+};
+
+// A device's nodes run on an engine thread, which cannot tell who called backward.
+struct EngineThreadFailure : OwnFailure {};
+
+}  // namespace
+
+NodeTrace::NodeTrace() {
+  host().attach(slots);
+  live_nodes.fetch_add(1, std::memory_order_relaxed);
+}
+
+NodeTrace::~NodeTrace() {
+  live_nodes.fetch_sub(1, std::memory_order_relaxed);
+  host().detach(slots);
+}
+
+void NodeTrace::store_stack() {
+  lineage.trace = Trace::capture();
+  step = thread_state().step;
+  writes_before = write_count();
+  if (torch_switch().enabled) host().mirror_stack(slots);
+}
+
+void NodeTrace::assign_parent(const NodePtr& parent) {
+  if (!parent) return;
+  if (const NodeTrace* known = of(*parent)) {
+    lineage.parent = std::make_shared<const Lineage>(known->lineage);
+  }
+  if (torch_switch().enabled) host().mirror_parent(slots, parent);
+}
+
+void NodeTrace::print_stack(const std::string& node_name) {
+  if (!is_watching()) {  // The node has outlived its scope, and torch's own mode is on.
+    Report report;
+    report.message = "Error detected in " + node_name + ". Its forward call:";
+    blame_stack(report, lineage.trace.resolve());
+    TORCH_WARN(to_string(report));
+    return;
+  }
+  NodeFailure failure{this, node_name, lineage, step, writes_before, freed_by};
+  if (thread_state().backward_depth > 0) {
+    per_thread<OwnFailure>().failure = std::move(failure);
+  } else {
+    Locked<EngineThreadFailure>()->failure = std::move(failure);
+  }
+}
+
+NodeTrace* NodeTrace::of(const Node& node) {
+  auto* metadata = existing_metadata(node);
+  return metadata != nullptr && typeid(*metadata) == typeid(NodeTrace)
+             ? static_cast<NodeTrace*>(metadata)
+             : nullptr;
+}
+
+std::int64_t NodeTrace::live_count() {
+  return live_nodes.load(std::memory_order_relaxed);
+}
+
+std::optional<NodeFailure> take_node_failure() {
+  if (auto own = std::exchange(per_thread<OwnFailure>().failure, std::nullopt)) return own;
+  return std::exchange(Locked<EngineThreadFailure>()->failure, std::nullopt);
+}
+
+Context current_context() {
+  const ThreadState& thread = thread_state();
+  Context context;
+  context.live = Trace::capture();
+  context.step = thread.step;
+  context.batch = thread.batch;
+  context.backward_calls = progress().backward_calls;
+  context.optimizer_steps = progress().optimizer_steps;
+  context.in_backward = thread.backward_depth > 0;
+  if (const NodePtr node = torch::autograd::get_current_node()) {
+    context.in_backward = true;
+    context.node_name = node->name();
+    context.node_sequence = node->sequence_nr();
+    if (const NodeTrace* metadata = NodeTrace::of(*node)) {
+      context.node = metadata->lineage;
+      if (!context.step) context.step = metadata->step;
+    }
+  }
+  return context;
+}
+
+bool is_custom_function(const Node& node) {
+  return contains_any(typeid(node).name(), {"PyNode", "CppNode"});
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <ATen/Parallel.h>
+
+#include <atomic>
+#include <exception>
+
+#include "anomaly/call.h"
+#include "anomaly/thread_state.h"
+
+namespace torchblame::detail {
+
+extern std::atomic<bool> observing_ops;
+
+inline bool is_observing() {
+  return observing_ops.load(std::memory_order_relaxed);
+}
+
+void set_observing(bool on);
+
+/// This thread's state if an op that starts now is to be observed, else null.
+inline ThreadState* observing_thread() {
+  if (!is_observing()) return nullptr;
+  ThreadState& thread = thread_state();
+  // On torch's own threads, an op is a part of the op that started them.
+  return thread.hidden > 0 || at::in_parallel_region() ? nullptr : &thread;
+}
+
+/// Spans one op. No fault of its own ever reaches the program.
+class Observation {
+ public:
+  /// `call` has its operands.
+  Observation(Call& call, ThreadState& thread);
+  ~Observation() { thread_.hidden -= hides_; }
+  Observation(const Observation&) = delete;
+  Observation& operator=(const Observation&) = delete;
+
+  /// `call` now has its results too.
+  void finish();
+  void fail(const std::exception& error);
+
+ private:
+  Call& call_;
+  ThreadState& thread_;
+  int hides_;
+};
+
+}  // namespace torchblame::detail

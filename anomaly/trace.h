@@ -1,0 +1,93 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+#include "exceptions/frames.h"
+
+namespace torchblame::detail {
+
+/// A stack keeps its innermost frames only, so that depth costs nothing past this.
+inline constexpr std::size_t kMaxFrames = 128;
+
+/// A frame of the running thread, as addresses that only its source can interpret.
+struct RawFrame {
+  const void* position;  ///< The instruction: unique among all frames whose code is alive.
+  const void* code;
+  const void* module;  ///< The module being called, or null.
+};
+
+/// A frame that outlives its call.
+struct KeptFrame {
+  RawFrame raw{};
+  void* module_handle = nullptr;
+  /// Holds `raw.module` while that module lives. Its address may be reused afterwards.
+  const void* const* module_witness = nullptr;
+};
+
+/// Where stacks come from: the Python interpreter, or the native unwinder.
+class FrameSource {
+ public:
+  virtual ~FrameSource() = default;
+  /// Writes this thread's frames, innermost first, and returns their number. Runs for every node.
+  virtual std::size_t walk(std::span<RawFrame, kMaxFrames> frames) = 0;
+  /// Makes frames that were just walked outlive their calls. False if that is no longer possible.
+  virtual bool keep(std::span<KeptFrame> frames) = 0;
+  virtual void drop(std::span<const KeptFrame> frames) = 0;
+  /// Looks up files, lines and names, outermost first. Runs only after a failure.
+  virtual Stack resolve(std::span<const KeptFrame> frames) = 0;
+};
+
+void set_frame_source(FrameSource* source);
+bool has_frame_source();
+
+/// One frame in the tree of all stacks.
+struct TraceNode {
+  KeptFrame frame;
+  FrameSource* source = nullptr;
+  TraceNode* parent = nullptr;
+  const TraceNode* enclosing_module = nullptr;  ///< This or the nearest ancestor with a module.
+  std::uint64_t hash = 0;                       ///< Of the whole stack.
+  std::atomic<std::uint32_t> handles{0};
+  std::uint32_t children = 0;
+};
+
+/// A counted handle to an interned stack.
+class Trace {
+ public:
+  Trace() = default;
+  Trace(const Trace& other) : Trace(other.node_) {}
+  Trace(Trace&& other) noexcept : node_(std::exchange(other.node_, nullptr)) {}
+  Trace& operator=(Trace other) noexcept {
+    std::swap(node_, other.node_);
+    return *this;
+  }
+  ~Trace() {
+    if (node_ != nullptr) node_->handles.fetch_sub(1, std::memory_order_release);
+  }
+
+  /// This thread's stack. Empty if it has no frames.
+  static Trace capture();
+
+  explicit operator bool() const { return node_ != nullptr; }
+  bool operator==(const Trace&) const = default;
+  std::uint64_t hash() const { return node_ == nullptr ? 0 : node_->hash; }
+  Stack resolve() const;
+
+ private:
+  friend class TraceCache;
+  friend class TraceTree;
+  explicit Trace(TraceNode* node) : node_(node) {
+    if (node_ != nullptr) node_->handles.fetch_add(1, std::memory_order_relaxed);
+  }
+
+  TraceNode* node_ = nullptr;
+};
+
+/// Frees the stacks that no handle uses, with their code. Returns the number of frames left.
+std::size_t sweep_traces();
+
+}  // namespace torchblame::detail

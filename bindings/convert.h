@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "anomaly/torch_compat.h"
+#include "bindings/interpreter.h"
+
+// Tensors and nodes across the language boundary, by calls that do not depend on pybind11's ABI.
+
+namespace torchblame::python {
+
+bool is_tensor(py::handle object);
+
+/// Throws a TypeError for anything else.
+const at::Tensor& to_tensor(py::handle object);
+
+py::object from_tensor(const at::Tensor& tensor);
+
+/// The tensors in an iterable, or none for None. Other items are skipped.
+std::vector<at::Tensor> tensors_in(py::handle objects);
+
+/// Null if `object` is no autograd node, or its node is gone.
+detail::NodePtr to_node(py::handle object);
+py::object from_node(const detail::NodePtr& node);
+
+}  // namespace torchblame::python

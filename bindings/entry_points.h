@@ -1,0 +1,14 @@
+#pragma once
+
+#include "bindings/interpreter.h"
+
+// The parts of the module `torchblame._C`, which `_C.pyi` describes.
+
+namespace torchblame::python {
+
+void bind_scopes(py::module_& module);
+void bind_training(py::module_& module);
+void bind_errors(py::module_& module);
+void bind_checks(py::module_& module);
+
+}  // namespace torchblame::python

@@ -1,0 +1,62 @@
+#include "bindings/interpreter.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <thread>
+
+namespace torchblame::python {
+namespace {
+
+std::atomic<bool> refusing{false};
+std::atomic<int> waiting{0};
+PyObject* glue_module = nullptr;
+
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { waiting = 0; });
+
+}  // namespace
+
+Gil::Gil() {
+  ++waiting;
+  held_ = !refusing;
+  if (held_) state_ = PyGILState_Ensure();
+  --waiting;
+}
+
+Gil::~Gil() {
+  if (held_) PyGILState_Release(state_);
+}
+
+bool is_shut_down() {
+  return refusing.load(std::memory_order_relaxed);
+}
+
+void shut_down() {
+  refusing = true;
+  without_gil([] {
+    while (waiting > 0) std::this_thread::yield();
+  });
+}
+
+py::handle glue() {
+  return glue_module;
+}
+
+void set_glue(py::handle module) {
+  glue_module = module.inc_ref().ptr();
+}
+
+std::string to_utf8(py::handle text) {
+  const auto bytes = py::reinterpret_steal<py::bytes>(
+      PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
+  if (!bytes) throw py::error_already_set();
+  return bytes;
+}
+
+py::str from_utf8(std::string_view text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace");
+  if (decoded == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::str>(decoded);
+}
+
+}  // namespace torchblame::python

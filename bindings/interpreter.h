@@ -1,0 +1,66 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <string_view>
+
+namespace torchblame::python {
+
+namespace py = pybind11;
+
+/// Takes the GIL from any thread, unless the interpreter is shutting down: a daemon thread that
+/// asked for it then would be killed in the middle of torch's code.
+class Gil {
+ public:
+  Gil();
+  ~Gil();
+  Gil(const Gil&) = delete;
+  Gil& operator=(const Gil&) = delete;
+  explicit operator bool() const { return held_; }
+
+ private:
+  bool held_;
+  PyGILState_STATE state_ = PyGILState_LOCKED;
+};
+
+bool is_shut_down();
+
+/// From now on `Gil` is refused. Returns once no thread is waiting for it.
+void shut_down();
+
+/// Runs `work` without the GIL. Unlike a destructor, this lets a daemon thread be unwound.
+template <class Work>
+void without_gil(Work work) {
+  PyThreadState* thread = PyEval_SaveThread();
+  std::exception_ptr error;
+  try {
+    work();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(thread);
+  if (error) std::rethrow_exception(error);
+}
+
+/// The module `torchblame._glue`: the Python that C++ calls.
+py::handle glue();
+void set_glue(py::handle module);
+
+/// Calls the glue where a failure must not reach the program. Returns None if it fails.
+template <class... Args>
+py::object ask_glue(const char* function, Args&&... args) {
+  const py::error_scope pending;
+  try {
+    return glue().attr(function)(std::forward<Args>(args)...);
+  } catch (const py::error_already_set& error) {
+    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+    return py::none();
+  }
+}
+
+/// Any `str` as UTF-8, and back. What does not encode is escaped.
+std::string to_utf8(py::handle text);
+py::str from_utf8(std::string_view text);
+
+}  // namespace torchblame::python

@@ -1,0 +1,88 @@
+#include <torch/csrc/Exceptions.h>
+
+#include "anomaly/node_trace.h"
+#include "anomaly/tensors.h"
+#include "bindings/convert.h"
+#include "bindings/entry_points.h"
+#include "bindings/python_host.h"
+#include "bindings/report_dict.h"
+#include "bindings/stack.h"
+#include "exceptions/pending.h"
+#include "torchblame/errors.h"
+
+namespace torchblame::python {
+namespace {
+
+void translate(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const py::object raised = glue().attr("make_error")(to_dict(error.report()));
+    PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(raised.ptr())), raised.ptr());
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(thrown);
+  } catch (const python_error&) {
+    torch::translate_exception_to_python(thrown);
+  }
+}
+
+py::object trace_of(py::handle node) {
+  const detail::NodePtr native = to_node(node);
+  const auto* metadata = native ? detail::NodeTrace::of(*native) : nullptr;
+  if (metadata == nullptr || !metadata->lineage.trace) return py::none();
+  Report report;
+  detail::blame_stack(report, metadata->lineage.trace.resolve());
+  return to_dict(report)["blame"]["stack"];
+}
+
+std::uintptr_t storage_id(py::handle tensor) {
+  const auto parts = detail::unwrapped(to_tensor(tensor));
+  return parts.empty() ? 0 : reinterpret_cast<std::uintptr_t>(detail::storage_of(parts.front()));
+}
+
+// The census of `facts_of` is skipped, so that this touches no device.
+py::str tensor_text(py::handle tensor) {
+  return from_utf8(detail::tensor_text(detail::facts_of(to_tensor(tensor), "", 0)));
+}
+
+py::object non_finite_kinds(py::handle tensor) {
+  const auto memory = detail::memory_of(to_tensor(tensor));
+  if (!memory || !memory->on_cpu() || !memory->is_floating()) return py::none();
+  return py::int_(detail::scan_memory(*memory).kinds);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator(translate);
+  module.def("install", [](py::handle glue_module, py::handle module_call, py::handle module_type) {
+    set_glue(glue_module);
+    use_python_frames(module_call, module_type);
+    use_python_host();
+  });
+  module.def("shut_down", shut_down);
+  module.def("fail_at_exit", detail::fail_at_exit);
+  module.def("render", [](py::handle data, bool colour) {
+    return from_utf8(to_string(from_dict(data), colour));
+  });
+  module.def("trace_of", trace_of);
+  module.def("is_node", [](py::handle object) { return static_cast<bool>(to_node(object)); });
+  module.def("current_frames", current_frames);
+  module.def("known_modules", known_modules);
+  module.def("all_modules", all_modules);
+  module.def("storage_id", storage_id);
+  module.def("tensor_text", tensor_text);
+
+  // For the tests and the benchmark.
+  module.def("non_finite_kinds", non_finite_kinds);
+  module.def("force_public_walk", force_public_walk);
+  module.def("sweep_traces", detail::sweep_traces);
+  module.def("live_nodes", detail::NodeTrace::live_count);
+
+  bind_scopes(module);
+  bind_training(module);
+  bind_errors(module);
+  bind_checks(module);
+}
+
+}  // namespace torchblame::python

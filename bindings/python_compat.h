@@ -1,0 +1,102 @@
+#pragma once
+
+// Every difference between CPython versions.
+
+#include <Python.h>
+
+#include <cstddef>
+#include <span>
+
+#include "anomaly/trace.h"
+
+#if PY_VERSION_HEX < 0x030F0000 && !defined(Py_GIL_DISABLED) && !defined(Py_STACKREF_DEBUG)
+#define TORCHBLAME_KNOWS_FRAME_LAYOUT
+#define Py_BUILD_CORE
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe_structs.h>
+#else
+#include <internal/pycore_frame.h>
+#endif
+#undef Py_BUILD_CORE
+#endif
+
+namespace torchblame::python {
+
+/// The address of a code object's first instruction. A frame's position is counted from it.
+inline const char* bytecode_of(const void* code) {
+  return static_cast<const char*>(code) + offsetof(PyCodeObject, co_code_adaptive);
+}
+
+/// A frame before its first traceable instruction is the interpreter's, and not shown in tracebacks.
+inline bool has_started(const PyCodeObject* code, std::ptrdiff_t offset) {
+  return offset / 2 >= code->_co_firsttraceable;
+}
+
+/// A new reference to the referent, or null.
+inline PyObject* referent_of(PyObject* weak) {
+#if PY_VERSION_HEX >= 0x030D0000
+  PyObject* object = nullptr;
+  PyWeakref_GetRef(weak, &object);
+  return object;
+#else
+  PyObject* object = PyWeakref_GetObject(weak);
+  return object == Py_None ? nullptr : Py_XNewRef(object);
+#endif
+}
+
+#ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
+
+#if PY_VERSION_HEX >= 0x030E0000
+inline const void* untagged(_PyStackRef reference) {
+  return reinterpret_cast<const void*>(reference.bits & ~std::uintptr_t{3});
+}
+#else
+inline const void* untagged(const PyObject* reference) {
+  return reference;
+}
+#endif
+
+inline const _PyInterpreterFrame* innermost_frame(const PyThreadState* thread) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return thread->current_frame;
+#else
+  return thread->cframe->current_frame;
+#endif
+}
+
+/// False for the shims that the interpreter pushes when C calls Python.
+inline bool runs_code([[maybe_unused]] const _PyInterpreterFrame* frame) {
+#if PY_VERSION_HEX >= 0x030E0000
+  return frame->owner < FRAME_OWNED_BY_INTERPRETER;
+#elif PY_VERSION_HEX >= 0x030C0000
+  return frame->owner != FRAME_OWNED_BY_CSTACK;
+#else
+  return true;
+#endif
+}
+
+inline detail::RawFrame raw_frame(const _PyInterpreterFrame* frame) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return {frame->instr_ptr, untagged(frame->f_executable), nullptr};
+#else
+  return {frame->prev_instr, frame->f_code, nullptr};
+#endif
+}
+
+/// Needs no GIL: a thread's frames change only when that thread runs Python.
+inline std::size_t walk_own_frames(const PyThreadState* thread, const void* module_call,
+                                   std::span<detail::RawFrame, detail::kMaxFrames> frames) {
+  std::size_t count = 0;
+  for (const auto* frame = innermost_frame(thread); frame != nullptr && count < frames.size();
+       frame = frame->previous) {
+    if (!runs_code(frame)) continue;
+    detail::RawFrame raw = raw_frame(frame);
+    if (raw.code == module_call) raw.module = untagged(frame->localsplus[0]);
+    frames[count++] = raw;
+  }
+  return count;
+}
+
+#endif
+
+}  // namespace torchblame::python

@@ -1,0 +1,104 @@
+#include "bindings/python_host.h"
+
+#include "anomaly/host.h"
+#include "bindings/convert.h"
+#include "bindings/metadata.h"
+#include "bindings/report_dict.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::python {
+namespace {
+
+using detail::LogLevel;
+using detail::NodeSlots;
+
+// `read(answer)`, or an empty result if the glue has no answer or Python is gone.
+template <class Read, class MakeArguments>
+auto ask(const char* function, MakeArguments make_arguments, Read read) {
+  using Result = decltype(read(py::object()));
+  const Gil gil;
+  if (!gil) return Result();
+  const py::object answer = ask_glue(function, *make_arguments());
+  return answer.is_none() ? Result() : read(answer);
+}
+
+py::tuple no_arguments() {
+  return py::tuple(0);
+}
+
+py::handle dict_in(const NodeSlots& slots) {
+  return static_cast<PyObject*>(slots[0]);
+}
+
+class PythonHost final : public detail::Host {
+ public:
+  void attach(NodeSlots& slots) override { attach_dict(slots); }
+  void detach(NodeSlots& slots) override { detach_dict(slots); }
+
+  void mirror_stack(NodeSlots& slots) override {
+    if (const Gil gil; gil) ask_glue("mirror_stack", dict_in(slots));
+  }
+
+  void mirror_parent(NodeSlots& slots, const detail::NodePtr& parent) override {
+    if (const Gil gil; gil) dict_in(slots)["parent_"] = from_node(parent);
+  }
+
+  std::vector<detail::StateTensor> state() override {
+    return ask("state", no_arguments, [](const py::object& groups) {
+      std::vector<detail::StateTensor> state;
+      int role = 0;
+      for (const py::handle group : groups) {
+        for (at::Tensor& tensor : tensors_in(group)) {
+          state.push_back({std::move(tensor), static_cast<detail::StateRole>(role)});
+        }
+        ++role;
+      }
+      return state;
+    });
+  }
+
+  std::optional<detail::Name> name_of(const void* storage) override {
+    return ask(
+        "name_of", [&] { return py::make_tuple(reinterpret_cast<std::uintptr_t>(storage)); },
+        [](const py::tuple& name) {
+          return std::optional(detail::Name{to_utf8(name[0]), to_utf8(name[1])});
+        });
+  }
+
+  std::vector<at::Tensor> inner_tensors(const at::Tensor& tensor) override {
+    return ask("inner_tensors", [&] { return py::make_tuple(from_tensor(tensor)); }, tensors_in);
+  }
+
+  std::vector<at::Tensor> saved_tensors(const detail::NodePtr& node) override {
+    return ask("saved_tensors", [&] { return py::make_tuple(from_node(node)); }, tensors_in);
+  }
+
+  std::optional<std::int64_t> rank() override {
+    return ask("rank", no_arguments,
+               [](const py::object& rank) { return std::optional(rank.cast<std::int64_t>()); });
+  }
+
+  // A filter may turn the warning into an error, which is the program's wish.
+  void warn(const Report& report) override {
+    if (const Gil gil; gil) glue().attr("warn")(to_dict(report));
+  }
+
+  bool logs(LogLevel level) override {
+    return ask(
+        "logs", [&] { return py::make_tuple(level == LogLevel::Warning); },
+        [](const py::object& answer) { return answer.cast<bool>(); });
+  }
+
+  void log(LogLevel level, const Report& report) override {
+    if (const Gil gil; gil) ask_glue("log", level == LogLevel::Warning, to_dict(report));
+  }
+};
+
+}  // namespace
+
+void use_python_host() {
+  detail::set_host(&detail::immortal<PythonHost>());
+  verify_metadata_layout();
+}
+
+}  // namespace torchblame::python

@@ -1,0 +1,8 @@
+#pragma once
+
+namespace torchblame::python {
+
+/// Lets the core ask the interpreter for names, state and a way to warn.
+void use_python_host();
+
+}  // namespace torchblame::python

@@ -1,0 +1,64 @@
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <utility>
+
+#include "anomaly/audit.h"
+#include "anomaly/observer.h"
+#include "anomaly/scope.h"
+#include "anomaly/thread_state.h"
+#include "bindings/entry_points.h"
+#include "bindings/report_dict.h"
+
+namespace torchblame::python {
+namespace {
+
+using detail::Policy;
+using detail::thread_state;
+
+std::function<void(const Report&)> to_handler(const py::object& callable) {
+  if (callable.is_none()) return nullptr;
+  // The policy may be copied and freed on any thread.
+  const std::shared_ptr<PyObject> owned(callable.inc_ref().ptr(), [](PyObject* object) {
+    if (const Gil gil; gil) Py_DECREF(object);
+  });
+  return [owned](const Report& report) {
+    if (const Gil gil; gil) glue().attr("call_handler")(py::handle(owned.get()), to_dict(report));
+  };
+}
+
+std::shared_ptr<Policy> make_policy(bool check_nan, bool warns, const py::object& handler,
+                                    int max_skips) {
+  return std::make_shared<Policy>(Options{check_nan, warns ? OnAnomaly::Warn : OnAnomaly::Raise,
+                                          to_handler(handler), max_skips});
+}
+
+}  // namespace
+
+void bind_scopes(py::module_& module) {
+  py::class_<Policy, std::shared_ptr<Policy>>(module, "Policy", py::module_local())
+      .def(py::init(&make_policy));
+  module.def("next_scope_id", detail::next_scope_id);
+  module.def("open_scope", detail::open_scope);
+  module.def("close_scope", detail::close_scope);
+  module.def("is_watching", detail::is_watching);
+  module.def("is_observing", detail::is_observing);
+  module.def("torch_switch", [] {
+    const detail::TorchSwitch state = detail::torch_switch();
+    return std::pair(state.enabled, state.check_nan);
+  });
+  module.def("set_torch_switch",
+             [](bool enabled, bool check_nan) { detail::set_torch_switch({enabled, check_nan}); });
+  module.def("swap_step", [](std::optional<std::int64_t> index) {
+    return std::exchange(thread_state().step, index);
+  });
+  module.def("swap_own_policy", [](std::shared_ptr<Policy> policy) {
+    return std::exchange(thread_state().own_policy, std::move(policy));
+  });
+  module.def("add_ignoring", [](int delta) { thread_state().ignoring += delta; });
+  module.def("deliver_queued",
+             [](bool wait) { without_gil([wait] { detail::deliver_queued(wait); }); });
+  module.def("log_queued", [] { without_gil(detail::log_queued); });
+}
+
+}  // namespace torchblame::python

@@ -1,0 +1,193 @@
+#include "bindings/stack.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <unordered_map>
+
+#include "bindings/python_compat.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::python {
+namespace {
+
+using detail::KeptFrame;
+using detail::kMaxFrames;
+using detail::RawFrame;
+
+PyObject* module_call_code = nullptr;
+PyTypeObject* module_class = nullptr;
+std::atomic<bool> public_walk_forced{false};
+
+PyObject* as_object(const void* address) {
+  return const_cast<PyObject*>(static_cast<const PyObject*>(address));
+}
+
+py::object referent(PyObject* weak) {
+  return py::reinterpret_steal<py::object>(referent_of(weak));
+}
+
+// Guarded by the GIL.
+class KnownModules {
+ public:
+  void add(const void* module, PyObject* weak) {
+    if (by_address_.size() >= limit_) {
+      std::erase_if(by_address_, [](const auto& entry) { return !referent(entry.second.ptr()); });
+      limit_ = (2 * by_address_.size()) + kSpare;
+    }
+    by_address_[module] = py::reinterpret_borrow<py::object>(weak);
+  }
+
+  py::list living() const {
+    std::vector<py::object> modules;  // A Python list could start the collector, and so any code.
+    for (const auto& [address, weak] : by_address_) {
+      if (py::object module = referent(weak.ptr())) modules.push_back(std::move(module));
+    }
+    py::list result;
+    for (const py::object& module : modules) result.append(module);
+    return result;
+  }
+
+ private:
+  static constexpr std::size_t kSpare = 256;
+  std::unordered_map<const void*, py::object> by_address_;
+  std::size_t limit_ = kSpare;
+};
+
+std::size_t walk_public(std::span<RawFrame, kMaxFrames> frames) {
+  const Gil gil;
+  if (!gil) return 0;
+  const py::error_scope pending;
+  std::size_t count = 0;
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (frame && count < frames.size()) {
+    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
+    const PyObject* module = nullptr;
+    if (code.ptr() == module_call_code) module = py::object(frame.attr("f_locals")["self"]).ptr();
+    frames[count++] = {bytecode_of(code.ptr()) + std::max(PyFrame_GetLasti(raw), 0), code.ptr(), module};
+    frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+  }
+  return count;
+}
+
+void append_frame(py::list& rows, const RawFrame& frame, py::object module) {
+  const std::ptrdiff_t offset = static_cast<const char*>(frame.position) - bytecode_of(frame.code);
+  if (!has_started(static_cast<const PyCodeObject*>(frame.code), offset)) return;
+  rows.append(py::make_tuple(py::handle(as_object(frame.code)), offset,
+                             module ? std::move(module) : py::none()));
+}
+
+class PythonFrames final : public detail::FrameSource {
+ public:
+  std::size_t walk(std::span<RawFrame, kMaxFrames> frames) override {
+    const PyThreadState* thread = is_shut_down() ? nullptr : PyGILState_GetThisThreadState();
+    if (thread == nullptr) return 0;
+#ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
+    if (!public_walk_forced.load(std::memory_order_relaxed)) {
+      return walk_own_frames(thread, module_call_code, frames);
+    }
+#endif
+    return walk_public(frames);
+  }
+
+  bool keep(std::span<KeptFrame> frames) override {
+    const Gil gil;
+    if (!gil) return false;
+    const py::error_scope pending;
+    for (KeptFrame& frame : frames) {
+      Py_INCREF(as_object(frame.raw.code));
+      if (frame.raw.module == nullptr) continue;
+      PyObject* weak = PyWeakref_NewRef(as_object(frame.raw.module), nullptr);
+      if (weak == nullptr) continue;
+      frame.module_handle = weak;
+      frame.module_witness = const_cast<const void* const*>(
+          reinterpret_cast<void* const*>(&reinterpret_cast<PyWeakReference*>(weak)->wr_object));
+      detail::immortal<KnownModules>().add(frame.raw.module, weak);
+    }
+    return true;
+  }
+
+  void drop(std::span<const KeptFrame> frames) override {
+    const Gil gil;
+    if (!gil) return;
+    for (const KeptFrame& frame : frames) {
+      Py_DECREF(as_object(frame.raw.code));
+      Py_XDECREF(as_object(frame.module_handle));
+    }
+  }
+
+  detail::Stack resolve(std::span<const KeptFrame> frames) override {
+    const Gil gil;
+    if (!gil) return {};
+    py::list rows;
+    for (const KeptFrame& frame : frames) {
+      append_frame(rows, frame.raw,
+                   frame.module_handle == nullptr ? py::object() : referent(as_object(frame.module_handle)));
+    }
+    return to_stack(ask_glue("describe", rows));
+  }
+};
+
+template <class T>
+std::optional<T> unless_none(py::handle value) {
+  if (value.is_none()) return std::nullopt;
+  if constexpr (std::is_same_v<T, std::string>) {
+    return to_utf8(value);
+  } else {
+    return value.cast<T>();
+  }
+}
+
+}  // namespace
+
+void use_python_frames(py::handle module_call, py::handle module_type) {
+  module_call_code = module_call.inc_ref().ptr();
+  module_class = reinterpret_cast<PyTypeObject*>(module_type.inc_ref().ptr());
+  detail::set_frame_source(&detail::immortal<PythonFrames>());
+}
+
+void force_public_walk(bool on) {
+  public_walk_forced = on;
+}
+
+py::list current_frames() {
+  std::array<RawFrame, kMaxFrames> frames{};
+  py::list rows;
+  for (std::size_t i = detail::immortal<PythonFrames>().walk(frames); i-- > 0;) {
+    append_frame(rows, frames[i], py::reinterpret_borrow<py::object>(as_object(frames[i].module)));
+  }
+  return rows;
+}
+
+detail::Stack to_stack(py::handle rows) {
+  detail::Stack stack;
+  if (rows.is_none()) return stack;
+  for (const py::handle row : rows) {
+    stack.push_back({.file = to_utf8(row.attr("file")),
+                     .line = row.attr("line").cast<int>(),
+                     .function = to_utf8(row.attr("function")),
+                     .owner = static_cast<detail::Owner>(row.attr("owner").cast<int>()),
+                     .role = static_cast<detail::Role>(row.attr("role").cast<int>()),
+                     .module = unless_none<std::string>(row.attr("module")),
+                     .source = unless_none<std::string>(row.attr("source")),
+                     .column = unless_none<int>(row.attr("column")),
+                     .end_column = unless_none<int>(row.attr("end_column"))});
+  }
+  return stack;
+}
+
+py::list known_modules() {
+  return detail::immortal<KnownModules>().living();
+}
+
+py::list all_modules() {
+  py::list modules;
+  const py::list objects = py::module_::import("gc").attr("get_objects")();
+  for (const py::handle object : objects) {
+    if (PyObject_TypeCheck(object.ptr(), module_class) != 0) modules.append(object);
+  }
+  return modules;
+}
+
+}  // namespace torchblame::python

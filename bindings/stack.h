@@ -1,0 +1,28 @@
+#pragma once
+
+#include "anomaly/trace.h"
+#include "bindings/interpreter.h"
+
+namespace torchblame::python {
+
+/// Makes Python's frames the source of all traces. `module_call` is the code of the function
+/// whose first argument is the module being called.
+void use_python_frames(py::handle module_call, py::handle module_type);
+
+/// Walks frames through the public API alone, as on an interpreter whose layout is unknown.
+void force_public_walk(bool on);
+
+/// This thread's frames as (code, offset, module or None), outermost first.
+py::list current_frames();
+
+/// From the rows that `torchblame._frames.describe` returns.
+detail::Stack to_stack(py::handle rows);
+
+/// The living modules that have been in a trace.
+py::list known_modules();
+
+/// The modules among all objects that the collector tracks. Holds the GIL throughout, as another
+/// thread may be in the middle of building one of those.
+py::list all_modules();
+
+}  // namespace torchblame::python

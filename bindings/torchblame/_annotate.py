@@ -1,0 +1,130 @@
+"""Builds the report of someone else's exception."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from types import FrameType, TracebackType
+from typing import Any
+
+from torchblame import _C
+from torchblame._attach import attach, stored_report
+from torchblame._batch import summarise
+from torchblame._current_step import current_batch
+from torchblame._frames import (
+    MODULE_CALL,
+    OURS,
+    TORCH,
+    Frame,
+    RawFrame,
+    describe,
+    raw_frame,
+    walk_traceback,
+)
+from torchblame._layer_call import layer_call, rejected_tensors
+from torchblame._loader import failing_samples
+from torchblame._modules import own_tensors
+from torchblame._native_frames import splice_native_frames
+
+_MAX_FRAMES = 128
+_MAX_CALLS_SHOWN = 12
+_MAX_PARAMETERS_SHOWN = 6
+
+
+def _callers_of(frame: FrameType | None) -> list[RawFrame]:
+    callers: list[RawFrame] = []
+    while frame is not None and (frame := frame.f_back) and len(callers) < _MAX_FRAMES:
+        callers.append(raw_frame(frame, frame.f_lasti))
+    return callers[::-1]
+
+
+def _module_calls(raw: Sequence[RawFrame], frames: Sequence[Frame]) -> Iterator[dict[str, Any]]:
+    """Each module being called, with the line at which its own code stands."""
+    for position, (_, _, module) in enumerate(raw):
+        if module is None:
+            continue
+        inside = (f for f in frames[position:] if f.file != TORCH + "nn/modules/module.py")
+        at = next(inside, frames[position])
+        name = frames[position].module
+        yield {"name": name, "class": type(module).__name__, "file": at.file, "line": at.line}
+
+
+def _module_lines(calls: Sequence[dict[str, Any]]) -> list[str]:
+    if not calls:
+        return ["No module was being called."]
+    lines = []
+    for call in calls:
+        name = {None: "(unregistered)", "": "(root)"}.get(call["name"], call["name"])
+        file = call["file"].rpartition("-packages/" if "-packages/" in call["file"] else "/")[2]
+        lines.append(f"  {name}: {call['class']}, {file}:{call['line']}")
+    if len(lines) > _MAX_CALLS_SHOWN:
+        half = _MAX_CALLS_SHOWN // 2
+        lines[half:-half] = [f"  ({len(lines) - _MAX_CALLS_SHOWN} more)"]
+    return ["modules, outermost first:", *lines]
+
+
+def _failing_module_lines(finished: Sequence[FrameType]) -> Iterator[str]:
+    call = next((frame for frame in reversed(finished) if frame.f_code is MODULE_CALL), None)
+    if call is None:
+        return
+    module, args, kwargs = (call.f_locals[name] for name in ("self", "args", "kwargs"))
+    given = [summarise(args)[1:].removesuffix(")")] if args else []
+    given += [f"{name}={summarise(value)}" for name, value in itertools.islice(kwargs.items(), 8)]
+    yield f"inputs of {type(module).__name__}: {', '.join(given) or 'none'}"
+    parameters = own_tensors(module, "_parameters")[:_MAX_PARAMETERS_SHOWN]
+    if parameters:
+        shown = (f"{name} {_C.tensor_text(tensor)}" for name, tensor in parameters)
+        yield f"parameters of {type(module).__name__}: {', '.join(shown)}"
+
+
+def _message_of(error: BaseException) -> str:
+    first = error.args[0] if error.args else None
+    return first[:100_000] if type(first) is str else ""  # `str(error)` could run any code.
+
+
+def add_batch(data: dict[str, Any]) -> None:
+    batch = current_batch()
+    if batch is not None and not data["remote"]:
+        data["notes"].append(f"batch: {summarise(batch)}")
+
+
+def explain(
+    error: BaseException, traceback: TracebackType | None, backward_call: object = None
+) -> dict[str, Any]:
+    unwound = list(walk_traceback(traceback))
+    if backward_call is None:
+        outer = _callers_of(unwound[0][0] if unwound else None)
+    else:  # The engine may have run the failing node on another thread.
+        outer = [each for each in _C.current_frames() if not each[0].co_filename.startswith(OURS)]
+    raw = [*outer, *(raw_frame(*each) for each in unwound[-_MAX_FRAMES:])][-_MAX_FRAMES:]
+    frames = describe(raw)
+    finished = [frame for frame, _ in unwound]
+    message = _message_of(error)
+    data = _C.explain_error(
+        type(error).__name__,
+        message,
+        frames,
+        rejected_tensors(finished, message) if finished else [],
+        layer_call(finished[-1]) if finished else None,
+        backward_call,
+    )
+    if data["kind"] == "exception" and not data["remote"]:
+        data["modules"] = list(_module_calls(raw, frames))
+        data["notes"] += [*_module_lines(data["modules"]), *_failing_module_lines(finished)]
+        if samples := failing_samples(finished):
+            data["samples"] = samples
+            noun = "index" if len(samples) == 1 else "indices"
+            data["notes"].insert(0, f"While loading dataset {noun} {', '.join(samples[:16])}.")
+    add_batch(data)
+    if traceback is not None:
+        splice_native_frames(traceback, frames)
+    return data
+
+
+def annotate(error: BaseException | None, since: int = 0, backward_call: object = None) -> None:
+    """Adds the one note, unless an inner scope that opened after ``since`` has. Never raises."""
+    if not isinstance(error, Exception):
+        return
+    try:
+        if stored_report(error, since) is None:
+            attach(error, explain(error, error.__traceback__, backward_call))
+    except Exception:  # Ours must never replace the program's own.
+        return

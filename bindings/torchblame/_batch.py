@@ -1,0 +1,131 @@
+"""Looks into a batch without running its code, consuming it or waiting for a device."""
+
+import dataclasses
+import itertools
+import sys
+from collections import UserDict, deque
+from collections.abc import Iterator
+from types import SimpleNamespace
+
+from torch import Tensor
+
+from torchblame import _C
+
+MAX_ITEMS = 8
+MAX_DEPTH = 4
+MAX_STRING = 60
+MAX_TEXT = 800
+MAX_VISITS = 512
+
+Entries = Iterator[tuple[object, object]]
+
+
+def _entries(value: object) -> tuple[Entries, int] | None:
+    """The keys and values of a container that is safe to read, and their number."""
+    kind = type(value)  # `isinstance` may run a `__class__` property.
+    if issubclass(kind, UserDict):
+        return _entries(vars(value).get("data"))
+    if issubclass(kind, SimpleNamespace):
+        return _entries(vars(value))
+    if isinstance(value, dict) if issubclass(kind, dict) else False:
+        return iter(dict.items(value)), dict.__len__(value)  # type: ignore[arg-type]
+    for base in (list, tuple, deque, set, frozenset):
+        if issubclass(kind, base):
+            keys = getattr(kind, "_fields", None) or itertools.count()
+            return zip(keys, base.__iter__(value), strict=False), base.__len__(value)  # type: ignore[arg-type]
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+        return ((name, getattr(value, name, None)) for name in names), len(names)
+    return None
+
+
+def tensors_in(batch: object) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor among the batch's first values, with a path such as "batch['image']"."""
+    pending: deque[tuple[str, object]] = deque([("batch", batch)])
+    budget = MAX_VISITS
+    while pending:
+        path, value = pending.popleft()
+        if issubclass(type(value), Tensor):
+            yield path, value  # type: ignore[misc]
+        elif budget > 0 and (found := _entries(value)):
+            for key, item in itertools.islice(found[0], MAX_VISITS // 8):
+                budget -= 1
+                if type(item) not in (str, int, float):
+                    pending.append((f"{path}[{_scalar_text(key)}]", item))
+
+
+def _scalar_text(value: object) -> str:
+    kind = type(value)
+    for base in (str, bytes):
+        if issubclass(kind, base):
+            text = base.__getitem__(value, slice(MAX_STRING + 1))  # type: ignore[call-overload]
+            return repr(text[:MAX_STRING]) + ("..." if len(text) > MAX_STRING else "")
+    if kind is int and abs(value) >= 10**MAX_STRING:  # type: ignore[arg-type]
+        return "<a huge int>"
+    # The `repr` of any other class may be slow, or fail, or have effects.
+    if value is None or kind in (bool, int, float, complex, range):
+        return repr(value)
+    if kind.__module__.partition(".")[0] in ("pathlib", "uuid", "datetime"):
+        return _scalar_text(str(value))
+    numpy = sys.modules.get("numpy")
+    if numpy and issubclass(kind, numpy.generic):
+        return _scalar_text(numpy.generic.item(value))
+    return f"<{kind.__qualname__}>"
+
+
+def _array_text(value: object) -> str | None:
+    numpy = sys.modules.get("numpy")
+    if numpy and type(value) is numpy.ndarray:
+        text = f"ndarray {value.dtype}{list(value.shape)}"  # type: ignore[attr-defined]
+        has_ids = value.ndim == 1 and value.dtype.kind in "iuU"  # type: ignore[attr-defined]
+    elif isinstance(value, Tensor) if issubclass(type(value), Tensor) else False:
+        text = _C.tensor_text(value)  # type: ignore[arg-type]
+        has_ids = (
+            type(value) is Tensor
+            and text.startswith(("int", "uint"))
+            and value.is_cpu
+            and value.dim() <= 1
+        )
+    else:
+        return None
+    if has_ids and max(value.shape, default=1) <= 2 * MAX_ITEMS:  # type: ignore[attr-defined]
+        text += f" = {value.tolist()}"[: 4 * MAX_STRING]  # type: ignore[attr-defined]
+    return text
+
+
+def _pieces(value: object, enclosing: tuple[int, ...]) -> Iterator[str]:
+    found = _entries(value)
+    if found is None:
+        yield _array_text(value) or _scalar_text(value)
+        return
+    entries, count = found
+    kind = type(value)
+    is_mapping = issubclass(kind, dict | UserDict)
+    is_record = not is_mapping and (hasattr(kind, "_fields") or not hasattr(kind, "__len__"))
+    opening, closing = (
+        "{}" if is_mapping else (kind.__name__ + "(", ")") if is_record else "()" if kind is tuple else "[]"
+    )
+    yield opening
+    if id(value) in enclosing or (count and len(enclosing) >= MAX_DEPTH):
+        yield "..."
+    else:
+        shown = 2 * MAX_ITEMS if is_mapping or is_record else MAX_ITEMS
+        for position, (key, item) in enumerate(itertools.islice(entries, shown)):
+            yield ", " if position else ""
+            yield f"{_scalar_text(key)}: " if is_mapping else f"{key}=" if is_record else ""
+            yield from _pieces(item, (*enclosing, id(value)))
+        if count > shown:
+            yield f", ... {count - shown} more"
+    yield closing
+
+
+def summarise(batch: object) -> str:
+    text = ""
+    try:
+        for piece in _pieces(batch, ()):
+            text += piece
+            if len(text) > MAX_TEXT:
+                return text[:MAX_TEXT] + " ..."
+    except Exception as error:  # A property has failed, or another thread has changed the batch.
+        text += f"<{type(error).__name__} while reading>"
+    return text

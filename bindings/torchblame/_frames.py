@@ -1,0 +1,142 @@
+"""From code objects and offsets to files, lines and source."""
+
+import enum
+import itertools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType, TracebackType
+
+import torch
+from torch.nn import Module
+
+from torchblame._modules import names_along
+
+RawFrame = tuple[CodeType, int, Module | None]
+
+MODULE_CALL = Module._wrapped_call_impl.__code__
+TORCH = os.path.dirname(torch.__file__) + os.sep
+OURS = os.path.dirname(__file__) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
+_CODE_GENERATORS = tuple(TORCH + name for name in ("_functorch", "_inductor", "fx", "export"))
+_MAX_SOURCE = 1000
+
+
+# These two mirror the enums of exceptions/frames.h.
+class Owner(enum.IntEnum):
+    USER = 0
+    PACKAGE = 1
+    FRAMEWORK = 2
+
+
+class Role(enum.IntEnum):
+    PLAIN = 0
+    MODULE_CALL = 1
+    BACKWARD_ENTRY = 2
+    OPTIMIZER_STEP = 3
+    CLOSURE = 4
+    CHECKPOINT = 5
+
+
+@dataclass(slots=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    owner: Owner
+    role: Role
+    module: str | None = None
+    source: str | None = None
+    column: int | None = None
+    end_column: int | None = None
+
+
+def _is_generated(file: str, caller: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(("<frozen ", "<eval_with_key")) or caller.startswith(
+            (*_CODE_GENERATORS, "<eval_with_key")
+        )
+    inductor_cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # Inductor sets it if nobody has.
+    return os.path.dirname(os.path.dirname(file)) == inductor_cache
+
+
+def _owner(file: str, caller: str) -> Owner:
+    if file.startswith((TORCH, OURS)) or _is_generated(file, caller):
+        return Owner.FRAMEWORK
+    if "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_SCRIPTS):
+        return Owner.PACKAGE
+    return Owner.FRAMEWORK if file.startswith(_STANDARD_LIBRARY) else Owner.USER
+
+
+def _role(code: CodeType, caller: str) -> Role:
+    file = code.co_filename
+    if code is MODULE_CALL:
+        return Role.MODULE_CALL
+    if not file.startswith(TORCH):
+        is_called_back = caller.startswith(TORCH + "optim") and code.co_name != "step"
+        return Role.CLOSURE if is_called_back or "closure" in code.co_name else Role.PLAIN
+    if code.co_name == "_engine_run_backward":
+        return Role.BACKWARD_ENTRY
+    if code.co_qualname.startswith("Optimizer.profile_hook_step."):
+        return Role.OPTIMIZER_STEP
+    return Role.CHECKPOINT if file == TORCH + "utils/checkpoint.py" else Role.PLAIN
+
+
+def _describe_one(code: CodeType, offset: int, caller: str) -> Frame:
+    file = code.co_filename
+    unknown = (None, None, None, None)
+    line, end_line, column, end_column = next(
+        itertools.islice(code.co_positions(), max(offset, 0) // 2, None), unknown
+    )
+    frame = Frame(file, line or 0, code.co_qualname, _owner(file, caller), _role(code, caller))
+    if frame.owner != Owner.FRAMEWORK and line:
+        linecache.checkcache(file)
+        frame.source = linecache.getline(file, line).rstrip()[:_MAX_SOURCE] or None
+        frame.column, frame.end_column = column, end_column if end_line == line else None
+    if not file.startswith("<"):
+        frame.file = os.path.abspath(file)
+    return frame
+
+
+def _hide_compiled_frames(raw: Sequence[RawFrame], frames: list[Frame]) -> None:
+    """Dynamo rewrites a function to call its graph, from a line that has nothing to do with it."""
+    rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
+    calls_graph = False
+    for (code, _, _), frame in zip(reversed(raw), reversed(frames), strict=True):
+        if calls_graph and code in rewritten:
+            frame.owner = Owner.FRAMEWORK
+        else:
+            calls_graph = code.co_filename == TORCH + "_dynamo/eval_frame.py"
+
+
+def describe(raw: Sequence[RawFrame]) -> list[Frame]:
+    """Describes a stack, outermost first."""
+    callers = ["", *(code.co_filename for code, _, _ in raw)]
+    frames = [
+        _describe_one(code, offset, caller)
+        for (code, offset, _), caller in zip(raw, callers, strict=False)
+    ]
+    _hide_compiled_frames(raw, frames)
+    calls = [
+        (frame, module)
+        for frame, (_, _, module) in zip(frames, raw, strict=True)
+        if module is not None
+    ]
+    for (frame, _), name in zip(calls, names_along([module for _, module in calls]), strict=True):
+        frame.module = name
+    return frames
+
+
+def walk_traceback(traceback: TracebackType | None) -> Iterator[tuple[FrameType, int]]:
+    while traceback is not None:
+        yield traceback.tb_frame, traceback.tb_lasti
+        traceback = traceback.tb_next
+
+
+def raw_frame(frame: FrameType, offset: int) -> RawFrame:
+    module = frame.f_locals.get("self") if frame.f_code is MODULE_CALL else None
+    return frame.f_code, offset, module

@@ -1,0 +1,152 @@
+"""The Python that the extension calls."""
+
+import logging
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchblame import _C, _frames
+from torchblame._annotate import add_batch, annotate
+from torchblame._attach import logger, note_text, store_report
+from torchblame._batch import tensors_in
+from torchblame._current_step import current_batch, steps
+from torchblame._errors import AnomalyError, AnomalyWarning, CheckError
+from torchblame._modules import name_storage, state_of
+from torchblame._native_frames import keep_if_requested
+from torchblame._report import Report, render
+from torchblame._uncompiled import uncompiled
+
+optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
+on_failure_at_exit: list[Callable[[BaseException], None]] = []
+
+keep_if_requested()
+
+
+@uncompiled
+def describe(raw: Sequence[_frames.RawFrame]) -> list[_frames.Frame]:
+    return _frames.describe(raw)
+
+
+@uncompiled
+def mirror_stack(metadata: dict[str, object]) -> None:
+    from torch.fx import traceback
+
+    # While the compiler traces, this is the stack of the user's line and not the live one.
+    stack = traceback.format_stack()
+    metadata["traceback_"] = stack if traceback.has_preserved_node_meta() else stack[:-1]
+
+
+def _optimizer_state() -> Iterator[tuple[object, str, Tensor]]:
+    for optimizer in list(optimizers.values()):
+        for parameter, entries in list(optimizer.state.items()):
+            for key, value in list(entries.items()) if isinstance(entries, dict) else ():
+                if isinstance(value, Tensor):
+                    yield parameter, key, value
+
+
+@uncompiled
+def state() -> tuple[list[object], ...]:
+    """Parameters, buffers and optimizer state."""
+    models = [each.model for each in steps.open if each.model is not None]
+    parameters, buffers = state_of([*_C.known_modules(), *models])
+    for optimizer in list(optimizers.values()):
+        for group in optimizer.param_groups:
+            parameters += group["params"]
+    return parameters, buffers, [value for _, _, value in _optimizer_state()]
+
+
+@uncompiled
+def name_of(storage: int) -> tuple[str, str] | None:
+    if name := name_storage(storage):
+        return name
+    for parameter, key, value in _optimizer_state():
+        if _C.storage_id(value) == storage:
+            owner = name_storage(_C.storage_id(parameter)) if isinstance(parameter, Tensor) else None
+            return "optimizer state", f"{key} of {owner[1]}" if owner else str(key)
+    for path, tensor in tensors_in(current_batch()):
+        if _C.storage_id(tensor) == storage:
+            return "the step's", path
+    return None
+
+
+@uncompiled
+def inner_tensors(tensor: Tensor) -> list[object]:
+    functorch = torch._C._functorch
+    if functorch.is_functorch_wrapped_tensor(tensor):
+        return [functorch.get_unwrapped(tensor)]
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+
+
+@uncompiled
+def saved_tensors(node: object) -> list[object]:
+    saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    flat = (each for one in saved for each in (one if isinstance(one, tuple) else (one,)))
+    return [each.data for each in flat if each is not None]
+
+
+@uncompiled
+def rank() -> int | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return int(os.environ["RANK"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+@uncompiled
+def make_error(data: dict[str, Any]) -> Exception:
+    add_batch(data)
+    error = (CheckError if data["kind"] == "check" else AnomalyError)(render(data))
+    store_report(error, data)
+    return error
+
+
+@uncompiled
+def warn(data: dict[str, Any]) -> None:
+    add_batch(data)
+    warning = AnomalyWarning(render(data))
+    store_report(warning, data)
+    blame = data["blame"]
+    warnings.warn_explicit(warning, None, blame["file"] or "torchblame", blame["line"] or 0)  # type: ignore[arg-type]
+
+
+@uncompiled
+def call_handler(handler: Callable[[Report], object], data: dict[str, Any]) -> None:
+    add_batch(data)
+    handler(Report.from_dict(data))
+
+
+@uncompiled
+def logs(is_warning: bool) -> bool:
+    return logger.isEnabledFor(logging.WARNING if is_warning else logging.INFO)
+
+
+@uncompiled
+def log(is_warning: bool, data: dict[str, Any]) -> None:
+    logger.log(logging.WARNING if is_warning else logging.INFO, "%s", note_text(data))
+
+
+@uncompiled
+def annotate_backward(error: BaseException, traceback: TracebackType | None, call: object) -> None:
+    annotate(error.with_traceback(traceback), backward_call=call)
+
+
+def at_exit() -> None:
+    """A failure that is still pending is shown, and fails the process."""
+    while True:
+        try:
+            _C.deliver_queued(True)
+            break
+        except Exception as error:
+            print(f"torchblame.{type(error).__name__}: {error}", file=sys.stderr)
+            _C.fail_at_exit()
+            for callback in on_failure_at_exit:
+                callback(error)
+    _C.open_scope(_C.next_scope_id(), None)  # Daemon threads may go on.
+    _C.shut_down()

@@ -1,0 +1,45 @@
+"""Runs a function when a module has been imported, without importing it."""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+
+class when_imported:
+    """Calls ``callback`` with the module ``name``: now if it is loaded, else as its import ends."""
+
+    def __init__(self, name: str, callback: "Callable[[ModuleType], object]") -> None:
+        self._name, self._callback = name, callback
+        if name in sys.modules:
+            callback(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, self)
+
+    def cancel(self) -> None:
+        # A new list, as another thread's import may be going through the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name != self._name or self not in sys.meta_path:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None or spec.loader is None:
+            return None
+        loader, execute = spec.loader, spec.loader.exec_module
+
+        def execute_and_call(module: "ModuleType") -> None:
+            loader.exec_module = execute  # type: ignore[method-assign]
+            execute(module)
+            if self in sys.meta_path:
+                self.cancel()
+                self._callback(module)
+
+        loader.exec_module = execute_and_call  # type: ignore[method-assign]
+        return spec

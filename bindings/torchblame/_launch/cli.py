@@ -1,0 +1,139 @@
+"""``python -m torchblame``."""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn, TextIO
+
+from torchblame import __version__
+from torchblame._imports import when_imported
+from torchblame._launch import program, report_file
+from torchblame._launch.lint import lint_lines
+from torchblame._launch.run import Run, wants_colour
+from torchblame._launch.settings import Settings
+from torchblame._report import Report, render
+
+
+def _refuse(cause: str) -> NoReturn:
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in cause)
+    print(f"torchblame: {text}", file=sys.stderr)
+    sys.exit(2)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _refuse(f"{message} (see --help)")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected 0 or more, got {text!r}")
+    return int(text)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="torchblame",
+        usage="%(prog)s [options] [-m] script [args ...]\n       %(prog)s --show REPORT [--format lint]",
+        description="Runs a PyTorch program unchanged, and names the line that broke it.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("--report", metavar="FILE", help="write the report as JSON if the run fails")
+    add("--on-anomaly", choices=("raise", "warn"), default="raise", help="stop, or warn and go on")
+    add("--max-skips", type=_count, default=0, metavar="N", help="let the loop drop N bad steps in a row")
+    add("--no-check-nan", action="store_true", help="keep forward traces only, and watch no op")
+    add("--native-frames", action="store_true", help="continue tracebacks into C++")
+    add("--show", metavar="REPORT", help="print a stored report, and run nothing")
+    add("--format", choices=("text", "lint"), default="text", help="lint: lintrunner's JSON lines")
+    add("--version", action="version", version=f"%(prog)s {__version__}")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _show(path: str, as_lint: bool) -> None:
+    try:
+        data = Report.from_dict(report_file.read(Path(path))).to_dict()
+    except (OSError, ValueError, RecursionError) as error:
+        _refuse(f"cannot show {path}: {getattr(error, 'strerror', None) or error}")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    print("\n".join(lint_lines(data)) if as_lint else render(data, wants_colour(sys.stdout)))
+
+
+def _prepare_report(path: str, script: str, rank: str | None) -> str:
+    full_path = os.path.realpath(path)
+    if full_path == os.path.realpath(script) or full_path.endswith(".py"):
+        _refuse(f"cannot write the report to {path}: that would replace a program")
+    file = report_file.ReportFile(full_path)
+    try:
+        file.check_writable()
+        file.remove(None if rank == "0" else rank)
+    except OSError as error:
+        _refuse(f"cannot write the report to {path}: {error.strerror}")
+    return full_path
+
+
+def _take_stdout() -> TextIO:
+    """lintrunner reads all of stdout as JSON, so the program's own goes to stderr."""
+    ours = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return ours
+
+
+def _run(options: argparse.Namespace) -> None:
+    target, *arguments = options.command
+    try:
+        start = program.load(target, arguments, options.is_module)
+    except OSError as error:
+        _refuse(f"cannot open {target}: {error.strerror}")
+    rank = os.environ.get("RANK") if "WORLD_SIZE" in os.environ else None
+    report = None if options.report is None else _prepare_report(options.report, target, rank)
+    scratch = os.path.join(tempfile.gettempdir(), f"torchblame-{os.urandom(12).hex()}")
+    settings = Settings(not options.no_check_nan, options.on_anomaly, options.max_skips, report, scratch)
+    settings.export()
+    if options.native_frames:
+        os.environ["TORCHBLAME_NATIVE_FRAMES"] = "1"
+    lint_output = _take_stdout() if options.format == "lint" else None
+
+    run, process = Run(settings), os.getpid()
+    when_imported("torch", run.watch)
+    status: str | int | None = None
+    try:
+        try:
+            start()
+        except SystemExit as request:
+            status = request.code
+        if not status:
+            run.finish()
+    except Exception as error:
+        status = 1
+        run.fail(error.with_traceback(program.without_launcher(error.__traceback__)), sys.excepthook, True)
+    finally:
+        failure = run.file.current()
+        if os.getpid() == process:  # A child of `os.fork` comes back here too.
+            shutil.rmtree(scratch, ignore_errors=True)
+            if not status and rank is None:
+                run.file.remove()  # The program has dealt with its child's failure.
+    if lint_output and status and failure:
+        print(*lint_lines(failure), sep="\n", file=lint_output, flush=True)
+        status = 0  # Any other status tells lintrunner that the linter itself is broken.
+    sys.exit(status)
+
+
+def main() -> None:
+    parser = _parser()
+    options = parser.parse_args()
+    if options.command[:1] == ["--"]:
+        del options.command[0]
+    if options.show is not None:
+        if options.command:
+            parser.error("--show runs no program")
+        _show(options.show, options.format == "lint")
+    elif options.command:
+        _run(options)
+    else:
+        parser.error("no script was given")

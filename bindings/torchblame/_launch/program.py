@@ -1,0 +1,47 @@
+"""Runs a script or a module as Python itself would."""
+
+import builtins
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Callable
+from types import ModuleType, TracebackType
+
+_LAUNCHERS = (os.path.dirname(__file__), "<frozen runpy>", runpy.__file__)
+
+
+def load(target: str, arguments: list[str], is_module: bool) -> Callable[[], None]:
+    """Returns the function that runs the program. Raises OSError if it cannot be read."""
+    path = os.path.abspath(target)
+    is_file = not is_module and pkgutil.get_importer(path) is None
+    source = b""
+    if is_file:
+        with open(target, "rb") as file:
+            source = file.read()
+
+    def run() -> None:
+        # For good, not only while the program's top level runs: threads and atexit hooks go on.
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv[:] = ["-m" if is_module else target, *arguments]
+        home = os.path.dirname(os.path.realpath(path)) if is_file else os.getcwd() if is_module else path
+        if not sys.flags.safe_path:
+            sys.path[0] = home
+        elif not is_file and not is_module:
+            sys.path.insert(0, home)
+        if is_file:
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+        else:
+            runpy._run_module_as_main(target if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+
+    return run
+
+
+def without_launcher(traceback: TracebackType | None) -> TracebackType | None:
+    while traceback and traceback.tb_frame.f_code.co_filename.startswith(_LAUNCHERS):
+        traceback = traceback.tb_next
+    return traceback

@@ -1,0 +1,164 @@
+"""Watches one process of a run, and deals with its failure."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType, TracebackType
+from typing import Any, TextIO
+
+from torchblame._attach import logger, note_text, stored_report
+from torchblame._errors import AnomalyError, CheckError
+from torchblame._imports import when_imported
+from torchblame._launch.report_file import ReportFile, is_specific
+from torchblame._launch.settings import Settings
+from torchblame._report import render
+
+_active: "list[Run]" = []
+
+
+def wants_colour(stream: TextIO) -> bool:
+    is_terminal = getattr(stream, "isatty", bool)()
+    return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+class Run:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._is_watching = False
+        self.file = ReportFile(settings.report or os.path.join(settings.scratch, "report.json"))
+        _active[:] = [self]
+
+    def watch(self, _torch: object = None) -> None:
+        from torchblame import _glue, _native, _scopes  # noqa: F401
+
+        if self._is_watching:
+            return
+        self._is_watching = True
+        settings = self._settings
+        _scopes.detect_anomaly(settings.check_nan, settings.on_anomaly, settings.max_skips).__enter__()
+        _glue.on_failure_at_exit.append(self.store)
+        when_imported("multiprocessing.process", self._watch_processes)
+
+    def finish(self) -> None:
+        """Raises the harm that is still queued."""
+        if self._is_watching:
+            from torchblame._native import C
+
+            C.deliver_queued(True)
+
+    def store(self, error: BaseException, is_final: bool = False) -> dict[str, Any] | None:
+        """Annotates the error that ends this process, and offers its report to the run's file."""
+        from torchblame import _native  # noqa: F401
+        from torchblame._annotate import annotate
+
+        annotate(error)
+        data = stored_report(error)
+        if data is not None:
+            try:
+                if self._settings.report is None:
+                    os.makedirs(self._settings.scratch, mode=0o700, exist_ok=True)
+                self.file.offer(data, is_final and data["blame"]["rank"] is None)
+            except OSError as cause:
+                print(f"torchblame: cannot write the report: {cause}", file=sys.stderr)
+        return data
+
+    def _is_first_to_show(self, data: dict[str, Any]) -> bool:
+        """Ranks that fail alike show one report between them."""
+        if data["blame"]["rank"] is None:
+            return True
+        error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+        is_shared = error_file.endswith("error.json")  # In ATTEMPT/RANK/, under torchrun.
+        folder = Path(error_file).parent.parent if is_shared else Path(self._settings.scratch)
+        fault = repr((data["kind"], data["blame"]["file"], data["blame"]["line"]))
+        with contextlib.suppress(OSError):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            try:
+                (folder / f"shown-{hashlib.sha256(fault.encode()).hexdigest()}").touch(exist_ok=False)
+            except FileExistsError:
+                return False
+        return True
+
+    def fail(self, error: Exception, show: Callable[..., object], is_final: bool = False) -> None:
+        """Stores and shows an uncaught error. ``show`` is the hook that Python would have used."""
+        had_report = stored_report(error) is not None
+        earlier = self.file.current()
+        silenced, logger.disabled = logger.disabled, True  # A KeyError's is shown below instead.
+        data = self.store(error, is_final)
+        logger.disabled = silenced
+        is_alarm = isinstance(error, AnomalyError | CheckError)
+        if data is None or (is_alarm and not _is_pythons_or_torchs(show)):
+            show(type(error), error, error.__traceback__)
+            return
+        colour = wants_colour(sys.stderr)
+        shown = data
+        if earlier and not is_specific(data) and data["blame"]["rank"] is None:
+            # A launcher's own lines are innocent. The child's report is, or has been, shown.
+            shown = {"message": f"a child process has failed: {earlier['message']}"}
+            if "ProcessRaised" in type(error).__name__ and earlier["message"] not in str(error):
+                shown = earlier
+        elif not data["remote"] and not self._is_first_to_show(data):
+            shown = {"message": f"{data['message']}; another rank has shown the same fault"}
+        if is_alarm:
+            text = f"torchblame.{type(error).__name__}: {render(shown, colour)}"
+        else:
+            notes = vars(error).get("__notes__")
+            if isinstance(notes, list) and note_text(data) in notes:
+                notes.remove(note_text(data))
+            show(type(error), error, error.__traceback__)
+            if had_report and isinstance(error, KeyError) and not logger.hasHandlers():
+                return
+            text = "\n" + note_text(shown, colour)
+        print(text + "\n", end="", file=sys.stderr, flush=True)
+
+    def _watch_processes(self, module: ModuleType) -> None:
+        """`multiprocessing` catches a child's error itself, so no exception hook sees it."""
+        bootstrap = module.BaseProcess._bootstrap
+
+        def reporting(function: Callable[..., object], *args: object) -> None:
+            try:
+                function(*args)
+                self.finish()
+            except Exception as error:
+                self.store(error)
+                raise
+
+        @functools.wraps(bootstrap)
+        def watched(process: Any, *args: object, **kwargs: object) -> object:
+            target = getattr(process, "_target", None)
+            if getattr(target, "__module__", None) == "torch.multiprocessing.spawn":
+                function, *rest = process._args  # It catches errors sooner still.
+                process._args = (functools.partial(reporting, function), *rest)
+            else:
+                process.run = functools.partial(reporting, process.run)
+            return bootstrap(process, *args, **kwargs)
+
+        module.BaseProcess._bootstrap = watched
+
+
+def _is_pythons_or_torchs(hook: object) -> bool:
+    return hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
+
+
+def watch_inherited() -> None:
+    """Starts watching in a child process, as it imports torch."""
+    settings = None if _active else Settings.inherited()
+    if settings is None:  # This process has a command line of its own.
+        return
+    run, show = Run(settings), sys.excepthook
+    try:
+        run.watch()
+    except ImportError as error:  # The child has another torch, and must still run.
+        print(f"torchblame: not watching process {os.getpid()}: {error}", file=sys.stderr)
+        return
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(error, Exception):
+            run.fail(error, show)
+        else:
+            show(kind, error, traceback)
+
+    sys.excepthook = hook

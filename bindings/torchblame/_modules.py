@@ -1,0 +1,109 @@
+"""Names modules and their tensors, with no help from the program."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch import Tensor
+from torch.nn import Module
+
+from torchblame import _C
+
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPERS = {"DistributedDataParallel", "DataParallel"}
+
+Path = tuple[str, ...]
+
+
+def _registered(module: Module, table: str) -> list[tuple[str, object]]:
+    # Not the public iterators: they can be overridden, and fail on a module that is half built.
+    entries = vars(module).get(table)
+    return [] if entries is None else [item for item in list(entries.items()) if item[1] is not None]
+
+
+def _children(module: Module) -> Iterator[tuple[Path, Module]]:
+    is_wrapper = any(cls.__name__ in _WRAPPERS for cls in type(module).__mro__)
+    for name, child in _registered(module, "_modules"):
+        if isinstance(child, Module):
+            yield () if name in _WRAPPED or (is_wrapper and name == "module") else (name,), child
+
+
+def _descendants(root: Module) -> dict[int, tuple[Path, Module]]:
+    """By id, each with its first path, which is the one that `named_modules` gives."""
+    found: dict[int, tuple[Path, Module]] = {}
+    pending: list[tuple[Path, Module]] = [((), root)]
+    while pending:
+        path, module = pending.pop()
+        if id(module) not in found:
+            found[id(module)] = path, module
+            pending += [(path + name, child) for name, child in _children(module)][::-1]
+    return found
+
+
+def _path_in_outermost_owner(module: Module, candidates: Iterable[Module]) -> tuple[Path, Module]:
+    parents: dict[int, list[Module]] = {}
+    for parent in candidates:
+        for _, child in _registered(parent, "_modules"):
+            parents.setdefault(id(child), []).append(parent)
+    owners, pending = {}, [module]
+    while pending:
+        owner = pending.pop()
+        if id(owner) not in owners:
+            owners[id(owner)] = owner
+            pending += parents.get(id(owner), [])
+    roots = [owner for owner in owners.values() if id(owner) not in parents] or [module]
+    root, tree = max(((root, _descendants(root)) for root in roots), key=lambda each: len(each[1]))
+    return tree[id(module)][0], root
+
+
+def names_along(calls: Sequence[Module]) -> list[str | None]:
+    """The dotted name of each module in a chain of calls; None for one that nothing owns."""
+    names: list[str | None] = []
+    named: list[tuple[Path, Module]] = []
+    everything: list[Module] = []
+    for module in calls:
+        # A module that is registered twice has the name under which its caller knows it.
+        for outer_path, outer in reversed(named):
+            if within := _descendants(outer).get(id(module)):
+                path = outer_path + within[0]
+                break
+        else:
+            everything = everything or _C.all_modules()
+            path, root = _path_in_outermost_owner(module, everything)
+            if root is module and named and not vars(module).get("_modules"):
+                names.append(None)  # Made on the spot, or kept in a plain list.
+                continue
+            named.append(((), root))
+        named.append((path, module))
+        names.append(".".join(path))
+    return names
+
+
+def own_tensors(module: Module, table: str) -> list[tuple[str, Tensor]]:
+    """A module's own ``_parameters`` or ``_buffers``."""
+    return [(name, each) for name, each in _registered(module, table) if isinstance(each, Tensor)]
+
+
+def state_of(modules: Iterable[Module]) -> tuple[list[object], list[object]]:
+    """The parameters and the buffers of some modules and all that they own."""
+    parameters: list[object] = []
+    buffers: list[object] = []
+    seen, pending = set(), list(modules)
+    while pending:
+        module = pending.pop()
+        if id(module) not in seen and isinstance(module, Module):
+            seen.add(id(module))
+            parameters += module._parameters.values()
+            buffers += module._buffers.values()
+            pending += module._modules.values()  # type: ignore[arg-type]
+    return parameters, buffers
+
+
+def name_storage(storage: int) -> tuple[str, str] | None:
+    """("parameter", "fc.weight") for the storage of a parameter or a buffer."""
+    everything = _C.all_modules()
+    for module in everything:
+        for role, table in (("parameter", "_parameters"), ("buffer", "_buffers")):
+            for name, tensor in own_tensors(module, table):
+                if _C.storage_id(tensor) == storage:
+                    path, _ = _path_in_outermost_owner(module, everything)
+                    return role, ".".join((*path, name))
+    return None

@@ -1,0 +1,1 @@
+import torchblame._native

@@ -1,0 +1,154 @@
+// Where the patches to torch hand over: backward, optimizers, loss scaling, loaders, compiled code.
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <utility>
+
+#include "anomaly/audit.h"
+#include "anomaly/backward.h"
+#include "anomaly/batches.h"
+#include "anomaly/evidence.h"
+#include "anomaly/observer.h"
+#include "bindings/convert.h"
+#include "bindings/entry_points.h"
+#include "bindings/report_dict.h"
+
+namespace torchblame::python {
+namespace {
+
+// A tensor's edge, or that of a `GradientEdge`. Anything else is left for torch to refuse.
+detail::Edge edge_of(py::handle object) {
+  if (is_tensor(object)) return torch::autograd::impl::gradient_edge(to_tensor(object));
+  if (!py::isinstance<py::tuple>(object) || py::len(object) == 0) return {};
+  return {to_node(py::reinterpret_borrow<py::tuple>(object)[0]), 0};
+}
+
+// The arguments of `run_backward` are tensors, grad_tensors, keep_graph, create_graph, inputs,
+// allow_unreachable and accumulate_grad.
+detail::BackwardRequest request_of(const py::args& args, const py::kwargs& kwargs) {
+  const auto argument = [&](std::size_t position, const char* name) -> py::object {
+    if (position < args.size()) return args[position];
+    return kwargs.contains(name) ? py::object(kwargs[name]) : py::none();
+  };
+  const auto edges = [](const py::object& objects) {
+    std::vector<detail::Edge> result;
+    if (!py::isinstance<py::tuple>(objects)) return result;
+    for (const py::handle object : objects) result.push_back(edge_of(object));
+    return result;
+  };
+  const py::object outputs = argument(0, "tensors");
+  return {.roots = edges(outputs),
+          .wanted = edges(argument(4, "inputs")),
+          .outputs = py::isinstance<py::tuple>(outputs) ? tensors_in(outputs) : std::vector<at::Tensor>(),
+          .keep_graph = py::bool_(argument(2, "keep_graph")),
+          .accumulates = py::bool_(argument(6, "accumulate_grad"))};
+}
+
+// The compiler runs backward on tensors without data, and handles its own errors.
+bool is_being_traced(const detail::BackwardRequest& request) {
+  return std::ranges::any_of(request.outputs, [](const at::Tensor& output) {
+    return output.key_set().has(c10::DispatchKey::Python) &&
+           c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
+  });
+}
+
+// Not written in Python, so that it adds no frame to the program's tracebacks.
+py::object run_backward(const py::object& original, const py::args& args, const py::kwargs& kwargs) {
+  detail::BackwardCall call(request_of(args, kwargs));
+  if (is_being_traced(call.request())) return original(*args, **kwargs);
+  without_gil([&] { call.enter(); });
+  py::object results;
+  try {
+    results = original(*args, **kwargs);
+  } catch (const py::error_already_set& error) {
+    ask_glue("annotate_backward", error.value(), error.trace() ? py::object(error.trace()) : py::none(),
+             py::capsule(&call));
+    throw;
+  }
+  const std::vector<at::Tensor> gradients = tensors_in(results);
+  without_gil([&] { call.leave(gradients); });
+  return results;
+}
+
+// Fused kernels run no ops, so the call of a compiled graph is observed as one op.
+py::object run_compiled(const py::object& original, const py::object& graph, const py::object& inputs,
+                        const py::object& mutated) {
+  detail::ThreadState* thread = detail::observing_thread();
+  if (thread == nullptr) return original(graph, inputs);
+  // A backward graph frees its inputs as it goes, so only those that matter are held.
+  const bool holds_all = !torch::autograd::get_current_node();
+  std::vector<std::pair<std::size_t, at::Tensor>> held;
+  int index = 0;
+  for (const py::handle input : inputs) {
+    const bool is_written = mutated.contains(index++);
+    if (!is_tensor(input)) continue;
+    const at::Tensor& tensor = to_tensor(input);
+    if (holds_all || is_written || detail::may_be_marked(detail::storage_of(tensor))) {
+      held.emplace_back(is_written ? 1 : 0, tensor);
+    }
+  }
+  static const detail::OpInfo& op = detail::pseudo_op("compiled code");
+  detail::Call call(op);
+  for (const auto& [argument, tensor] : held) call.add(argument, tensor);
+  detail::Observation observation(call, *thread);
+  py::object outputs = original(graph, inputs);
+  const auto results = py::isinstance<py::sequence>(outputs) ? tensors_in(outputs) : std::vector<at::Tensor>();
+  for (const at::Tensor& result : results) {
+    const auto is_same_storage = [&](const auto& input) {
+      return detail::storage_of(input.second) == detail::storage_of(result);
+    };
+    if (std::ranges::none_of(held, is_same_storage)) call.add_result(result);
+  }
+  observation.finish();
+  return outputs;
+}
+
+py::list examine_batch(py::handle tensors, std::vector<std::string> indices, bool in_worker) {
+  py::list flaws;
+  for (const auto& flaw : detail::examine_batch(tensors_in(tensors), {std::move(indices)}, in_worker)) {
+    const std::optional<Report>& birth = flaw.note.from_worker;
+    flaws.append(py::make_tuple(flaw.tensor, static_cast<int>(flaw.kind), flaw.is_literal,
+                                flaw.note.samples, birth ? py::object(to_dict(*birth)) : py::none()));
+  }
+  return flaws;
+}
+
+void adopt_batch(py::handle tensors, std::vector<std::string> indices, const py::list& flaws) {
+  std::vector<detail::BatchFlaw> parsed;
+  for (const py::handle item : flaws) {
+    const auto flaw = item.cast<py::tuple>();
+    parsed.push_back({flaw[0].cast<std::size_t>(),
+                      static_cast<detail::Kind>(flaw[1].cast<int>()),
+                      flaw[2].cast<bool>(),
+                      {flaw[3].cast<std::vector<std::string>>(),
+                       flaw[4].is_none() ? std::nullopt : std::optional(from_dict(flaw[4]))}});
+  }
+  detail::adopt_batch(tensors_in(tensors), {std::move(indices)}, std::move(parsed));
+}
+
+}  // namespace
+
+void bind_training(py::module_& module) {
+  module.def("run_backward", run_backward);
+  module.def("run_compiled", run_compiled);
+  module.def("examine_batch", examine_batch);
+  module.def("adopt_batch", adopt_batch);
+  module.def("before_optimizer_step", [](py::handle groups, bool guarded) {
+    std::vector<at::Tensor> parameters;
+    if (detail::is_observing() || detail::thread_state().own_policy) {
+      for (const py::handle group : groups) {
+        std::ranges::move(tensors_in(group["params"]), std::back_inserter(parameters));
+      }
+    }
+    without_gil([&] { detail::before_optimizer_step(parameters, guarded); });
+  });
+  module.def("after_optimizer_step", [] { without_gil(detail::after_optimizer_step); });
+  module.def("note_scaled_losses", [](py::handle losses, py::handle scale) {
+    detail::note_scaled_losses(tensors_in(losses), to_tensor(scale));
+  });
+  module.def("note_scaler_update", detail::note_scaler_update);
+}
+
+}  // namespace torchblame::python

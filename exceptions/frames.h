@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "torchblame/report.h"
+
+namespace torchblame::detail {
+
+/// Whose code a frame runs.
+enum class Owner : std::uint8_t {
+  User,
+  Package,    ///< Installed, but not one of the below.
+  Framework,  ///< torch, torchblame, the standard library and generated code: never blamed.
+};
+
+/// What a framework frame tells about the frames inside it.
+enum class Role : std::uint8_t {
+  Plain,
+  ModuleCall,
+  BackwardEntry,
+  OptimizerStep,
+  Closure,  ///< The forward and backward passes that an optimizer's step calls back.
+  Checkpoint,
+};
+
+struct StackFrame {
+  std::string file;
+  int line = 0;
+  std::string function;
+  Owner owner = Owner::Framework;
+  Role role = Role::Plain;
+  std::optional<std::string> module;  ///< For a module call whose module has a name.
+  std::optional<std::string> source;
+  std::optional<int> column;
+  std::optional<int> end_column;
+};
+
+/// Outermost first.
+using Stack = std::vector<StackFrame>;
+using Frames = std::span<const StackFrame>;
+
+bool has_blamable_frame(Frames stack);
+bool has_role(Frames stack, Role role);
+
+/// The frames that the innermost backward pass runs. On an engine thread that is all of them.
+Frames inside_backward(Frames stack);
+
+/// "forward" or "optimizer", for a stack that is not inside a backward pass.
+const char* phase_of(Frames stack);
+
+/// The innermost line outside the framework, and the innermost module being called.
+Place place_of(Frames stack, std::string label);
+
+/// Blames `place_of(stack)`. If that lies in a package, the user's own line becomes related.
+void blame_stack(Report& report, Frames stack);
+
+/// Adds a related place, unless it has no line or says nothing new.
+void relate(Report& report, Place place);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+
+#include "torchblame/report.h"
+
+// Checks that a device has found to fail, and that the program has not been told of.
+
+namespace torchblame::detail {
+
+struct FailedCheck {
+  Report report;
+  bool only_warns = false;
+};
+
+void queue_failed_check(FailedCheck failure);
+
+/// The oldest, once. Takes no lock if there is none.
+std::optional<FailedCheck> take_failed_check();
+
+/// Turns an exit status of 0 into 1, for a failure that is found too late to be raised.
+void fail_at_exit();
+
+}  // namespace torchblame::detail

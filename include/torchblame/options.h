@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "torchblame/report.h"
+
+namespace torchblame {
+
+enum class OnAnomaly : std::uint8_t { Raise, Warn };
+
+struct Options {
+  /// If false, nodes keep their traces and no op is watched.
+  bool check_nan = true;
+  OnAnomaly on_anomaly = OnAnomaly::Raise;
+  /// If set, gets every alarm's report in place of `on_anomaly`, and runs unwatched.
+  std::function<void(const Report&)> handler;
+  /// How many bad steps in a row the loop may drop by itself.
+  int max_skips = 0;
+};
+
+}  // namespace torchblame
