@@ -30,6 +30,8 @@ class Accelerator {
   virtual void capture_finite_check(const at::Tensor& /*tensor*/) {}
   /// Moves the checks that have failed to the pending queue.
   virtual void collect_checks(bool /*wait*/) {}
+  /// Waits for pending checks for a bounded time. False if that did not suffice.
+  virtual bool wait_before_exit() { return true; }
   /// Fills `report` and returns true if `message` tells of a fatal device error.
   virtual bool explain_fault(Report& /*report*/, std::string_view /*message*/) { return false; }
 };

@@ -1,5 +1,6 @@
 #include "anomaly/alarms.h"
 
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,12 +8,14 @@
 #include <utility>
 
 #include "anomaly/accelerator.h"
+#include "anomaly/bounds.h"
 #include "anomaly/evidence.h"
 #include "anomaly/explain_non_finite.h"
 #include "anomaly/locate.h"
 #include "anomaly/node_trace.h"
 #include "anomaly/progress.h"
 #include "anomaly/thread_state.h"
+#include "exceptions/hints.h"
 #include "exceptions/history.h"
 #include "exceptions/pending.h"
 #include "exceptions/shared_state.h"
@@ -66,15 +69,26 @@ void add_history(Report& report, const Origin& birth, bool shows_losses) {
   }
 }
 
+Report describe_hidden_birth(const Harm& harm) {
+  Report report{.kind = "non_finite", .message = "compiled code", .blame = blame_compiled(*harm.compiled_site, harm.where.live.resolve())};
+  report.blame.label = "the value was born before this check";
+  report.blame.step = harm.where.step;
+  report.blame.rank = host().rank();
+  report.help = {replay_help()};
+  return report;
+}
+
 Report explain(const Harm& harm) {
   const Nested hidden(thread_state().hidden);
-  Report report = describe_birth(*harm.origin, harm.roots);
+  Report report = harm.origin_is_hidden ? describe_hidden_birth(harm) : describe_birth(*harm.origin, harm.roots);
   const auto name = harm.named == nullptr ? std::nullopt : host().name_of(harm.named);
   const char* joint = harm.subject == "the gradient" ? " of " : " ";
   report.message = fmt::format("{}{} is {}, from {}{}", harm.subject, name ? joint + name->path : "",
                                kinds_text(harm.kinds), report.message, position_text(report.blame));
   if (report.remote) return report;  // One line, since the rank at fault has the rest.
-  relate(report, brief(place_of(harm.where, harm.where_label)));
+  Place where = harm.compiled_site != nullptr ? blame_compiled(*harm.compiled_site, harm.where.live.resolve()) : place_of(harm.where, {});
+  where.label = harm.where_label;
+  if (!harm.origin_is_hidden) relate(report, brief(std::move(where)));
   add_history(report, harm.origin->blamed(), harm.shows_losses);
   std::vector<std::string> state = harm.notes;
   if (!harm.weights.empty()) state.insert(state.begin(), weights_note(harm.weights));
@@ -117,6 +131,7 @@ void sound_alarm(Policy& policy, const Harm& harm) {
   const Nested hidden(thread.hidden);
   const Nested unwatched(thread.unwatched);
   if (options.handler) {
+    const auto unobserved = c10::make_scope_exit(forget_bounds);
     options.handler(explain(harm));
   } else if (const auto report = explain_if_news(policy, harm, "warning")) {
     host().warn(*report);

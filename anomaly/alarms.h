@@ -21,6 +21,8 @@ struct Harm {
   OriginPtr origin;
   Context where;
   std::string where_label;
+  const Blame* compiled_site = nullptr;  ///< Stands for `where`, which is a compiled call.
+  bool origin_is_hidden = false;         ///< In that compiled code.
   Edges roots;
   /// Whether these are intact is worth saying.
   std::span<const at::Tensor> weights;

@@ -146,11 +146,12 @@ void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded)
 }
 
 void after_optimizer_step() {
+  thread_state().is_updating = false;
   ++progress().optimizer_steps;
   deliver_queued(false);
 }
 
-void check_finite_now(const at::Tensor& tensor) {
+void check_finite_now(const at::Tensor& tensor, const Blame* site) {
   if (thread_state().ignoring > 0) return;
   if (tensor.is_cuda() && accelerator().is_capturing(tensor.device())) {
     accelerator().capture_finite_check(tensor);
@@ -170,6 +171,8 @@ void check_finite_now(const at::Tensor& tensor) {
   }
   Harm harm = harm_of(*worst, "the checked tensor", "it reached check_finite()");
   harm.named = storage_of(worst->part);
+  harm.compiled_site = site;
+  if (site != nullptr && harm.origin->op == &reader) harm.origin_is_hidden = true;
   harm.notes = {fmt::format("The checked tensor: {}.", tensor_text(facts_of(worst->part, "", kAnySize)))};
   mark_reported(inspection);
   const auto policy = active_policy();

@@ -24,6 +24,7 @@ void log_queued();
 void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded);
 void after_optimizer_step();
 
-void check_finite_now(const at::Tensor& tensor);
+/// `site` is the line of a check in compiled code.
+void check_finite_now(const at::Tensor& tensor, const Blame* site = nullptr);
 
 }  // namespace torchblame::detail

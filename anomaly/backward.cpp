@@ -37,6 +37,10 @@ struct NestedLeaves {
   std::vector<WeakTensor> leaves;
 };
 
+struct LastCall {
+  bool has_judged = false;
+};
+
 const OpInfo& reader() {
   static const OpInfo& op = pseudo_op("backward");
   return op;
@@ -79,12 +83,19 @@ void BackwardCall::enter() {
     if (!has_peers()) deliver_queued(false);
   }
   walk_graph();
-  if (is_observing() && !is_nested_) note_backward_call(trace_);
   running_.emplace(thread_state().backward_depth);
+  thread_state().is_updating = true;
+}
+
+void BackwardCall::stop_running() {
+  if (!running_) return;
+  running_.reset();
+  thread_state().is_updating = is_nested_;
 }
 
 void BackwardCall::leave(std::span<const at::Tensor> results) {
-  running_.reset();
+  stop_running();
+  if (is_observing() && !is_nested_) note_gradients(results, trace_);
   if (is_nested_) {
     if (!policy_) return;
     if (thread_state().backward_depth > 0) {
@@ -178,6 +189,11 @@ void BackwardCall::judge_gradients(std::span<const at::Tensor> results) {
   if (has_peers()) std::ranges::move(take_reduced_shards(), std::back_inserter(tensors));
 
   const Inspection inspection = inspect(tensors, reader());
+  per_thread<LastCall>().has_judged = policy_->is_tripwire;
+  for (const Finding& finding : inspection.findings) {
+    const std::size_t index = finding.index - first;
+    if (finding.index >= first && index < leaves_.size()) spoiled_.push_back(leaves_[index]);
+  }
   judge_losses(inspection);
   const Finding* worst = inspection.worst(first);
   if (worst == nullptr) return;
@@ -236,10 +252,22 @@ void BackwardCall::sound(Harm harm) {
       if (const at::Tensor* leaf = leaf_of(*node)) weights.push_back(*leaf);
     });
   }
+  if (policy_->is_tripwire) {
+    for (const at::Tensor& leaf : spoiled_) leaf.mutable_grad().reset();
+  }
   harm.weights = weights;
   harm.roots = request_.roots;
   harm.shows_losses = request_.accumulates && !request_.outputs.empty();
   sound_alarm(*policy_, harm);
+}
+
+void check_pending_loss(const at::Tensor& loss) {
+  const auto policy = active_policy();
+  if (!policy || std::exchange(per_thread<LastCall>().has_judged, false)) return;
+  const Inspection inspection = inspect({&loss, 1}, reader());
+  if (const Finding* worst = inspection.worst()) {
+    sound_alarm(*policy, harm_of(*worst, "the loss", "the step returned it"));
+  }
 }
 
 void note_scaled_losses(std::span<const at::Tensor> losses, const at::Tensor& scale) {

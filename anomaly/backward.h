@@ -25,6 +25,9 @@ struct BackwardRequest {
 class BackwardCall {
  public:
   explicit BackwardCall(BackwardRequest request) : request_(std::move(request)) {}
+  ~BackwardCall() { stop_running(); }
+  BackwardCall(const BackwardCall&) = delete;
+  BackwardCall& operator=(const BackwardCall&) = delete;
 
   /// These two may throw an alarm.
   void enter();
@@ -34,6 +37,7 @@ class BackwardCall {
   const Trace& trace() const { return trace_; }
 
  private:
+  void stop_running();
   void find_losses();
   void find_loss_of_native_call();
   void walk_graph();
@@ -50,8 +54,12 @@ class BackwardCall {
   bool has_sounded_ = false;
   std::vector<at::Tensor> losses_;  ///< Not judged yet.
   std::vector<at::Tensor> leaves_;
+  std::vector<at::Tensor> spoiled_;  ///< The leaves whose gradient is not finite.
   std::optional<Nested> running_;
 };
+
+/// Judges a loss that a replayed step returns, unless a backward pass has been run from it.
+void check_pending_loss(const at::Tensor& loss);
 
 /// A `GradScaler` has multiplied `losses` by `scale`. Until its update, bad gradients are its affair.
 void note_scaled_losses(std::span<const at::Tensor> losses, const at::Tensor& scale);

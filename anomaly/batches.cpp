@@ -1,7 +1,6 @@
 #include "anomaly/batches.h"
 
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <unordered_map>
 #include <utility>
@@ -9,6 +8,7 @@
 #include "anomaly/evidence.h"
 #include "anomaly/explain_non_finite.h"
 #include "anomaly/node_trace.h"
+#include "anomaly/tag_table.h"
 #include "anomaly/tensors.h"
 #include "exceptions/shared_state.h"
 
@@ -16,15 +16,8 @@ namespace torchblame::detail {
 namespace {
 
 constexpr std::size_t kMaxStorages = 1024;
-constexpr int kFilterBits = 13;
 
-// Lets an op on other tensors pass without the lock.
-std::array<std::atomic<std::uint16_t>, std::size_t{1} << kFilterBits> filter;
-
-std::atomic<std::uint16_t>& filter_slot(const void* storage) {
-  return filter[(reinterpret_cast<std::uintptr_t>(storage) * 0x9e3779b97f4a7c15) >>
-                (64 - kFilterBits)];
-}
+AddressFilter filter;
 
 struct Batches {
   std::unordered_map<const void*, std::shared_ptr<const Batch>> by_storage;
@@ -33,11 +26,11 @@ struct Batches {
   void add(const void* storage, const std::shared_ptr<const Batch>& batch) {
     if (storage == nullptr || !by_storage.insert_or_assign(storage, batch).second) return;
     kStorageTraits.hold(storage);
-    ++filter_slot(storage);
+    filter.add(storage);
     oldest_first.push_back(storage);
     while (oldest_first.size() > kMaxStorages || !kStorageTraits.is_alive(oldest_first.front())) {
       by_storage.erase(oldest_first.front());
-      --filter_slot(oldest_first.front());
+      filter.remove(oldest_first.front());
       kStorageTraits.release(oldest_first.front());
       oldest_first.pop_front();
     }
@@ -112,7 +105,7 @@ void adopt_batch(std::span<const at::Tensor> tensors, Batch batch, std::vector<B
 void track_batches(const Call& call, ThreadState& thread) {
   for (const Operand& operand : call.operands) {
     const void* storage = storage_of(*operand.tensor);
-    if (filter_slot(storage).load(std::memory_order_relaxed) == 0) continue;
+    if (!filter.may_contain(storage)) continue;
     const Locked<Batches> batches;
     const auto found = batches->by_storage.find(storage);
     if (found == batches->by_storage.end()) continue;

@@ -32,7 +32,7 @@ struct Call {
   void add(std::size_t argument, const at::Tensor& tensor, std::int32_t column = kNoColumn) {
     if (!tensor.defined()) return;
     operands.push_back(
-        {&tensor, column, static_cast<std::uint16_t>(argument), op.arguments[argument].access});
+        {&tensor, column, static_cast<std::uint16_t>(argument), op.access(argument)});
   }
 
   void add(std::size_t argument, double value) {
@@ -40,7 +40,11 @@ struct Call {
   }
 
   void add(std::size_t argument, const c10::Scalar& scalar) {
-    if (!scalar.isSymbolic() && !scalar.isComplex()) add(argument, scalar.toDouble());
+    if (scalar.isComplex()) {
+      add(argument, std::abs(scalar.toComplexDouble()));
+    } else if (!scalar.isSymbolic()) {
+      add(argument, scalar.toDouble());
+    }
   }
 
   void add_result(const at::Tensor& tensor, std::int32_t column = kNoColumn) {

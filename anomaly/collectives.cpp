@@ -3,6 +3,7 @@
 #include <atomic>
 #include <utility>
 
+#include "anomaly/bounds.h"
 #include "anomaly/node_trace.h"
 #include "anomaly/tensors.h"
 #include "exceptions/shared_state.h"
@@ -41,6 +42,7 @@ void note_collective(const Call& call) {
   }
   for (const Operand& target : call.operands) {
     const auto memory = target.argument == 0 ? memory_of(*target.tensor) : std::nullopt;
+    if (memory) forget_bound(memory->region.storage);
     if (!memory || !memory->is_floating()) continue;
     expect_delivery(memory->region, origins);
     if (context.in_backward && contains(call.op.name, "reduce_scatter")) {

@@ -7,6 +7,7 @@
 #include <limits>
 #include <utility>
 
+#include "anomaly/node_trace.h"
 #include "anomaly/tag_table.h"
 #include "anomaly/tensors.h"
 
@@ -27,17 +28,19 @@ struct Tag {
 class Cuts {
  public:
   void track(const Call& call, const ThreadState& thread) {
-    if (thread.backward_depth > 0 && !c10::GradMode::is_enabled()) {
-      tag_results(call, {gradient_});
-    } else if (call.op.special == Special::None) [[likely]] {
+    if (call.op.special == Special::None) [[likely]] {
       tag_results(call, tag_of_results(call, thread));
     } else {
       track_special(call, thread);
     }
   }
 
-  void start_backward(const Trace& call) {
-    gradient_ = intern({CutKind::Gradient, nullptr, call, thread_state().step});
+  void end_backward(std::span<const at::Tensor> results, const Trace& call) {
+    ++backward_calls_;
+    for (const at::Tensor& result : results) {
+      if (!result.defined()) continue;
+      storages_.set(storage_of(result), {intern({CutKind::Gradient, nullptr, call, thread_state().step})});
+    }
   }
 
   std::vector<Cut> of(const at::Tensor& tensor) const {
@@ -68,7 +71,11 @@ class Cuts {
 
   CutId cut_here(CutKind kind, const Call& call, const ThreadState& thread) {
     if (torch::autograd::get_current_graph_task_id() != -1) return 0;  // An engine thread.
-    return intern({kind, &call.op, Trace::capture(), thread.step});
+    Cut cut{kind, &call.op, Trace::capture(), thread.step, {}};
+    for (const Operand& operand : call.operands) {
+      if (!cut.source) cut.source = trace_of_node_behind(*operand.tensor);
+    }
+    return intern(std::move(cut));
   }
 
   // `detach` shares its storage with a tensor that still has a graph, so it is also tagged itself.
@@ -76,7 +83,8 @@ class Cuts {
     const c10::StorageImpl* storage = storage_of(tensor);
     if (storage == nullptr) return {};
     const Tag shared = storages_.get(storage);
-    if (shared.first == 0) return shared;
+    // A backward pass has put its gradients at the addresses of the graph that it freed.
+    if (shared.first == 0 || (shared.first == kInGraph && shared.second != backward_calls_)) return {};
     const auto [own_storage, own] = detached_.get(tensor.unsafeGetTensorImpl());
     return own_storage == storage ? Tag{own} : shared;
   }
@@ -99,7 +107,7 @@ class Cuts {
     if (has_graph) {
       if (!c10::GradMode::is_enabled()) return {cut_here(CutKind::NoGrad, call, thread)};
       if (call.results.empty() || encoding_of(call.results[0].tensor->scalar_type()) != nullptr) {
-        return {kInGraph};
+        return {kInGraph, backward_calls_};
       }
       return {cut_here(CutKind::Discrete, call, thread)};
     }
@@ -152,14 +160,14 @@ class Cuts {
     return memory && memory->on_cpu() ? std::optional(element_at(*memory, 0)) : std::nullopt;
   }
 
-  TagTable<Tag, 12> storages_;
+  TagTable<Tag, 11> storages_;
   TagTable<std::pair<const void*, CutId>, 8> detached_;
   std::array<std::pair<CutId, Cut>, kMaxCuts> ring_;
   std::array<CutId, kMaxCuts> by_trace_{};
   std::array<std::pair<double, CutId>, kMaxItems> items_{};
   std::size_t next_item_ = 0;
   CutId last_id_ = 0;
-  CutId gradient_ = 0;
+  CutId backward_calls_ = 0;
 };
 
 }  // namespace
@@ -168,8 +176,8 @@ void track_cuts(const Call& call, const ThreadState& thread) {
   per_thread<Cuts>().track(call, thread);
 }
 
-void note_backward_call(const Trace& call) {
-  per_thread<Cuts>().start_backward(call);
+void note_gradients(std::span<const at::Tensor> results, const Trace& call) {
+  per_thread<Cuts>().end_backward(results, call);
 }
 
 std::vector<Cut> cuts_of(const at::Tensor& tensor) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "anomaly/call.h"
@@ -18,12 +19,13 @@ struct Cut {
   const OpInfo* op = nullptr;
   Trace trace;
   std::optional<std::int64_t> step;
+  Trace source;  ///< Of the node whose value was cut off.
 };
 
 void track_cuts(const Call& call, const ThreadState& thread);
 
-/// What this thread's backward pass computes from now on has no graph, because of `call`.
-void note_backward_call(const Trace& call);
+/// Ends a backward pass, whose ops are not tracked. Its `results` have no graph because of `call`.
+void note_gradients(std::span<const at::Tensor> results, const Trace& call);
 
 /// The cuts that `tensor` descends from, likeliest first: at most two.
 std::vector<Cut> cuts_of(const at::Tensor& tensor);

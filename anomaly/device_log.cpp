@@ -128,12 +128,6 @@ class Log {
   }
 
  private:
-  static bool covers_storage(const Memory& memory) {
-    const Region& region = memory.region;
-    return region.dense && region.begin == 0 &&
-           std::cmp_equal(region.end, static_cast<const c10::StorageImpl*>(region.storage)->nbytes());
-  }
-
   std::optional<Ticket> enqueue(const Memory& memory, bool reads_value) {
     if (!accelerator().enqueue_scan(memory, reads_value)) return std::nullopt;
     return tickets_++;

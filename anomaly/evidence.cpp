@@ -37,7 +37,7 @@ struct Sightings {
 };
 
 Coordinates coordinates_at(const Layout& layout, std::int64_t offset) {
-  c10::SmallVector<std::size_t, 8> order(layout.sizes.size());
+  std::vector<std::size_t> order(layout.sizes.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, std::greater<>(), [&](std::size_t dim) { return layout.strides[dim]; });
   Coordinates coordinates(order.size(), 0);

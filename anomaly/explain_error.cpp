@@ -52,7 +52,6 @@ std::optional<Report> explain_remote_cause(const Raised& raised) {
     return report;
   }
   if (!accelerator().explain_fault(report, raised.message)) return std::nullopt;
-  report.message += position_text(report.blame);
   relate(report, brief(place_of(raised.stack, "the error surfaced here; this line may be innocent")));
   return report;
 }

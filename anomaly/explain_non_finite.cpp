@@ -69,8 +69,7 @@ void describe_computed(Report& report, const Origin& birth) {
   }
   if (birth.op->name == "compiled code") {
     report.facts.clear();  // The inputs of a whole graph say nothing about one op in it.
-    report.help.emplace_back(
-        "fused kernels hide their ops; put @torchblame.replay on the step to get the exact line");
+    report.help.push_back(replay_help());
   }
 }
 

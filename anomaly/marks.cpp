@@ -1,12 +1,11 @@
 #include "anomaly/marks.h"
 
 #include <algorithm>
-#include <array>
-#include <atomic>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
+#include "anomaly/tag_table.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -14,7 +13,6 @@ namespace {
 
 constexpr std::size_t kMaxMarksPerStorage = 24;
 constexpr std::size_t kSpareStorages = 64;
-constexpr int kFilterBits = 14;
 
 struct Mark {
   std::int64_t begin;
@@ -47,13 +45,7 @@ struct Record {
   }
 };
 
-// A counting filter over the marked storages, for the lock-free test.
-std::array<std::atomic<std::uint32_t>, std::size_t{1} << kFilterBits> filter;
-
-std::atomic<std::uint32_t>& filter_slot(const void* storage) {
-  return filter[(reinterpret_cast<std::uintptr_t>(storage) * 0x9e3779b97f4a7c15) >>
-                (64 - kFilterBits)];
-}
+AddressFilter filter;
 
 struct Ledger {
   using Records = std::unordered_map<const void*, Record>;
@@ -71,7 +63,7 @@ struct Ledger {
     if (Record* record = find(region.storage)) return *record;
     if (records.size() >= limit) prune();
     region.traits->hold(region.storage);
-    ++filter_slot(region.storage);
+    filter.add(region.storage);
     Record& record = records[region.storage];
     record.traits = region.traits;
     return record;
@@ -79,7 +71,7 @@ struct Ledger {
 
   Records::iterator erase(Records::iterator entry) {
     with_suspects.erase(entry->first);
-    --filter_slot(entry->first);
+    filter.remove(entry->first);
     entry->second.traits->release(entry->first);
     return records.erase(entry);
   }
@@ -96,7 +88,7 @@ struct Ledger {
 }  // namespace
 
 bool may_be_marked(const void* storage) {
-  return filter_slot(storage).load(std::memory_order_relaxed) != 0;
+  return filter.may_contain(storage);
 }
 
 Origins marks_in(const Region& region) {

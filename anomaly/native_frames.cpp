@@ -50,6 +50,14 @@ Stack frames_at(void* address) {
         return 0;
       },
       kIgnore, &frames);
+  // Line tables alone (-g1) give a function without its class. The symbol table has both.
+  backtrace_syminfo(
+      state, reinterpret_cast<std::uintptr_t>(address) - 1,
+      [](void* into, std::uintptr_t, const char* symbol, std::uintptr_t, std::uintptr_t) {
+        auto& found = *static_cast<Stack*>(into);
+        if (symbol != nullptr && !found.empty()) found.back().function = c10::demangle(symbol);
+      },
+      kIgnore, &frames);
   return frames;
 }
 #else

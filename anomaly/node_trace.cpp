@@ -1,6 +1,7 @@
 #include "anomaly/node_trace.h"
 
 #include <c10/util/Exception.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <typeinfo>
 #include <utility>
@@ -38,7 +39,9 @@ NodeTrace::~NodeTrace() {
 
 void NodeTrace::store_stack() {
   lineage.trace = Trace::capture();
-  step = thread_state().step;
+  ThreadState& thread = thread_state();
+  step = thread.step;
+  thread.is_updating = thread.backward_depth > 0;  // Even if a step has ended in an exception.
   writes_before = write_count();
   if (torch_switch().enabled) host().mirror_stack(slots);
 }
@@ -102,6 +105,12 @@ Context current_context() {
     }
   }
   return context;
+}
+
+Trace trace_of_node_behind(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  const NodeTrace* metadata = meta != nullptr && meta->grad_fn_ ? NodeTrace::of(*meta->grad_fn_) : nullptr;
+  return metadata == nullptr ? Trace() : metadata->lineage.trace;
 }
 
 bool is_custom_function(const Node& node) {

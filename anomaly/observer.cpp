@@ -1,10 +1,13 @@
 #include "anomaly/observer.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <cstdio>
 
 #include "anomaly/accelerator.h"
 #include "anomaly/batches.h"
+#include "anomaly/bounds.h"
 #include "anomaly/collectives.h"
 #include "anomaly/cuts.h"
 #include "anomaly/device_log.h"
@@ -40,12 +43,16 @@ void scan_results(const Call& call) {
   c10::SmallVector<std::pair<const Operand*, Kinds>, 2> non_finite;
   c10::SmallVector<Region, 4> cleaned;
   for (const Operand& result : call.results) {
-    if (encoding_of(result.tensor->scalar_type()) == nullptr) continue;
-    const auto memory = memory_of(*result.tensor);
-    if (!memory) continue;
+    const c10::StorageImpl* storage = storage_of(*result.tensor);
+    const bool is_large = storage != nullptr && result.tensor->is_cpu() && !result.tensor->unsafeGetTensorImpl()->has_symbolic_sizes_strides() && storage->nbytes() >= kMinBoundedBytes;
+    const auto memory = encoding_of(result.tensor->scalar_type()) == nullptr ? std::nullopt : memory_of(*result.tensor);
+    if (!memory) {
+      if (is_large && result.access != Access::Read) forget_bound(storage);
+      continue;
+    }
     if (!memory->on_cpu()) {
       log_device_result(call, result, *memory);
-    } else if (const Kinds kinds = scan_memory(*memory).kinds; kinds != 0) [[unlikely]] {
+    } else if (const Kinds kinds = is_large ? bound_or_scan(call, *memory) : scan_memory(*memory).kinds; kinds != 0) [[unlikely]] {
       non_finite.emplace_back(&result, kinds);
     } else if (result.access != Access::Read && may_be_marked(memory->region.storage)) {
       cleaned.push_back(memory->region);
@@ -63,7 +70,7 @@ void scan_results(const Call& call) {
 std::atomic<bool> observing_ops{false};
 
 void set_observing(bool on) {
-  observing_ops = on;
+  if (observing_ops.exchange(on) != on) forget_bounds();
 }
 
 Observation::Observation(Call& call, ThreadState& thread)
@@ -71,7 +78,7 @@ Observation::Observation(Call& call, ThreadState& thread)
   thread.hidden += hides_;
   shielded(call, [&] {
     if (has_new_ops()) [[unlikely]] register_kernels();
-    if (call.op.writes) {
+    if (call.op.written != 0) {
       const bool reads_statistics =
           call.op.special == Special::BatchNorm && call.number("training") == 0.0;
       for (Operand& operand : call.operands) {
@@ -90,7 +97,7 @@ Observation::Observation(Call& call, ThreadState& thread)
 void Observation::finish() {
   shielded(call_, [&] {
     if (call_.op.special == Special::Collective) return;
-    track_cuts(call_, thread_);
+    if (!thread_.is_updating || c10::GradMode::is_enabled()) track_cuts(call_, thread_);
     if (has_batches()) track_batches(call_, thread_);
     if (call_.op.special == Special::Item) {
       note_item(call_);
@@ -101,6 +108,7 @@ void Observation::finish() {
 }
 
 void Observation::fail(const std::exception& error) {
+  if (call_.op.written != 0) forget_bounds();  // It may have written a part.
   shielded(call_, [&] { record_op_failure(call_, error); });
 }
 

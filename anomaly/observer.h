@@ -22,8 +22,10 @@ void set_observing(bool on);
 inline ThreadState* observing_thread() {
   if (!is_observing()) return nullptr;
   ThreadState& thread = thread_state();
-  // On torch's own threads, an op is a part of the op that started them.
-  return thread.hidden > 0 || at::in_parallel_region() ? nullptr : &thread;
+  if (thread.hidden > 0) return nullptr;
+  // On the threads of torch's pool, an op is a part of the op that started them.
+  if (!thread.is_outside_pool) thread.is_outside_pool = !at::in_parallel_region();
+  return thread.is_outside_pool ? &thread : nullptr;
 }
 
 /// Spans one op. No fault of its own ever reaches the program.

@@ -46,20 +46,25 @@ bool only_moves(std::string_view stem) {
 }
 
 Growth growth_of(std::string_view stem) {
-  // `copy` and the scatters are missing: one may narrow, and the others may accumulate.
-  if (is_one_of(stem, {"clone", "cat", "stack", "neg", "abs", "relu", "threshold_backward",
-                       "max_pool2d_with_indices", "where", "masked_fill", "fill", "zero",
-                       "slice_backward", "select_backward", "constant_pad_nd", "silu", "copy"})) {
+  if (is_one_of(stem, {"fill", "zero"})) return Growth::Unrecorded;
+  if (is_one_of(stem, {"copy", "clone", "cat", "stack", "neg", "abs", "relu", "silu",
+                       "threshold_backward", "max_pool2d_with_indices", "where", "masked_fill",
+                       "slice_backward", "select_backward", "constant_pad_nd"})) {
     return Growth::Same;
   }
-  if (is_one_of(stem, {"tanh", "sigmoid", "softmax", "safe_softmax", "sin", "cos"})) {
+  if (is_one_of(stem, {"tanh", "sigmoid", "softmax", "safe_softmax", "sin", "cos", "bernoulli"})) {
     return Growth::Unit;
   }
-  if (is_one_of(stem, {"add", "sub"})) return Growth::Sum;
-  if (is_one_of(stem, {"mul", "addcmul", "lerp"})) return Growth::Product;
-  if (stem == "sum") return Growth::Reduction;
-  if (is_one_of(stem, {"mm", "addmm", "bmm", "convolution"})) return Growth::MatrixProduct;
-  return Growth::Unknown;
+  if (is_one_of(stem, {"add", "sub", "rsub", "lerp"})) return Growth::Sum;
+  if (is_one_of(stem, {"mul", "addcmul"})) return Growth::Product;
+  if (is_one_of(stem, {"gelu", "tanh_backward", "sigmoid_backward", "gelu_backward", "silu_backward"})) {
+    return Growth::Cubic;
+  }
+  if (is_one_of(stem, {"sum", "mm", "addmm", "bmm", "baddbmm", "convolution"})) {
+    return Growth::SumOfProducts;
+  }
+  if (stem == "pow") return Growth::Power;
+  return stem == "div" ? Growth::Quotient : Growth::Unknown;
 }
 
 }  // namespace
@@ -70,9 +75,9 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool p
   op.stem = stem_of(op.name);
   op.arguments = std::move(arguments);
   op.special = special_of(op);
-  op.growth = growth_of(op.stem);
   op.custom = !op.name.starts_with("aten::") && op.special != Special::Collective;
   op.per_element = contains_any(op.name, {"_foreach_", "aten::_fused_ada", "aten::_fused_sgd"});
+  op.growth = op.per_element ? Growth::Unknown : growth_of(op.stem);
   op.moves = only_moves(op.stem);
   op.tame = op.moves || is_one_of(op.stem, {"add", "sub", "mul", "neg", "abs", "relu", "clamp",
                                             "clamp_min", "clamp_max", "exp", "tanh", "sigmoid"});
@@ -87,12 +92,13 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool p
   const bool fills = is_one_of(op.stem, {"copy", "fill", "zero", "normal", "uniform", "bernoulli",
                                          "random", "exponential", "cauchy", "log_normal",
                                          "geometric"});
-  for (ArgumentInfo& argument : op.arguments) {
+  for (std::size_t i = 0; i < std::min<std::size_t>(op.arguments.size(), 64); ++i) {
+    ArgumentInfo& argument = op.arguments[i];
     if (fills && argument.access == Access::Update) argument.access = Access::Overwrite;
     if (op.special == Special::BatchNorm && argument.name.starts_with("running_")) {
       argument.access = Access::Update;
     }
-    op.writes |= argument.access != Access::Read;
+    if (argument.access != Access::Read) op.written |= std::uint64_t{1} << i;
   }
   return op;
 }

@@ -30,22 +30,39 @@ enum class Special : std::uint8_t {
 };
 
 /// How large a result can get, given how large the operands are. See `bounds.h`.
-enum class Growth : std::uint8_t { Unknown, Same, Unit, Sum, Product, Reduction, MatrixProduct };
+enum class Growth : std::uint8_t {
+  Unknown,
+  Unrecorded,  ///< A blank tensor, which is what extensions fill without any op.
+  Same,
+  Unit,
+  Sum,
+  Product,
+  Cubic,
+  SumOfProducts,
+  Power,
+  Quotient,
+};
 
 /// What the observer knows of an op before any call. Instances live for ever.
 struct OpInfo {
-  std::string name;  ///< "aten::_foreach_div_"
-  std::string stem;  ///< "div"
-  std::vector<ArgumentInfo> arguments;
+  Access access(std::size_t argument) const {
+    if (argument >= 64 || ((written >> argument) & 1) == 0) return Access::Read;
+    return arguments[argument].access;
+  }
+
+  // What each call reads comes first, in one cache line.
+  std::uint64_t written = 0;  ///< A bit for each argument.
   Special special = Special::None;
   Growth growth = Growth::Unknown;
-  bool writes = false;
   bool pointwise = false;
   bool per_element = false;  ///< Its lists are independent columns, as in `_foreach_add`.
   bool moves = false;        ///< Only copies or selects values.
   bool tame = false;         ///< Cannot make a NaN from finite operands.
   bool custom = false;       ///< May be written with other ops, which are then observed too.
   bool indexes = false;      ///< Takes indices that it checks against a bound.
+  std::string name;  ///< "aten::_foreach_div_"
+  std::string stem;  ///< "div"
+  std::vector<ArgumentInfo> arguments;
 };
 
 /// Fills in all that follows from the name and the arguments.

@@ -14,6 +14,7 @@ namespace torchblame::detail {
 struct Policy {
   explicit Policy(Options chosen) : options(std::move(chosen)) {}
   const Options options;
+  bool is_tripwire = false;  ///< An alarm will be followed by a rerun, which needs clean gradients.
   std::atomic<int> bad_steps{0};
   std::unordered_set<std::string> announced;  ///< Guarded in `alarms.cpp`.
 };

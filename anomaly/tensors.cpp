@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -218,6 +219,12 @@ double element_at(const Memory& memory, std::int64_t offset) {
   const auto read_element = facts_of_type(memory.type).read;
   const auto width = static_cast<std::int64_t>(c10::elementSize(memory.type));
   return read_element == nullptr ? 0 : read_element(memory.layout.data + (offset * width));
+}
+
+double decode(c10::ScalarType type, std::uint64_t bits) {
+  static_assert(std::endian::native == std::endian::little);
+  const auto read_element = facts_of_type(type).read;
+  return read_element == nullptr ? 0 : read_element(reinterpret_cast<const std::byte*>(&bits));
 }
 
 std::vector<std::int64_t> unravel(std::int64_t index, std::span<const std::int64_t> sizes) {

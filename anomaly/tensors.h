@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "anomaly/marks.h"
@@ -72,6 +73,12 @@ struct Memory {
   bool is_floating() const { return layout.encoding != nullptr; }
 };
 
+inline bool covers_storage(const Memory& memory) {
+  const Region& region = memory.region;
+  return region.dense && region.begin == 0 &&
+         std::cmp_equal(region.end, static_cast<const c10::StorageImpl*>(region.storage)->nbytes());
+}
+
 /// Empty for a tensor with no elements, or none that can be reached: fake, meta, mkldnn, freed.
 std::optional<Memory> memory_of(const at::Tensor& tensor);
 
@@ -83,6 +90,9 @@ Scan scan_memory(const Memory& memory);
 
 /// The element at `offset` on the CPU. Of a complex number, a part that is not finite, or its size.
 double element_at(const Memory& memory, std::int64_t offset);
+
+/// The value of an element whose bytes are the low ones of `bits`.
+double decode(c10::ScalarType type, std::uint64_t bits);
 
 /// Calls `visit(offset)` for each element in row-major order, until it returns false.
 template <class Visit>

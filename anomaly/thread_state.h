@@ -16,6 +16,8 @@ struct ThreadState {
   int unwatched = 0;  ///< Above 0, an alarm's handler is running.
   int ignoring = 0;
   int backward_depth = 0;
+  bool is_outside_pool = false;
+  bool is_updating = false;  ///< In a backward pass or an optimizer's step, where no loss is made.
   std::optional<std::int64_t> step;
   std::shared_ptr<const Batch> batch;  ///< The batch that an op read last.
   std::shared_ptr<Policy> own_policy;  ///< Overrides the scopes, for a replayed step.

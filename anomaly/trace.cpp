@@ -9,6 +9,7 @@
 
 #include "anomaly/per_thread.h"
 #include "exceptions/shared_state.h"
+#include "exceptions/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -208,6 +209,15 @@ Stack Trace::resolve() const {
   }
   std::ranges::reverse(frames);
   return node_->source->resolve(frames);
+}
+
+std::string Trace::sketch() const {
+  std::string lines;
+  for (const TraceNode* node = node_; node != nullptr; node = node->parent) {
+    const std::string line = node->source->sketch(node->frame);
+    if (!line.empty()) lines += "  " + printable(line) + "\n";
+  }
+  return lines;
 }
 
 std::size_t sweep_traces() {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <utility>
 
 #include "exceptions/frames.h"
@@ -39,6 +40,8 @@ class FrameSource {
   virtual void drop(std::span<const KeptFrame> frames) = 0;
   /// Looks up files, lines and names, outermost first. Runs only after a failure.
   virtual Stack resolve(std::span<const KeptFrame> frames) = 0;
+  /// "file:line" for a process that is aborting, without any lock. Empty for torch's frames.
+  virtual std::string sketch(const KeptFrame& /*frame*/) { return {}; }
 };
 
 void set_frame_source(FrameSource* source);
@@ -76,6 +79,8 @@ class Trace {
   bool operator==(const Trace&) const = default;
   std::uint64_t hash() const { return node_ == nullptr ? 0 : node_->hash; }
   Stack resolve() const;
+  /// A line for each frame, innermost first. See `FrameSource::sketch`.
+  std::string sketch() const;
 
  private:
   friend class TraceCache;

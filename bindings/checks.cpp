@@ -1,13 +1,82 @@
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <utility>
+
+#include "anomaly/accelerator.h"
 #include "anomaly/audit.h"
+#include "anomaly/backward.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
+#include "bindings/report_dict.h"
+#include "bindings/stack.h"
+#include "cuda_assert/check.h"
+#include "cuda_assert/predicate.h"
 
 namespace torchblame::python {
+namespace {
+
+/// The line that compiled code was traced from.
+struct Site {
+  std::shared_ptr<const Blame> blame;
+};
+
+std::shared_ptr<const Blame> to_site(py::handle site) {
+  return site.is_none() ? nullptr : site.cast<const Site&>().blame;
+}
+
+OnFail to_on_fail(int index) {
+  return static_cast<OnFail>(index);
+}
+
+void check(py::handle condition, py::handle message, int on_fail, py::handle site) {
+  const at::Tensor& tensor = to_tensor(condition);
+  if (detail::holds_at_once(tensor)) {
+    detail::deliver_queued(false);  // Nearly always nothing, so not worth giving up the GIL.
+    return;
+  }
+  const std::string text = to_utf8(message);
+  const detail::CheckRequest request{text, to_on_fail(on_fail), to_site(site)};
+  without_gil([&] { detail::run_check(tensor, request); });
+}
+
+void run_predicate(const detail::Predicate& predicate, py::handle tensors,
+                   const std::vector<detail::Keyword>& keywords, py::handle message, int on_fail,
+                   py::handle site) {
+  const std::vector<at::Tensor> operands = tensors_in(tensors);
+  const std::string text = to_utf8(message);
+  const detail::CheckRequest request{text, to_on_fail(on_fail), to_site(site)};
+  without_gil([&] { predicate(operands, keywords, request); });
+}
+
+}  // namespace
 
 void bind_checks(py::module_& module) {
-  module.def("check_finite", [](py::handle object) {
+  py::class_<Site>(module, "Site", py::module_local()).def(py::init([](py::handle report) {
+    return Site{std::make_shared<const Blame>(from_dict(report).blame)};
+  }));
+  module.def("blame_frames", [](py::handle frames) {
+    Report report;
+    detail::blame_stack(report, to_stack(frames));
+    return to_dict(report);
+  });
+  module.def("check", check);
+  module.def("check_finite", [](py::handle object, py::handle site) {
     const at::Tensor& tensor = to_tensor(object);
-    without_gil([&] { detail::check_finite_now(tensor); });
+    const auto blame = to_site(site);
+    without_gil([&] { detail::check_finite_now(tensor, blame.get()); });
+  });
+  module.def("check_pending_loss", [](py::handle object) {
+    const at::Tensor& loss = to_tensor(object);
+    without_gil([&] { detail::check_pending_loss(loss); });
+  });
+  py::class_<detail::Predicate>(module, "Predicate", py::module_local())
+      .def(py::init<std::string, std::vector<detail::Keyword>>())
+      .def("__call__", run_predicate);
+  module.def("wait_before_exit", [] {
+    bool finished = false;
+    without_gil([&] { finished = detail::accelerator().wait_before_exit(); });
+    return finished;
   });
 }
 

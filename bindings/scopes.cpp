@@ -38,6 +38,11 @@ std::shared_ptr<Policy> make_policy(bool check_nan, bool warns, const py::object
 void bind_scopes(py::module_& module) {
   py::class_<Policy, std::shared_ptr<Policy>>(module, "Policy", py::module_local())
       .def(py::init(&make_policy));
+  module.def("tripwire_policy", [] {
+    auto policy = std::make_shared<Policy>(Options());
+    policy->is_tripwire = true;
+    return policy;
+  });
   module.def("next_scope_id", detail::next_scope_id);
   module.def("open_scope", detail::open_scope);
   module.def("close_scope", detail::close_scope);

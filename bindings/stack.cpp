@@ -7,6 +7,7 @@
 
 #include "bindings/python_compat.h"
 #include "exceptions/shared_state.h"
+#include "exceptions/text.h"
 
 namespace torchblame::python {
 namespace {
@@ -126,6 +127,17 @@ class PythonFrames final : public detail::FrameSource {
                    frame.module_handle == nullptr ? py::object() : referent(as_object(frame.module_handle)));
     }
     return to_stack(ask_glue("describe", rows));
+  }
+
+  // A code object that we hold never changes, so reading it needs no GIL.
+  std::string sketch(const KeptFrame& frame) override {
+    auto* code = reinterpret_cast<PyCodeObject*>(as_object(frame.raw.code));
+    const std::string file = PyUnicode_IS_ASCII(code->co_filename) != 0
+                                 ? static_cast<const char*>(PyUnicode_DATA(code->co_filename))
+                                 : "(a file)";
+    if (detail::contains_any(file, {"/torch/", "/torchblame/_", "<frozen "})) return {};
+    const auto offset = static_cast<const char*>(frame.raw.position) - bytecode_of(code);
+    return file + ":" + std::to_string(PyCode_Addr2Line(code, static_cast<int>(offset)));
   }
 };
 

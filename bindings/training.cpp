@@ -143,6 +143,7 @@ void bind_training(py::module_& module) {
       }
     }
     without_gil([&] { detail::before_optimizer_step(parameters, guarded); });
+    detail::thread_state().is_updating = true;
   });
   module.def("after_optimizer_step", [] { without_gil(detail::after_optimizer_step); });
   module.def("note_scaled_losses", [](py::handle losses, py::handle scale) {

@@ -82,6 +82,16 @@ void blame_stack(Report& report, Frames stack) {
   }
 }
 
+Blame blame_compiled(Blame traced, Frames live) {
+  traced.phase = "forward";
+  if (traced.module && traced.module->starts_with('.')) {
+    const std::string outer = place_of(live, {}).module.value_or("");
+    const std::string inner = traced.module->substr(1);
+    traced.module = outer + (outer.empty() || inner.empty() ? "" : ".") + inner;
+  }
+  return traced;
+}
+
 void relate(Report& report, Place place) {
   const bool repeated = std::ranges::any_of(report.related, [&](const Place& other) {
     return other.file == place.file && other.line == place.line && other.label == place.label;

@@ -58,6 +58,10 @@ Place place_of(Frames stack, std::string label);
 /// Blames `place_of(stack)`. If that lies in a package, the user's own line becomes related.
 void blame_stack(Report& report, Frames stack);
 
+/// A line as it was when compiled code was traced, for a call of that code from `live`. A module
+/// name that starts with a dot is relative to the module being called.
+Blame blame_compiled(Blame traced, Frames live);
+
 /// Adds a related place, unless it has no line or says nothing new.
 void relate(Report& report, Place place);
 

@@ -190,6 +190,10 @@ std::optional<Cause> find_cause(const Birth& birth) {
   return std::nullopt;
 }
 
+std::string replay_help() {
+  return "fused kernels hide their ops; put @torchblame.replay on the step to get the exact line";
+}
+
 std::string unselected_branch_help() {
   return "where() and masks hide a bad value from the result but not from the gradient, as "
          "0 * inf is NaN; make the input safe first, as in f(torch.where(ok, x, 1.0))";

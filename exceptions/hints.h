@@ -30,4 +30,7 @@ std::optional<Cause> find_cause(const Birth& birth);
 /// For a gradient that went bad in a branch that `where` or a mask left out.
 std::string unselected_branch_help();
 
+/// For a value that was born in compiled code.
+std::string replay_help();
+
 }  // namespace torchblame::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <utility>
 
@@ -11,12 +12,27 @@ namespace torchblame::detail {
 class Mutex {
  public:
   Mutex();
-  void lock() { mutex_.lock(); }
-  void unlock() { mutex_.unlock(); }
-  bool try_lock() { return mutex_.try_lock(); }
+
+  // Inline, as several are taken for each op, and a call into libc costs more than the lock.
+  bool try_lock() {
+    int expected = kFree;
+    return state_.compare_exchange_strong(expected, kHeld, std::memory_order_acquire);
+  }
+
+  void lock() {
+    if (try_lock()) return;
+    while (state_.exchange(kWanted, std::memory_order_acquire) != kFree) state_.wait(kWanted);
+  }
+
+  void unlock() {
+    if (state_.exchange(kFree, std::memory_order_release) == kWanted) state_.notify_one();
+  }
 
  private:
-  std::mutex mutex_;
+  static constexpr int kFree = 0;
+  static constexpr int kHeld = 1;
+  static constexpr int kWanted = 2;
+  std::atomic<int> state_{kFree};
 };
 
 /// True in a process that was forked after this library was loaded.

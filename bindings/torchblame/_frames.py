@@ -6,7 +6,7 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 
@@ -24,6 +24,8 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _CODE_GENERATORS = tuple(TORCH + name for name in ("_functorch", "_inductor", "fx", "export"))
 _MAX_SOURCE = 1000
+
+cell_namers: list[Callable[[str], str | None]] = []  # For notebooks, whose files have no good name.
 
 
 # These two mirror the enums of exceptions/frames.h.
@@ -64,7 +66,7 @@ def _is_generated(file: str, caller: str) -> bool:
     return os.path.dirname(os.path.dirname(file)) == inductor_cache
 
 
-def _owner(file: str, caller: str) -> Owner:
+def owner_of(file: str, caller: str) -> Owner:
     if file.startswith((TORCH, OURS)) or _is_generated(file, caller):
         return Owner.FRAMEWORK
     if "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_SCRIPTS):
@@ -86,17 +88,20 @@ def _role(code: CodeType, caller: str) -> Role:
     return Role.CHECKPOINT if file == TORCH + "utils/checkpoint.py" else Role.PLAIN
 
 
-def _describe_one(code: CodeType, offset: int, caller: str) -> Frame:
+def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    return next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
+
+
+def describe_position(code: CodeType, position: tuple[int | None, ...], caller: str) -> Frame:
     file = code.co_filename
-    unknown = (None, None, None, None)
-    line, end_line, column, end_column = next(
-        itertools.islice(code.co_positions(), max(offset, 0) // 2, None), unknown
-    )
-    frame = Frame(file, line or 0, code.co_qualname, _owner(file, caller), _role(code, caller))
+    line, end_line, column, end_column = position
+    frame = Frame(file, line or 0, code.co_qualname, owner_of(file, caller), _role(code, caller))
     if frame.owner != Owner.FRAMEWORK and line:
         linecache.checkcache(file)
         frame.source = linecache.getline(file, line).rstrip()[:_MAX_SOURCE] or None
         frame.column, frame.end_column = column, end_column if end_line == line else None
+    if code.co_name == "<module>":
+        frame.function = next(filter(None, (name(file) for name in cell_namers)), frame.function)
     if not file.startswith("<"):
         frame.file = os.path.abspath(file)
     return frame
@@ -117,7 +122,7 @@ def describe(raw: Sequence[RawFrame]) -> list[Frame]:
     """Describes a stack, outermost first."""
     callers = ["", *(code.co_filename for code, _, _ in raw)]
     frames = [
-        _describe_one(code, offset, caller)
+        describe_position(code, _position(code, offset), caller)
         for (code, offset, _), caller in zip(raw, callers, strict=False)
     ]
     _hide_compiled_frames(raw, frames)

@@ -139,9 +139,10 @@ def annotate_backward(error: BaseException, traceback: TracebackType | None, cal
 
 def at_exit() -> None:
     """A failure that is still pending is shown, and fails the process."""
+    may_wait = _C.wait_before_exit()
     while True:
         try:
-            _C.deliver_queued(True)
+            _C.deliver_queued(may_wait)
             break
         except Exception as error:
             print(f"torchblame.{type(error).__name__}: {error}", file=sys.stderr)

@@ -7,7 +7,7 @@ from torch.nn import Module
 
 from torchblame import _C
 
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_export_root"}
 _WRAPPERS = {"DistributedDataParallel", "DataParallel"}
 
 Path = tuple[str, ...]

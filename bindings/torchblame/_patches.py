@@ -57,6 +57,18 @@ def _reading_switch(position: int) -> Callable[[Function], Function]:
     return make
 
 
+class _StepCount(threading.local):
+    value = 0
+    limit: int | None = None
+
+
+class StepRefused(BaseException):
+    """Ends a rerun that has got further than the first run, before it changes the weights."""
+
+
+optimizer_steps = _StepCount()
+
+
 @uncompiled
 def _before_step(optimizer: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     if torch.compiler.is_compiling() or not alarms.users:
@@ -65,13 +77,8 @@ def _before_step(optimizer: Any, args: tuple[object, ...], kwargs: dict[str, obj
     has_closure = kwargs.get("closure") is not None or any(map(callable, args[1:]))
     skips_by_itself = hasattr(optimizer, "found_inf") or "grad_scaler" in kwargs
     C.before_optimizer_step(optimizer.param_groups, has_closure or skips_by_itself)
-
-
-class _StepCount(threading.local):
-    value = 0
-
-
-optimizer_steps = _StepCount()
+    if optimizer_steps.value == optimizer_steps.limit and not has_closure:
+        raise StepRefused
 
 
 @uncompiled

@@ -1,0 +1,110 @@
+"""The training and inference steps whose cost is measured."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Load:
+    model: nn.Module
+    step: Callable[[], object]
+
+
+def _training(model: nn.Module, loss_of: Callable[[], Tensor]) -> Load:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step() -> None:
+        loss = loss_of()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    return Load(model, step)
+
+
+def lstm(time_steps: int = 50) -> Load:
+    cell, inputs = nn.LSTMCell(32, 32), torch.randn(time_steps, 8, 32)
+
+    def loss() -> Tensor:
+        state = torch.zeros(8, 32), torch.zeros(8, 32)
+        for x in inputs:
+            state = cell(x, state)
+        return state[0].square().mean()
+
+    return _training(cell, loss)
+
+
+def _gpt2(width: int) -> Any:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config: dict[str, Any] = {"n_layer": 4, "n_head": 4, "n_embd": width, "n_positions": 128}
+    model = GPT2LMHeadModel(GPT2Config(**config, vocab_size=1000, bos_token_id=0, eos_token_id=0))
+    vars(model)["loss_type"] = "ForCausalLM"
+    return model
+
+
+def gpt2(width: int, batch: int, tokens: int) -> Load:
+    model, ids = _gpt2(width), torch.randint(1000, (batch, tokens))
+    return _training(model, lambda: model(ids, labels=ids).loss)
+
+
+def convolutions() -> Load:
+    layers = [part for _ in range(6) for part in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())]
+    model, images = nn.Sequential(*layers), torch.randn(16, 32, 32, 32)
+    return _training(model, lambda: model(images).square().mean())
+
+
+def llama_block() -> Load:
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 344, "vocab_size": 256}
+    config = LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=4)
+    model: Any = LlamaModel(config).bfloat16()
+    ids = torch.randint(256, (2, 64))
+    return _training(model, lambda: model(ids).last_hidden_state.float().square().mean())
+
+
+def generation() -> Load:
+    model, prompt = _gpt2(64).eval(), torch.randint(1000, (1, 8))
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+    @torch.no_grad()
+    def step() -> None:
+        tokens, cache = prompt, None
+        for _ in range(8):
+            output = model(tokens, use_cache=True, **{keyword: cache})
+            tokens, cache = output.logits[:, -1:].argmax(-1), getattr(output, keyword)
+
+    return Load(model, step)
+
+
+def masked_attention() -> Load:
+    """Computes a mask of -inf anew in every step, which is the observer's slow path."""
+    model = nn.ModuleList(nn.Linear(64, 192) for _ in range(4))
+    inputs, allowed = torch.randn(8, 32, 64), torch.ones(32, 32).tril()
+
+    def loss() -> Tensor:
+        x = inputs
+        for layer in model:
+            query, key, value = layer(x).chunk(3, -1)
+            x = x + F.softmax(query @ key.mT / 8 + allowed.log(), -1) @ value
+        return x.square().mean()
+
+    return _training(model, loss)
+
+
+LOADS: dict[str, Callable[[], Load]] = {
+    "lstm": lstm,
+    "gpt2-64": lambda: gpt2(64, 2, 32),
+    "gpt2-256": lambda: gpt2(256, 4, 128),
+    "conv": convolutions,
+    "llama-bf16": llama_block,
+    "generation": generation,
+    "masked": masked_attention,
+}

@@ -1,0 +1,25 @@
+"""Ratios of two timings, taken in turns so that drift cancels."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+Timer = Callable[[], float]
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    return (time.perf_counter() - start) / repeats
+
+
+def median_ratio(measured: Timer, baseline: Timer, budget: float) -> float:
+    """The median over as many pairs as fit in ``budget`` seconds, and at least six."""
+    measured(), baseline()
+    ratios: list[float] = []
+    deadline = time.perf_counter() + budget
+    while len(ratios) < 6 or time.perf_counter() < deadline:
+        ratios.append(measured() / baseline())
+        ratios.append(1 / (baseline() / measured()))
+    return statistics.median(ratios)

@@ -1,0 +1,62 @@
+"""The ways to watch a step: ours, and the peers'."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from loads import Load
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import torchblame
+
+Step = Callable[[], object]
+Mode = Callable[[Load], contextlib.AbstractContextManager[Step]]
+
+
+def _within(make_context: Callable[[], Any]) -> Mode:
+    @contextlib.contextmanager
+    def mode(load: Load) -> Iterator[Step]:
+        with warnings.catch_warnings(action="ignore"), make_context():
+            yield load.step
+
+    return mode
+
+
+class _FiniteMode(TorchDispatchMode):
+    """What anyone can write in Python: test each op's results."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not op.is_view:
+                bool(tensor.isfinite().all())
+        return result
+
+
+@contextlib.contextmanager
+def _hugging_face(load: Load) -> Iterator[Step]:
+    from transformers.debug_utils import DebugUnderflowOverflow
+
+    DebugUnderflowOverflow(load.model)
+    yield load.step
+    for module in load.model.modules():
+        module._forward_hooks.clear()
+
+
+unwatched = _within(contextlib.nullcontext)
+
+MODES: dict[str, Mode] = {
+    "control": unwatched,
+    "traces": _within(lambda: torchblame.detect_anomaly(check_nan=False)),
+    "full": _within(torchblame.detect_anomaly),
+    "step": lambda load: contextlib.nullcontext(torchblame.step(load.model)(load.step)),
+    "replay": lambda load: contextlib.nullcontext(torchblame.replay(load.step)),
+    "stock": _within(torch.autograd.detect_anomaly),
+    "stock-traces": _within(lambda: torch.autograd.detect_anomaly(check_nan=False)),
+    "dispatch": _within(_FiniteMode),
+    "hf": _hugging_face,
+}
+PEERS = ("stock", "stock-traces", "dispatch", "hf")

@@ -1,0 +1,80 @@
+"""Step time over that of an unwatched step, for torchblame and its peers in one run."""
+
+import argparse
+import functools
+import os
+import sys
+from pathlib import Path
+
+import torch
+from loads import LOADS, Load, gpt2
+from measure import median_ratio, seconds
+from modes import MODES, PEERS, Mode, unwatched
+
+_PLOTTED = {
+    "stock": "torch.autograd.detect_anomaly",
+    "dispatch": "Python dispatch mode",
+    "hf": "DebugUnderflowOverflow",
+    "full": "torchblame",
+}
+
+
+def _time_step(load: Load, mode: Mode) -> float:
+    with mode(load) as step:
+        return seconds(step)
+
+
+def ratio(load: Load, name: str, budget: float) -> float:
+    timer = functools.partial(_time_step, load)
+    budget /= 4 if name in PEERS else 1  # Their cost needs no fine measure.
+    return median_ratio(lambda: timer(MODES[name]), lambda: timer(unwatched), budget)
+
+
+def print_table(loads: list[str], modes: list[str], budget: float) -> None:
+    print("| load | ms |", " | ".join(modes), "|")
+    print("|---" * (len(modes) + 2) + "|")
+    for name in loads:
+        torch.manual_seed(0)
+        load = LOADS[name]()
+        milliseconds = 1000 * min(seconds(load.step) for _ in range(4))
+        cells = (f"{ratio(load, mode, budget):.3f}" for mode in modes)
+        print(f"| {name} | {milliseconds:.1f} |", " | ".join(cells), "|", flush=True)
+
+
+def draw_plot(path: Path, budget: float) -> None:
+    from matplotlib.figure import Figure
+
+    loads = [gpt2(width, 2, 64) for width in (32, 64, 128, 256, 512)]
+    sizes = [sum(each.numel() for each in load.model.parameters()) for load in loads]
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, label in _PLOTTED.items():
+        axes.plot(sizes, [ratio(load, name, budget) for load in loads], marker="o", label=label)
+    axes.set(xscale="log", ylim=(0.9, None), ylabel="step time over an unwatched step")
+    axes.set_xlabel("parameters (GPT-2, 4 layers, 2 x 64 tokens, CPU)")
+    axes.axhline(1, color="grey", linewidth=0.5)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=6, help="for each ratio")
+    parser.add_argument("--plot", type=Path, help="draw cost against model size instead")
+    options = parser.parse_args()
+    # Otherwise glibc returns and refetches large blocks by chance, which moves a step by 20%.
+    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 32), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
+        os.execv(sys.executable, sys.orig_argv)
+    torch.set_num_threads(options.threads)
+    if options.plot:
+        draw_plot(options.plot, options.seconds)
+    else:
+        print_table(options.loads, options.modes, options.seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Reads Dynamo's private state, from a function that it calls while it traces."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.nn import Module
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def at_trace_time(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, without the import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def traced_frames() -> list[Any]:
+    """The frames that Dynamo is tracing on this thread, outermost first."""
+    from torch._dynamo.symbolic_convert import tls
+
+    root = getattr(tls, "current_tx", None)
+    frame = None if root is None else root.output.current_tx
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = getattr(frame, "parent", None)
+    return frames[::-1]
+
+
+def _local(frame: Any, name: str) -> Any:
+    variable = frame.symbolic_locals.get(name)
+    if type(variable).__name__ == "CellVariable":
+        return frame.output.side_effects.load_cell(variable)
+    return variable
+
+
+def module_of(frame: Any) -> Module | None:
+    """The module whose ``forward`` a traced frame runs."""
+    variable = _local(frame, "self") if "forward" in frame.f_code.co_name else None
+    if variable is None:
+        return None
+    variable = variable.realize()
+    key = vars(variable).get("module_key")
+    module = frame.output.get_submodule(key) if key else vars(variable).get("value")
+    return module if isinstance(module, Module) else None
+
+
+def _from_source(source: Any, output: Any) -> object:
+    from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+
+    name = source.name() if callable(source.name) else source.name
+    value = eval(name, {"L": output.local_scope, "G": output.global_scope, **_get_closure_vars()})
+    # Dynamo's own guards accept any closure of the same code, and the graph would call this one.
+    owner = getattr(value, "__self__", None)
+    is_made_on_access = owner is not None and not isinstance(owner, types.ModuleType)
+    guarded = getattr(source, "base", source) if is_made_on_access else source
+    install_guard(guarded.make_guard(GuardBuilder.ID_MATCH))
+    return value
+
+
+def _real(variable: Any, output: Any) -> Any:
+    kind = type(variable).__name__
+    real = functools.partial(_real, output=output)
+    if kind == "CellVariable":
+        return types.CellType(real(output.side_effects.load_cell(variable)))
+    variable = variable.realize()
+    kind = type(variable).__name__
+    if kind == "ConstantVariable":
+        return variable.value
+    if kind.endswith(("TensorVariable", "SymNodeVariable")):
+        raise TypeError("a compiled callback cannot capture a tensor or a size: pass it as an argument")
+    if kind == "GetAttrVariable":
+        return getattr(real(variable.obj), variable.name)
+    if kind == "UserMethodVariable":
+        return types.MethodType(variable.fn, real(variable.obj))
+    if variable.source is not None:
+        return _from_source(variable.source, output)
+    if kind in ("TupleVariable", "ListVariable"):
+        return variable.python_type()(map(real, variable.items))
+    if kind == "FunctoolsPartialVariable":
+        keywords = {name: real(value) for name, value in variable.keywords.items()}
+        return functools.partial(real(variable.func), *map(real, variable.args), **keywords)
+    if kind == "NestedUserFunctionVariable":
+        defaults, closure = (None if each is None else real(each) for each in (variable.defaults, variable.closure))
+        return types.FunctionType(variable.get_code(), variable.f_globals, None, defaults, closure)
+    return variable.as_python_constant()
+
+
+def real_local(frame: Any, name: str) -> Any:
+    """The object behind a local of a traced frame. The graph is guarded on its identity."""
+    return _real(_local(frame, name), frame.output)

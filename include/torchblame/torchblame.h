@@ -1,0 +1,4 @@
+#pragma once
+
+#include "torchblame/anomaly.h"
+#include "torchblame/check.h"

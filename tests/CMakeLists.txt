@@ -1,0 +1,37 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest
+    URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+file(GLOB _core CONFIGURE_DEPENDS cpp/core/*.cpp)
+add_executable(core_tests ${_core})
+target_link_libraries(core_tests PRIVATE torchblame_core GTest::gtest_main)
+add_test(NAME core_tests COMMAND core_tests)
+
+# With line tables, which is all that a report needs.
+file(GLOB _with_torch CONFIGURE_DEPENDS cpp/torch/*.cpp)
+add_executable(torch_tests ${_with_torch})
+target_compile_options(torch_tests PRIVATE -g1 -O0)
+target_link_libraries(torch_tests PRIVATE torchblame GTest::gtest_main)
+add_test(NAME torch_tests COMMAND torch_tests)
+
+# The test-only driver. Nothing here is installed.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/fake_cuda")
+add_library(fake_driver SHARED fake_cuda/driver.cpp)
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+target_link_libraries(fake_driver PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(fake_nvrtc SHARED fake_cuda/nvrtc.cpp)
+set_target_properties(fake_nvrtc PROPERTIES OUTPUT_NAME nvrtc SOVERSION 13)
+target_compile_options(fake_nvrtc PRIVATE -O0)
+target_compile_definitions(fake_nvrtc PRIVATE
+  FAKE_CUDA_SOURCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}/fake_cuda"
+  FAKE_CUDA_BINARY_DIR="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}")
+
+add_library(fake_shim SHARED fake_cuda/shim.cpp)
+target_compile_options(fake_shim PRIVATE -O0)
+target_link_libraries(fake_shim PRIVATE fake_driver torchblame::torch)
