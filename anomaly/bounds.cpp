@@ -122,7 +122,7 @@ double predict(const Call& call, const Memory& result) {
     case Growth::Unit:
       return 1;
     case Growth::Sum:
-      return total * (call.op.stem == "lerp" ? 2 * std::max(factor, last) : factor);
+      return (total + 1) * (call.op.stem == "lerp" ? 2 * std::max(factor, last) : factor);
     case Growth::Product:
       return 2 * product * factor;
     case Growth::Cubic:

@@ -93,7 +93,7 @@ void read(py::handle data, const std::string& path, T& into) {
     require(number != nullptr, path, "a number");
     into = py::reinterpret_steal<py::float_>(number);
   } else if constexpr (std::is_integral_v<T>) {
-    py::detail::make_caster<T> caster;
+    py::detail::make_caster<T> caster{};
     require(caster.load(data, false), path, std::is_same_v<T, bool> ? "true or false" : "an integer");
     into = static_cast<T>(caster);
   } else if constexpr (Optional<T>) {
