@@ -55,7 +55,8 @@ std::string weights_note(std::span<const at::Tensor> weights) {
 void add_history(Report& report, const Origin& birth, bool shows_losses) {
   if (shows_losses) report.losses = latest_losses();
   if (const auto growth = find_divergence(report.losses)) {
-    const std::int64_t call = progress().backward_calls - static_cast<std::int64_t>(growth->steps_ago);
+    const std::int64_t call =
+        progress().backward_calls - static_cast<std::int64_t>(growth->steps_ago);
     report.help = {fmt::format(
         "the run has been diverging since backward call {}, so this line is only where it ended; "
         "lower the learning rate, or clip the gradients",
@@ -63,14 +64,15 @@ void add_history(Report& report, const Origin& birth, bool shows_losses) {
   }
   if (birth.context.backward_calls > 0 && !report.remote) {
     report.notes.push_back(fmt::format(
-        "Born {} backward call {}, with {} done.",
-        birth.context.in_backward ? "in" : "after", birth.context.backward_calls,
-        counted(birth.context.optimizer_steps, "optimizer step")));
+        "Born {} backward call {}, with {} done.", birth.context.in_backward ? "in" : "after",
+        birth.context.backward_calls, counted(birth.context.optimizer_steps, "optimizer step")));
   }
 }
 
 Report describe_hidden_birth(const Harm& harm) {
-  Report report{.kind = "non_finite", .message = "compiled code", .blame = blame_compiled(*harm.compiled_site, harm.where.live.resolve())};
+  Report report{.kind = "non_finite",
+                .message = "compiled code",
+                .blame = blame_compiled(*harm.compiled_site, harm.where.live.resolve())};
   report.blame.label = "the value was born before this check";
   report.blame.step = harm.where.step;
   report.blame.rank = host().rank();
@@ -80,13 +82,17 @@ Report describe_hidden_birth(const Harm& harm) {
 
 Report explain(const Harm& harm) {
   const Nested hidden(thread_state().hidden);
-  Report report = harm.origin_is_hidden ? describe_hidden_birth(harm) : describe_birth(*harm.origin, harm.roots);
+  Report report = harm.origin_is_hidden ? describe_hidden_birth(harm)
+                                        : describe_birth(*harm.origin, harm.roots);
   const auto name = harm.named == nullptr ? std::nullopt : host().name_of(harm.named);
   const char* joint = harm.subject == "the gradient" ? " of " : " ";
-  report.message = fmt::format("{}{} is {}, from {}{}", harm.subject, name ? joint + name->path : "",
-                               kinds_text(harm.kinds), report.message, position_text(report.blame));
+  report.message =
+      fmt::format("{}{} is {}, from {}{}", harm.subject, name ? joint + name->path : "",
+                  kinds_text(harm.kinds), report.message, position_text(report.blame));
   if (report.remote) return report;  // One line, since the rank at fault has the rest.
-  Place where = harm.compiled_site != nullptr ? blame_compiled(*harm.compiled_site, harm.where.live.resolve()) : place_of(harm.where, {});
+  Place where = harm.compiled_site != nullptr
+                    ? blame_compiled(*harm.compiled_site, harm.where.live.resolve())
+                    : place_of(harm.where, {});
   where.label = harm.where_label;
   if (!harm.origin_is_hidden) relate(report, brief(std::move(where)));
   add_history(report, harm.origin->blamed(), harm.shows_losses);
@@ -100,7 +106,8 @@ Report explain(const Harm& harm) {
 // The report, if its line has not been announced. The stack is tested first, as that is cheap.
 std::optional<Report> explain_if_news(Policy& policy, const Harm& harm, std::string_view channel) {
   const Context& birth = harm.origin->blamed().context;
-  if (!is_news(policy, fmt::format("{} {} {}", channel, birth.live.hash(), birth.node.trace.hash()))) {
+  if (!is_news(policy,
+               fmt::format("{} {} {}", channel, birth.live.hash(), birth.node.trace.hash()))) {
     return std::nullopt;
   }
   Report report = explain(harm);

@@ -37,7 +37,8 @@ Harm harm_of(const Hit& hit, const Finding& finding, std::size_t count) {
   static constexpr std::array kRoles{"parameter", "buffer", "optimizer state"};
   const char* role = kRoles.at(static_cast<std::size_t>(hit.role));
   const Suspect& suspect = *hit.suspect;
-  Harm harm = harm_of(finding, fmt::format("the {}", role), fmt::format("the {} was found so", role));
+  Harm harm =
+      harm_of(finding, fmt::format("the {}", role), fmt::format("the {} was found so", role));
   harm.named = suspect.storage;
   harm.origin = suspect.origin;
   harm.shows_losses = hit.role != StateRole::Buffer;
@@ -85,7 +86,8 @@ std::optional<Harm> audit_state() {
   if (inspection.findings.empty()) return std::nullopt;
   const auto origin_of = [&](const Finding& each) { return hits[each.index].suspect->origin; };
   const Finding& worst = *std::ranges::min_element(
-      inspection.findings, [](const auto& a, const auto& b) { return is_likelier(*a, *b); }, origin_of);
+      inspection.findings, [](const auto& a, const auto& b) { return is_likelier(*a, *b); },
+      origin_of);
   if (origin_of(worst)->blamed().reported) return std::nullopt;
   mark_reported(inspection);
   std::unordered_set<const void*> damaged;
@@ -173,7 +175,8 @@ void check_finite_now(const at::Tensor& tensor, const Blame* site) {
   harm.named = storage_of(worst->part);
   harm.compiled_site = site;
   if (site != nullptr && harm.origin->op == &reader) harm.origin_is_hidden = true;
-  harm.notes = {fmt::format("The checked tensor: {}.", tensor_text(facts_of(worst->part, "", kAnySize)))};
+  harm.notes = {
+      fmt::format("The checked tensor: {}.", tensor_text(facts_of(worst->part, "", kAnySize)))};
   mark_reported(inspection);
   const auto policy = active_policy();
   Policy raising({});

@@ -53,7 +53,8 @@ at::Tensor overwritten_tensor(const BackwardCall& call, const NodeFailure& failu
 std::optional<InPlaceWrite> find_write(const NodeFailure& failure, const at::Tensor& saved,
                                        Versions versions) {
   const std::vector<InPlaceWrite> writes = writes_since(failure.writes_before);
-  const void* counter = saved.defined() ? version_counter_of(*saved.unsafeGetTensorImpl()) : nullptr;
+  const void* counter =
+      saved.defined() ? version_counter_of(*saved.unsafeGetTensorImpl()) : nullptr;
   if (counter == nullptr) {  // Without the tensor, its history must fit no other.
     std::unordered_map<const void*, std::uint32_t> latest;
     for (const InPlaceWrite& write : writes) {
@@ -80,7 +81,8 @@ void explain_overwrite(Report& report, const Raised& raised, const BackwardCall&
   const at::Tensor saved = overwritten_tensor(call, *node, raised, versions);
   if (saved.defined()) {
     const TensorFacts facts = facts_of(saved, "", 0);
-    report.facts.push_back(fmt::format("{}: {}", name_or(storage_of(saved), "the tensor"), tensor_text(facts)));
+    report.facts.push_back(
+        fmt::format("{}: {}", name_or(storage_of(saved), "the tensor"), tensor_text(facts)));
   }
   if (const auto write = find_write(*node, saved, versions)) {
     const Stack stack = write->trace.resolve();
@@ -98,10 +100,11 @@ void explain_overwrite(Report& report, const Raised& raised, const BackwardCall&
   } else if (!is_observing()) {
     report.help.emplace_back(kNeedsWatchedOps);
   } else {
-    report.notes.emplace_back("The write was not seen: no watched op made it, or it was too long ago.");
+    report.notes.emplace_back(
+        "The write was not seen: no watched op made it, or it was too long ago.");
   }
-  relate(report, place_of(forward_stack(node->lineage, true),
-                          fmt::format("{} saved it here", node->name)));
+  relate(report,
+         place_of(forward_stack(node->lineage, true), fmt::format("{} saved it here", node->name)));
 }
 
 void explain_freed_graph(Report& report, const std::optional<NodeFailure>& node) {
@@ -157,7 +160,8 @@ Frames up_to_checkpoint(Frames stack) {
 void explain_no_graph(Report& report, const at::Tensor& output) {
   report.kind = "no_graph";
   report.message = "the loss has no graph";
-  const std::vector<Cut> cuts = is_observing() ? cuts_of(unwrapped(output).front()) : std::vector<Cut>();
+  const std::vector<Cut> cuts =
+      is_observing() ? cuts_of(unwrapped(output).front()) : std::vector<Cut>();
   if (!is_observing()) {
     report.help.emplace_back(kNeedsWatchedOps);
   } else if (cuts.empty()) {

@@ -110,6 +110,7 @@ void BackwardCall::leave(std::span<const at::Tensor> results) {
   if (policy_) {
     judge_gradients(results);
     end_step(!is_bad_);
+    prune_marks();
     if (!is_bad_) policy_->bad_steps = 0;
   }
   deliver_queued(false);
@@ -121,9 +122,9 @@ void BackwardCall::find_losses() {
   } else if (current_scale().defined()) {
     losses_ = std::exchange(per_thread<Scaling>().losses, {});
   } else {
-    std::ranges::copy_if(request_.outputs, std::back_inserter(losses_), [](const at::Tensor& output) {
-      return output.requires_grad() && is_scalar(output);
-    });
+    std::ranges::copy_if(
+        request_.outputs, std::back_inserter(losses_),
+        [](const at::Tensor& output) { return output.requires_grad() && is_scalar(output); });
   }
 }
 

@@ -61,7 +61,8 @@ class BackwardCall {
 /// Judges a loss that a replayed step returns, unless a backward pass has been run from it.
 void check_pending_loss(const at::Tensor& loss);
 
-/// A `GradScaler` has multiplied `losses` by `scale`. Until its update, bad gradients are its affair.
+/// A `GradScaler` has multiplied `losses` by `scale`. Until its update, bad gradients are its
+/// affair.
 void note_scaled_losses(std::span<const at::Tensor> losses, const at::Tensor& scale);
 void note_scaler_update();
 

@@ -68,7 +68,9 @@ std::vector<BatchFlaw> examine_batch(std::span<const at::Tensor> tensors, const 
     for (const Kind kind : kEachKind) {
       if ((kinds & kind) == 0) continue;
       const OriginPtr& origin = marked[kind];
-      BatchFlaw flaw{i, kind, origin && origin->source == Source::Literal,
+      BatchFlaw flaw{i,
+                     kind,
+                     origin && origin->source == Source::Literal,
                      {samples_with(kind, *memory, batch), std::nullopt}};
       if (origin && !in_worker) {
         add_mark(memory->region, kind,
@@ -86,7 +88,8 @@ std::vector<BatchFlaw> examine_batch(std::span<const at::Tensor> tensors, const 
 
 void adopt_batch(std::span<const at::Tensor> tensors, Batch batch, std::vector<BatchFlaw> flaws) {
   for (BatchFlaw& flaw : flaws) {
-    const auto memory = flaw.tensor < tensors.size() ? memory_of(tensors[flaw.tensor]) : std::nullopt;
+    const auto memory =
+        flaw.tensor < tensors.size() ? memory_of(tensors[flaw.tensor]) : std::nullopt;
     if (!memory) continue;
     static const OpInfo& loader = pseudo_op("a DataLoader worker");
     const bool has_birth = flaw.note.from_worker.has_value();

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "anomaly/tag_table.h"
@@ -16,7 +18,7 @@ constexpr double kUnknown = std::numeric_limits<double>::infinity();
 constexpr double kRounding = 1.02;
 constexpr double kHeadroom = 16;
 constexpr double kSmallestDivisor = 1e-4;  // A smaller one may round to 0 in float16.
-constexpr int kSlotBits = 12;
+constexpr int kSlotBits = 11;
 
 std::atomic<std::uint32_t> generation{1};
 
@@ -24,47 +26,37 @@ const c10::StorageImpl& storage_in(const Memory& memory) {
   return *static_cast<const c10::StorageImpl*>(memory.region.storage);
 }
 
-// Holds a bound on all values of a storage. It forgets on collision.
-class Table {
- public:
-  double get(const Memory& memory) {
-    const Slot& slot = slot_of(memory.region.storage);
-    const c10::StorageImpl& storage = storage_in(memory);
-    // Memory that NumPy shares can change at any time, and is known by not being resizable.
-    const bool holds = slot.storage == &storage && slot.generation == generation &&
-                       slot.type == memory.type && slot.bytes == storage.nbytes() &&
-                       storage.resizable();
-    return holds ? slot.bound : kUnknown;
+// The addresses, the size and a few words of a storage. A weak reference would be exact, but dead
+// storages that stay allocated split the heap, and the process grows.
+std::uint64_t fingerprint(const Memory& memory) {
+  const std::byte* data = memory.layout.data - memory.region.begin;
+  const std::size_t size = storage_in(memory).nbytes();
+  std::uint64_t hash =
+      reinterpret_cast<std::uintptr_t>(data) + size + generation.load(std::memory_order_relaxed);
+  for (const std::size_t offset : {std::size_t{0}, size / 3, size - sizeof(hash)}) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, data + offset, sizeof(word));
+    hash =
+        (std::rotl(hash * 0x9e3779b97f4a7c15, 29) ^ word) + static_cast<std::uint64_t>(memory.type);
   }
+  return hash;
+}
 
-  void note(const Memory& memory, double bound) {
-    const c10::StorageImpl& storage = storage_in(memory);
-    if (!covers_storage(memory)) bound = std::max(bound, get(memory));
-    Slot& slot = slot_of(&storage);
-    if (slot.storage != &storage) {
-      kStorageTraits.hold(&storage);
-      if (slot.storage != nullptr) kStorageTraits.release(slot.storage);
-    }
-    slot = {&storage, bound, storage.nbytes(), generation, memory.type};
-  }
-
-  void forget(const void* storage) {
-    if (Slot& slot = slot_of(storage); slot.storage == storage) slot.bound = kUnknown;
-  }
-
- private:
-  struct Slot {
-    const void* storage = nullptr;
-    double bound = kUnknown;
-    std::size_t bytes = 0;
-    std::uint32_t generation = 0;
-    c10::ScalarType type = c10::kFloat;
-  };
-
-  Slot& slot_of(const void* storage) { return slots_[hash_address<kSlotBits>(storage)]; }
-
-  std::array<Slot, std::size_t{1} << kSlotBits> slots_;
+struct Bound {
+  double value = kUnknown;  // On all values of a storage.
+  std::uint64_t fingerprint = 0;
 };
+
+struct Table : TagTable<Bound, kSlotBits> {};
+
+double known_bound(const Memory& memory) {
+  // Memory that NumPy shares can change at any time, and is known by not being resizable.
+  if (storage_in(memory).nbytes() < kMinBoundedBytes || !storage_in(memory).resizable())
+    return kUnknown;
+  const Bound bound = Locked<Table>()->get(memory.region.storage);
+  return bound.value < kUnknown && bound.fingerprint == fingerprint(memory) ? bound.value
+                                                                            : kUnknown;
+}
 
 bool is_real(const Memory& memory) {
   return memory.is_floating() && memory.layout.lanes == 1 && memory.layout.encoding->has_inf;
@@ -85,12 +77,11 @@ double bound_of(const Operand& operand, const Call& call, const Memory& result) 
   }
   if (memory->impl->is_wrapped_number()) return std::abs(element_at(*memory, 0));
   if (memory->type == c10::kBool) return 1;
-  if (!memory->is_floating()) return call.op.moves && call.op.special != Special::Transfer ? 0 : kUnknown;
-  if (storage_in(*memory).nbytes() >= kMinBoundedBytes) {
-    if (const double known = Locked<Table>()->get(*memory); known < kUnknown) return known;
-  }
-  // What it held is gone if it was written in place. Otherwise a small one is worth reading.
-  if (operand.access != Access::Read || 4 * bytes_in(*memory) > bytes_in(result)) return kUnknown;
+  if (!memory->is_floating())
+    return call.op.moves && call.op.special != Special::Transfer ? 0 : kUnknown;
+  if (operand.access != Access::Read) return call.overwritten_bound;
+  if (const double known = known_bound(*memory); known < kUnknown) return known;
+  if (4 * bytes_in(*memory) > bytes_in(result)) return kUnknown;  // Not worth reading.
   return bound_from(scan_memory(*memory), *memory);
 }
 
@@ -115,7 +106,9 @@ double predict(const Call& call, const Memory& result) {
     if (!std::isfinite(number.value)) return kUnknown;
     factor *= std::max(std::abs(number.value), 1.0);
   }
-  const bool ends_in_number = !call.operands.empty() && call.operands.back().tensor->unsafeGetTensorImpl()->is_wrapped_number();
+  const bool ends_in_number =
+      !call.operands.empty() &&
+      call.operands.back().tensor->unsafeGetTensorImpl()->is_wrapped_number();
   switch (call.op.growth) {
     case Growth::Same:
       return std::max(largest, factor);
@@ -130,12 +123,14 @@ double predict(const Call& call, const Memory& result) {
     case Growth::SumOfProducts:
       return 4 * terms * product * factor;
     case Growth::Power: {
-      const bool is_whole = call.operands.size() == 1 && call.number("exponent") == factor && factor == std::trunc(factor);
+      const bool is_whole = call.operands.size() == 1 && call.number("exponent") == factor &&
+                            factor == std::trunc(factor);
       return is_whole ? std::pow(product, factor) : kUnknown;
     }
     case Growth::Quotient: {
       const double divisor = ends_in_number ? last : std::abs(call.number("other").value_or(0));
-      return divisor > kSmallestDivisor ? std::max(largest, 1.0) / std::min(divisor, 1.0) : kUnknown;
+      return divisor > kSmallestDivisor ? std::max(largest, 1.0) / std::min(divisor, 1.0)
+                                        : kUnknown;
     }
     case Growth::Unknown:
     case Growth::Unrecorded:
@@ -146,8 +141,15 @@ double predict(const Call& call, const Memory& result) {
 
 }  // namespace
 
+void recall_overwritten_bound(Call& call) {
+  if (call.results.size() != 1 || !is_large(*call.results[0].tensor)) return;
+  if (const auto memory = memory_of(*call.results[0].tensor))
+    call.overwritten_bound = known_bound(*memory);
+}
+
 Kinds bound_or_scan(const Call& call, const Memory& result) {
-  const bool may_predict = call.op.growth > Growth::Unrecorded && is_real(result);
+  const bool may_predict =
+      call.op.growth > Growth::Unrecorded && call.results.size() == 1 && is_real(result);
   double bound = may_predict ? kRounding * predict(call, result) : kUnknown;
   Kinds kinds = 0;
   if (!(bound * kHeadroom < largest_of(result.type))) {
@@ -155,12 +157,14 @@ Kinds bound_or_scan(const Call& call, const Memory& result) {
     kinds = scan.kinds;
     bound = call.op.growth == Growth::Unrecorded ? kUnknown : bound_from(scan, result);
   }
-  Locked<Table>()->note(result, bound);
+  if (!covers_storage(result)) bound = std::max(bound, call.overwritten_bound);
+  const Bound entry{bound, fingerprint(result)};
+  Locked<Table>()->set(result.region.storage, entry);
   return kinds;
 }
 
 void forget_bound(const void* storage) {
-  Locked<Table>()->forget(storage);
+  Locked<Table>()->clear(storage);
 }
 
 void forget_bounds() {

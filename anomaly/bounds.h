@@ -13,6 +13,16 @@ namespace torchblame::detail {
 /// Below this size, a scan is cheaper than the bookkeeping.
 inline constexpr std::size_t kMinBoundedBytes = 32768;
 
+inline bool is_large(const at::Tensor& tensor) {
+  const c10::StorageImpl* storage = storage_of(tensor);
+  return storage != nullptr && tensor.is_cpu() &&
+         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
+         storage->nbytes() >= kMinBoundedBytes;
+}
+
+/// Before an op that writes in place.
+void recall_overwritten_bound(Call& call);
+
 /// The kinds in a large result on the CPU, without reading it if its operands' bounds allow.
 Kinds bound_or_scan(const Call& call, const Memory& result);
 

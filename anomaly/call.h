@@ -4,6 +4,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string_view>
 
@@ -29,7 +30,8 @@ struct Number {
 struct Call {
   explicit Call(const OpInfo& info) : op(info) {}
 
-  void add(std::size_t argument, const at::Tensor& tensor, std::int32_t column = kNoColumn) {
+  [[gnu::always_inline]] void add(std::size_t argument, const at::Tensor& tensor,
+                                  std::int32_t column = kNoColumn) {
     if (!tensor.defined()) return;
     operands.push_back(
         {&tensor, column, static_cast<std::uint16_t>(argument), op.access(argument)});
@@ -80,6 +82,8 @@ struct Call {
   }
 
   const OpInfo& op;
+  /// On what the storage of the one operand that is written held before.
+  double overwritten_bound = std::numeric_limits<double>::infinity();
   c10::SmallVector<Operand, 8> operands;
   c10::SmallVector<Number, 8> numbers;
   /// The operands that are written, then the new tensors, whose access is `Read`.

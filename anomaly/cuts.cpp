@@ -39,7 +39,8 @@ class Cuts {
     ++backward_calls_;
     for (const at::Tensor& result : results) {
       if (!result.defined()) continue;
-      storages_.set(storage_of(result), {intern({CutKind::Gradient, nullptr, call, thread_state().step})});
+      storages_.set(storage_of(result),
+                    {intern({CutKind::Gradient, nullptr, call, thread_state().step})});
     }
   }
 
@@ -84,7 +85,8 @@ class Cuts {
     if (storage == nullptr) return {};
     const Tag shared = storages_.get(storage);
     // A backward pass has put its gradients at the addresses of the graph that it freed.
-    if (shared.first == 0 || (shared.first == kInGraph && shared.second != backward_calls_)) return {};
+    if (shared.first == 0 || (shared.first == kInGraph && shared.second != backward_calls_))
+      return {};
     const auto [own_storage, own] = detached_.get(tensor.unsafeGetTensorImpl());
     return own_storage == storage ? Tag{own} : shared;
   }

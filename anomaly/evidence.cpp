@@ -142,7 +142,8 @@ class CallEvidence final : public Evidence {
 
   OriginPtr maker_of(std::size_t input, Kind kind) override {
     auto context = custom_function_of(*sources_[input]->tensor);
-    return context ? born_in_function(std::move(*context), kind, input_facts(input, true)) : nullptr;
+    return context ? born_in_function(std::move(*context), kind, input_facts(input, true))
+                   : nullptr;
   }
 
   std::shared_ptr<const WeakTensor> written_parameter() override {
@@ -188,7 +189,8 @@ Event event_of(const Call& call, const Operand& result) {
   for (const Operand& operand : call.operands) {
     if (!call.feeds(operand, result)) continue;
     const c10::ScalarType type = operand.tensor->scalar_type();
-    event.narrows |= call.op.stem == "copy" && (largest_of(type) == 0 || largest_of(type) > largest);
+    event.narrows |=
+        call.op.stem == "copy" && (largest_of(type) == 0 || largest_of(type) > largest);
     if (!operand.tensor->unsafeGetTensorImpl()->is_wrapped_number()) continue;
     if (const auto memory = memory_of(*operand.tensor)) {
       event.literals |= kinds_of(element_at(*memory, 0));
@@ -208,7 +210,8 @@ OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_li
       name += fmt::format("[{}]", operand.column);
     }
     const bool overwritten = operand.access != Access::Read && result != nullptr;
-    facts.operands.push_back(facts_of(*operand.tensor, std::move(name), overwritten ? 0 : census_limit));
+    facts.operands.push_back(
+        facts_of(*operand.tensor, std::move(name), overwritten ? 0 : census_limit));
     facts.operands.back().overwritten = overwritten;
   }
   for (const Number& number : call.numbers) {
@@ -252,11 +255,15 @@ void attribute_result(const Call& call, const Operand& result, Kinds kinds) {
   event.inputs = evidence.read_inputs();
   event.output.region = memory->region;
   event.output.kinds = kinds;
-  const bool is_scalar =
-      memory->impl->numel() == 1 && c10::GradMode::is_enabled() &&
-      std::ranges::any_of(call.operands, [](const auto& each) { return each.tensor->requires_grad(); });
-  Sighting sighting{attribute(event, evidence).best(), is_scalar,
-                    element_at(*memory, 0), at::sequence_number::peek() - 1, {}};
+  const bool is_scalar = memory->impl->numel() == 1 && c10::GradMode::is_enabled() &&
+                         std::ranges::any_of(call.operands, [](const auto& each) {
+                           return each.tensor->requires_grad();
+                         });
+  Sighting sighting{attribute(event, evidence).best(),
+                    is_scalar,
+                    element_at(*memory, 0),
+                    at::sequence_number::peek() - 1,
+                    {}};
   if (call.op.stem.starts_with("linalg")) sighting.trace = Trace::capture();
   per_thread<Sightings>().add(std::move(sighting));
 }

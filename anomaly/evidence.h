@@ -39,7 +39,7 @@ void note_item(const Call& call);
 /// A non-finite result on this thread.
 struct Sighting {
   OriginPtr origin;
-  bool is_scalar = false;  ///< And made with a node, so that it may be a loss.
+  bool is_scalar = false;           ///< And made with a node, so that it may be a loss.
   double value = 0;                 ///< Of a scalar.
   std::uint64_t node_sequence = 0;  ///< Of the latest node by then.
   Trace trace;                      ///< Only if a later error may concern it.
@@ -49,7 +49,7 @@ struct Sighting {
 std::vector<Sighting> recent_sightings();
 
 /// An `OpInfo` for something that reads tensors and is no op of the dispatcher.
-const OpInfo& pseudo_op(const std::string& name,
-                        std::vector<ArgumentInfo> arguments = {{"input"}, {"written", Access::Update}});
+const OpInfo& pseudo_op(const std::string& name, std::vector<ArgumentInfo> arguments = {
+                                                     {"input"}, {"written", Access::Update}});
 
 }  // namespace torchblame::detail

@@ -47,12 +47,14 @@ std::optional<Report> explain_remote_cause(const Raised& raised) {
   if (report.blame.rank && contains_any(raised.message, {"gloo", "NCCL"}) &&
       contains_any(raised.message, {"by peer", "Connection closed", "remote process exited"})) {
     report.kind = "exception";
-    report.message = "another rank has stopped, and its report has the cause" + position_text(report.blame);
+    report.message =
+        "another rank has stopped, and its report has the cause" + position_text(report.blame);
     report.remote = true;
     return report;
   }
   if (!accelerator().explain_fault(report, raised.message)) return std::nullopt;
-  relate(report, brief(place_of(raised.stack, "the error surfaced here; this line may be innocent")));
+  relate(report,
+         brief(place_of(raised.stack, "the error surfaced here; this line may be innocent")));
   return report;
 }
 
@@ -104,7 +106,8 @@ void describe_operands(Report& report, const OpFailure& failure, std::string_vie
 
 void relate_living_nans(Report& report) {
   const std::vector<OriginPtr> origins = living_nans();
-  for (const OriginPtr& origin : std::span(origins).first(std::min(origins.size(), kMaxLivingNans))) {
+  for (const OriginPtr& origin :
+       std::span(origins).first(std::min(origins.size(), kMaxLivingNans))) {
     const Report birth = describe_birth(*origin);
     Place place = birth.blame;
     place.label = fmt::format("a NaN that is still alive comes from here: {}", birth.message);
@@ -114,8 +117,9 @@ void relate_living_nans(Report& report) {
 
 Report explain_rejection(const Raised& raised, const Origin& origin) {
   Report report = describe_birth(origin);
-  report.message = fmt::format("{}: torch rejected a {} from {}{}", raised.type,
-                               kinds_text(origin.kind), report.message, position_text(report.blame));
+  report.message =
+      fmt::format("{}: torch rejected a {} from {}{}", raised.type, kinds_text(origin.kind),
+                  report.message, position_text(report.blame));
   relate(report, place_of(raised.stack, "it was rejected here"));
   return report;
 }
@@ -138,7 +142,8 @@ void explain_node_error(Report& report, const Raised& raised,
   }
   if (!has_role(forward, Role::Checkpoint)) {
     for (auto parent = node->lineage.parent; parent; parent = parent->parent) {
-      relate(report, place_of(parent->trace.resolve(), "that node is part of this line's gradient"));
+      relate(report,
+             place_of(parent->trace.resolve(), "that node is part of this line's gradient"));
     }
   }
 }
@@ -164,7 +169,8 @@ Report explain_error(const Raised& raised) {
   }
   report.message = raised.type;
   if (failure != nullptr) {
-    // A layer's own terms, input and weight, read better than those of the op that it comes down to.
+    // A layer's own terms, input and weight, read better than those of the op that it comes down
+    // to.
     if (raised.reconstructed) describe_operands(report, *raised.reconstructed, raised.message);
     if (report.blame.label.empty()) describe_operands(report, *failure, raised.message);
     if (contains(failure->op->name, "::")) report.blame.op = failure->op->name;

@@ -55,7 +55,8 @@ void describe_computed(Report& report, const Origin& birth) {
                           std::ranges::all_of(birth.facts.operands, [](const TensorFacts& operand) {
                             return operand.census && operand.census->kinds() == 0;
                           });
-  report.blame.label = damage_text(birth.facts.result, both_signs ? kInfs : Kinds{birth.kind}, "became");
+  report.blame.label =
+      damage_text(birth.facts.result, both_signs ? kInfs : Kinds{birth.kind}, "became");
   report.message = cause ? cause->phrase : op_text(birth);
   if (!birth.context.node_name.empty()) {
     report.facts.push_back("in the backward pass: " + op_text(birth));
@@ -63,9 +64,9 @@ void describe_computed(Report& report, const Origin& birth) {
   std::ranges::move(operand_lines(birth.facts), std::back_inserter(report.facts));
   if (cause) report.help.push_back(cause->help);
   if (birth.cause_is_mask) {
-    relate(report, brief(place_of(birth.cause->context,
-                                  fmt::format("the {} of the mask comes from here",
-                                              kinds_text(birth.cause->kind)))));
+    relate(report,
+           brief(place_of(birth.cause->context, fmt::format("the {} of the mask comes from here",
+                                                            kinds_text(birth.cause->kind)))));
   }
   if (birth.op->name == "compiled code") {
     report.facts.clear();  // The inputs of a whole graph say nothing about one op in it.
@@ -76,17 +77,20 @@ void describe_computed(Report& report, const Origin& birth) {
 void describe_arrival(Report& report, const Origin& birth) {
   const TensorFacts& holder = birth.facts.result;
   const std::string name = name_or(birth.holder, "");
-  report.message = name.empty() ? fmt::format("a {} that arrived from outside", kinds_text(birth.kind))
-                                : fmt::format("a {} that arrived in {}", kinds_text(birth.kind), name);
+  report.message = name.empty()
+                       ? fmt::format("a {} that arrived from outside", kinds_text(birth.kind))
+                       : fmt::format("a {} that arrived in {}", kinds_text(birth.kind), name);
   report.blame.label = damage_text(holder, birth.kind, "arrived as");
-  report.facts.push_back(fmt::format("{}: {}", name.empty() ? holder.name : name, tensor_text(holder)));
+  report.facts.push_back(
+      fmt::format("{}: {}", name.empty() ? holder.name : name, tensor_text(holder)));
   if (is_observing()) {
     report.notes.emplace_back(
         "No watched op made this value, and this is the first line that used it: it was loaded, "
         "or computed outside torch or before watching began.");
   } else {
     report.message = "a value that was made while no op was watched";
-    report.help.emplace_back("run this under torchblame.detect_anomaly() to find where it was born");
+    report.help.emplace_back(
+        "run this under torchblame.detect_anomaly() to find where it was born");
   }
 }
 
@@ -107,7 +111,8 @@ bool blame_custom_function(Report& report, const Origin& birth, Edges roots) {
   report.blame.op = function->name();
   report.blame.step = metadata->step;
   report.blame.rank = host().rank();
-  report.blame.label = "in its gradient, " + damage_text(birth.facts.result, birth.kind, "came back as");
+  report.blame.label =
+      "in its gradient, " + damage_text(birth.facts.result, birth.kind, "came back as");
   report.message = function->name();
   return true;
 }
@@ -184,8 +189,9 @@ Report describe_birth(const Origin& origin, Edges roots) {
   describe_place(report, birth, roots);
   report.kind = "non_finite";
   if (&birth != &origin && !report.remote) {
-    relate(report, brief(place_of(origin.context, fmt::format("{} turned {} into NaN", op_text(origin),
-                                                              kinds_text(birth.kind)))));
+    relate(report,
+           brief(place_of(origin.context, fmt::format("{} turned {} into NaN", op_text(origin),
+                                                      kinds_text(birth.kind)))));
   }
   if (is_in_unselected_branch(origin, roots)) report.help = {unselected_branch_help()};
   if (!report.remote) describe_samples(report, origin);
@@ -217,7 +223,9 @@ std::vector<std::string> operand_lines(const OpFacts& facts) {
       break;
     }
     const std::string name = name_or(operand.parameter, "");
-    const bool shows_witness = operand.witness && !operand.is_number && (!operand.census || operand.census->min != operand.census->max || operand.census->kinds() != 0);
+    const bool shows_witness = operand.witness && !operand.is_number &&
+                               (!operand.census || operand.census->min != operand.census->max ||
+                                operand.census->kinds() != 0);
     lines.push_back(fmt::format(
         "{}{}: {}{}", operand.name == "self" ? "input" : operand.name,
         name.empty() ? "" : " (" + name + ")", tensor_text(operand),

@@ -101,7 +101,8 @@ bool is_worth_observing(const c10::OperatorHandle& handle) {
   if (contains_any(name, {"c10d_functional", "_dtensor::", "symm_mem::", "inductor::", "profiler::",
                           "torchblame::", "empty", "resize", "aten::set_", "aten::_unsafe_view",
                           "aten::record_stream", "_with_same_feature_meta", "aten::_coalesced",
-                          "_and_tensors", "aten::_nested_view", "aten::_reshape_alias", "aten::unsafe_split"}) ||
+                          "_and_tensors", "aten::_nested_view", "aten::_reshape_alias",
+                          "aten::unsafe_split"}) ||
       handle.hasTag(at::Tag::inplace_view) || schema.is_vararg() || schema.is_varret()) {
     return false;
   }
@@ -167,7 +168,8 @@ struct Registrations {
     slot = &op;
     if (is_ours) return;
     auto kernel = unboxed_kernel(name, op);
-    if (!kernel) kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(slot));
+    if (!kernel)
+      kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(slot));
     handles.push_back(dispatcher.registerImpl(name, DispatchKey::BackendSelect, std::move(*kernel),
                                               std::nullopt, nullptr, "torchblame"));
   }

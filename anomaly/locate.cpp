@@ -46,8 +46,8 @@ void blame_context(Report& report, const Context& context) {
     const Stack forward = forward_stack(context.node, true);
     blame_backward(report, live, forward);
     if (context.node.parent && !has_role(forward, Role::Checkpoint)) {
-      relate(report, place_of(context.node.trace.resolve(),
-                              "this call built the graph of its gradient"));
+      relate(report,
+             place_of(context.node.trace.resolve(), "this call built the graph of its gradient"));
     }
   } else {
     blame_stack(report, live);

@@ -12,7 +12,8 @@ namespace torchblame::detail {
 namespace {
 
 constexpr std::size_t kMaxMarksPerStorage = 24;
-constexpr std::size_t kSpareStorages = 64;
+constexpr std::size_t kSpareStorages = 16;  // A dead one that stays allocated splits the heap.
+constexpr std::size_t kCheapToPrune = 256;
 
 struct Mark {
   std::int64_t begin;
@@ -37,9 +38,8 @@ struct Record {
   void add(Mark mark) {
     if (marks.size() == kMaxMarksPerStorage) {
       // The least likely culprit goes. Its values then count as having come from outside.
-      marks.erase(std::ranges::max_element(marks, [](const Mark& a, const Mark& b) {
-        return is_likelier(*a.origin, *b.origin);
-      }));
+      marks.erase(std::ranges::max_element(
+          marks, [](const Mark& a, const Mark& b) { return is_likelier(*a.origin, *b.origin); }));
     }
     marks.push_back(std::move(mark));
   }
@@ -176,7 +176,8 @@ std::vector<OriginPtr> living_nans() {
       }
     }
   }
-  std::ranges::stable_sort(origins, [](const auto& a, const auto& b) { return is_likelier(*a, *b); });
+  std::ranges::stable_sort(origins,
+                           [](const auto& a, const auto& b) { return is_likelier(*a, *b); });
   return origins;
 }
 
@@ -185,7 +186,8 @@ void pin_marks(int delta) {
 }
 
 void prune_marks() {
-  Locked<Ledger>()->prune();
+  const Locked<Ledger> ledger;
+  if (ledger->records.size() <= kCheapToPrune) ledger->prune();
 }
 
 }  // namespace torchblame::detail

@@ -68,7 +68,7 @@ std::vector<OriginPtr> living_nans();
 /// While the count is above zero, marks outlive their storages, for ops that are judged late.
 void pin_marks(int delta);
 
-/// Forgets the storages that have been freed.
+/// Forgets the storages that have been freed, unless there are many: those go in time anyway.
 void prune_marks();
 
 }  // namespace torchblame::detail

@@ -63,9 +63,8 @@ struct Explanations {
 
 void install_hook() {
   [[maybe_unused]] static const bool installed = [] {
-    c10::SetStackTraceFetcher(std::function<c10::Backtrace()>([] {
-      return per_thread<LastThrow>().site = std::make_shared<ThrowSite>();
-    }));
+    c10::SetStackTraceFetcher(std::function<c10::Backtrace()>(
+        [] { return per_thread<LastThrow>().site = std::make_shared<ThrowSite>(); }));
     return true;
   }();
 }
@@ -97,16 +96,19 @@ std::optional<NativeFrames> native_frames_of_last_error() {
   const auto site = per_thread<LastThrow>().site;
   if (!site) return std::nullopt;
   Stack native = symbolize(site->addresses);
-  const auto interpreter = std::find_if(native.rbegin(), native.rend(), [](const StackFrame& frame) {
-    return contains_any(frame.file, {"/libpython", "/bin/python"}) ||
-           frame.function.starts_with("_PyEval") || frame.function.starts_with("PyObject_");
-  });
+  const auto interpreter =
+      std::find_if(native.rbegin(), native.rend(), [](const StackFrame& frame) {
+        return contains_any(frame.file, {"/libpython", "/bin/python"}) ||
+               frame.function.starts_with("_PyEval") || frame.function.starts_with("PyObject_");
+      });
   native.erase(native.begin(), interpreter.base());
   std::erase_if(native, [](const StackFrame& frame) {
-    return frame.function.empty() || contains_any(frame.file, {"/libtorchblame.so", "/libc10.so"}) ||
+    return frame.function.empty() ||
+           contains_any(frame.file, {"/libtorchblame.so", "/libc10.so"}) ||
            frame.function.starts_with("c10::");
   });
-  if (site->thrower && (native.empty() || native.back().line == 0)) native.push_back(*site->thrower);
+  if (site->thrower && (native.empty() || native.back().line == 0))
+    native.push_back(*site->thrower);
   return NativeFrames{std::move(native), site->trace.resolve()};
 }
 
@@ -119,7 +121,8 @@ void explain_native_error_in_flight() noexcept {
     const auto& failure = last_op_failure();
     if (failure) raised.message = failure->message;
     Report report = explain_error(raised);
-    add_native_step_context(report, raised.stack, failure && report.blame.op ? &failure->facts : nullptr);
+    add_native_step_context(report, raised.stack,
+                            failure && report.blame.op ? &failure->facts : nullptr);
     site->report_text = to_string(report);
     Locked<Explanations>()->add({std::move(report), site->report_text, nullptr});
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user's error matters more

@@ -20,7 +20,8 @@ namespace {
 // "void ns::train<int>(Net&) const" becomes "ns::train".
 std::string short_name(std::string signature) {
   constexpr std::string_view kAnonymous = "(anonymous namespace)::";
-  for (auto at = signature.find(kAnonymous); at != std::string::npos; at = signature.find(kAnonymous)) {
+  for (auto at = signature.find(kAnonymous); at != std::string::npos;
+       at = signature.find(kAnonymous)) {
     signature.erase(at, kAnonymous.size());
   }
   std::string name;
@@ -45,7 +46,9 @@ Stack frames_at(void* address) {
       [](void* into, std::uintptr_t, const char* file, int line, const char* function) {
         if (file != nullptr) {
           static_cast<Stack*>(into)->push_back(
-              {.file = file, .line = line, .function = c10::demangle(function != nullptr ? function : "")});
+              {.file = file,
+               .line = line,
+               .function = c10::demangle(function != nullptr ? function : "")});
         }
         return 0;
       },
@@ -82,14 +85,16 @@ std::optional<std::string> source_line(const StackFrame& frame) {
 
 void classify(StackFrame& frame, bool in_framework_library) {
   const std::string& name = frame.function;
-  const bool is_framework =
-      in_framework_library || name == "_start" ||
-      contains_any(frame.file, {"/include/torch", "/include/ATen/", "/include/c10/", "/include/c++/"}) ||
-      (frame.line == 0 && is_one_of(name.substr(0, name.find("::")), {"torch", "at", "c10", "std"}));
+  const bool is_framework = in_framework_library || name == "_start" ||
+                            contains_any(frame.file, {"/include/torch", "/include/ATen/",
+                                                      "/include/c10/", "/include/c++/"}) ||
+                            (frame.line == 0 && is_one_of(name.substr(0, name.find("::")),
+                                                          {"torch", "at", "c10", "std"}));
   frame.owner = is_framework ? Owner::Framework : Owner::User;
   if (!is_framework) frame.source = source_line(frame);
   if (name == "torch::autograd::Engine::execute") frame.role = Role::BackwardEntry;
-  if (name.starts_with("torch::optim::") && name.ends_with("::step")) frame.role = Role::OptimizerStep;
+  if (name.starts_with("torch::optim::") && name.ends_with("::step"))
+    frame.role = Role::OptimizerStep;
   if (name.ends_with("::forward")) frame.role = Role::ModuleCall;
 }
 
@@ -125,13 +130,14 @@ Stack symbolize(std::span<void* const> addresses) {
   for (void* address : addresses) {
     Dl_info info{};
     if (dladdr(address, &info) == 0 || info.dli_fname == nullptr) continue;
-    const bool is_framework = contains_any(
-        info.dli_fname, {"/libtorch.so", "/libtorch_", "/libtorchblame.so", "/libc10", "/libc.so",
-                         "/libstdc++", "/libgomp", "/libasan"});
+    const bool is_framework =
+        contains_any(info.dli_fname, {"/libtorch.so", "/libtorch_", "/libtorchblame.so", "/libc10",
+                                      "/libc.so", "/libstdc++", "/libgomp", "/libasan"});
     Stack frames = is_framework ? Stack() : frames_at(address);
     if (frames.empty()) {
-      frames.push_back({.file = info.dli_fname,
-                        .function = info.dli_sname != nullptr ? c10::demangle(info.dli_sname) : ""});
+      frames.push_back(
+          {.file = info.dli_fname,
+           .function = info.dli_sname != nullptr ? c10::demangle(info.dli_sname) : ""});
     }
     for (StackFrame& frame : frames) {
       frame.function = short_name(frame.function);

@@ -41,8 +41,10 @@ std::vector<NamedState> native_step_state() {
 }
 
 void add_native_step_context(Report& report, Frames stack, const OpFacts* operands) {
-  for (const TensorFacts& operand : operands != nullptr ? operands->operands : std::vector<TensorFacts>()) {
-    const auto name = operand.parameter == nullptr ? std::nullopt : host().name_of(operand.parameter);
+  for (const TensorFacts& operand :
+       operands != nullptr ? operands->operands : std::vector<TensorFacts>()) {
+    const auto name =
+        operand.parameter == nullptr ? std::nullopt : host().name_of(operand.parameter);
     if (!name) continue;
     const auto dot = name->path.rfind('.');
     report.blame.module = name->path.substr(0, dot == std::string::npos ? 0 : dot);

@@ -109,7 +109,8 @@ Context current_context() {
 
 Trace trace_of_node_behind(const at::Tensor& tensor) {
   const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
-  const NodeTrace* metadata = meta != nullptr && meta->grad_fn_ ? NodeTrace::of(*meta->grad_fn_) : nullptr;
+  const NodeTrace* metadata =
+      meta != nullptr && meta->grad_fn_ ? NodeTrace::of(*meta->grad_fn_) : nullptr;
   return metadata == nullptr ? Trace() : metadata->lineage.trace;
 }
 

@@ -25,10 +25,10 @@ Special special_of(const OpInfo& op) {
   if (op.name == "aten::_local_scalar_dense") return Special::Item;
   if (op.name == "aten::lift_fresh") return Special::Lift;
   if (is_one_of(op.stem, {"copy", "pin_memory"})) return Special::Transfer;
-  if (is_one_of(op.name, {"aten::native_batch_norm", "aten::cudnn_batch_norm",
-                          "aten::miopen_batch_norm", "aten::batch_norm_update_stats",
-                          "aten::batch_norm_gather_stats",
-                          "aten::batch_norm_gather_stats_with_counts"})) {
+  if (is_one_of(op.name,
+                {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm",
+                 "aten::batch_norm_update_stats", "aten::batch_norm_gather_stats",
+                 "aten::batch_norm_gather_stats_with_counts"})) {
     return Special::BatchNorm;
   }
   return Special::None;
@@ -36,12 +36,41 @@ Special special_of(const OpInfo& op) {
 
 bool only_moves(std::string_view stem) {
   return contains_any(stem, {"_pad1d", "_pad2d", "_pad3d"}) ||
-         is_one_of(stem, {"copy", "clone", "cat", "stack", "index", "index_select", "gather", "take",
-                          "embedding", "index_put", "index_put_impl", "index_copy", "index_fill",
-                          "scatter", "put", "masked_fill", "masked_select", "masked_scatter",
-                          "where", "fill", "zero", "flip", "roll", "repeat", "tril", "triu",
-                          "constant_pad_nd", "sort", "topk", "pin_memory", "slice_backward",
-                          "select_backward", "pixel_shuffle", "pixel_unshuffle", "chunk_cat",
+         is_one_of(stem, {"copy",
+                          "clone",
+                          "cat",
+                          "stack",
+                          "index",
+                          "index_select",
+                          "gather",
+                          "take",
+                          "embedding",
+                          "index_put",
+                          "index_put_impl",
+                          "index_copy",
+                          "index_fill",
+                          "scatter",
+                          "put",
+                          "masked_fill",
+                          "masked_select",
+                          "masked_scatter",
+                          "where",
+                          "fill",
+                          "zero",
+                          "flip",
+                          "roll",
+                          "repeat",
+                          "tril",
+                          "triu",
+                          "constant_pad_nd",
+                          "sort",
+                          "topk",
+                          "pin_memory",
+                          "slice_backward",
+                          "select_backward",
+                          "pixel_shuffle",
+                          "pixel_unshuffle",
+                          "chunk_cat",
                           "split_with_sizes_copy"});
 }
 
@@ -57,7 +86,8 @@ Growth growth_of(std::string_view stem) {
   }
   if (is_one_of(stem, {"add", "sub", "rsub", "lerp"})) return Growth::Sum;
   if (is_one_of(stem, {"mul", "addcmul"})) return Growth::Product;
-  if (is_one_of(stem, {"gelu", "tanh_backward", "sigmoid_backward", "gelu_backward", "silu_backward"})) {
+  if (is_one_of(stem,
+                {"gelu", "tanh_backward", "sigmoid_backward", "gelu_backward", "silu_backward"})) {
     return Growth::Cubic;
   }
   if (is_one_of(stem, {"sum", "mm", "addmm", "bmm", "baddbmm", "convolution"})) {
@@ -84,14 +114,14 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool p
   op.pointwise = pointwise || is_one_of(op.stem, {"copy", "masked_fill", "where"}) ||
                  (op.name.starts_with("aten::_foreach_") &&
                   !is_one_of(op.stem, {"norm", "max", "powsum", "mm"}));
-  op.indexes = is_one_of(op.stem, {"embedding", "index", "index_put", "index_put_impl",
-                                   "index_select", "index_add", "index_copy", "index_fill", "gather",
-                                   "scatter", "scatter_add", "scatter_reduce", "take", "nll_loss",
-                                   "nll_loss2d"});
+  op.indexes =
+      is_one_of(op.stem, {"embedding", "index", "index_put", "index_put_impl", "index_select",
+                          "index_add", "index_copy", "index_fill", "gather", "scatter",
+                          "scatter_add", "scatter_reduce", "take", "nll_loss", "nll_loss2d"});
 
-  const bool fills = is_one_of(op.stem, {"copy", "fill", "zero", "normal", "uniform", "bernoulli",
-                                         "random", "exponential", "cauchy", "log_normal",
-                                         "geometric"});
+  const bool fills =
+      is_one_of(op.stem, {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random",
+                          "exponential", "cauchy", "log_normal", "geometric"});
   for (std::size_t i = 0; i < std::min<std::size_t>(op.arguments.size(), 64); ++i) {
     ArgumentInfo& argument = op.arguments[i];
     if (fills && argument.access == Access::Update) argument.access = Access::Overwrite;

@@ -60,8 +60,8 @@ struct OpInfo {
   bool tame = false;         ///< Cannot make a NaN from finite operands.
   bool custom = false;       ///< May be written with other ops, which are then observed too.
   bool indexes = false;      ///< Takes indices that it checks against a bound.
-  std::string name;  ///< "aten::_foreach_div_"
-  std::string stem;  ///< "div"
+  std::string name;          ///< "aten::_foreach_div_"
+  std::string stem;          ///< "div"
   std::vector<ArgumentInfo> arguments;
 };
 

@@ -64,7 +64,8 @@ OriginPtr Origins::best(Kinds kinds) const {
   OriginPtr winner;
   for (const Kind kind : kEachKind) {
     const OriginPtr& origin = (*this)[kind];
-    if ((kinds & kind) != 0 && origin && (!winner || is_likelier(*origin, *winner))) winner = origin;
+    if ((kinds & kind) != 0 && origin && (!winner || is_likelier(*origin, *winner)))
+      winner = origin;
   }
   return winner;
 }

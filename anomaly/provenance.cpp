@@ -88,7 +88,8 @@ class Attribution {
     const bool has_inf = infs.kinds() != 0 || (event_.literals & kInfs) != 0;
     const bool can_make = op_.moves ? event_.narrows : (kind != kNaN || !op_.tame || has_inf);
     if (!can_make) {
-      const auto unread = std::ranges::find_if(event_.inputs, [](const Input& input) { return !input.kinds; });
+      const auto unread =
+          std::ranges::find_if(event_.inputs, [](const Input& input) { return !input.kinds; });
       if (unread != event_.inputs.end()) {
         const auto index = static_cast<std::size_t>(unread - event_.inputs.begin());
         return inputs_.explain(index, unread->region, kind, &event_.output.region);
@@ -190,7 +191,8 @@ Origins attribute(const Event& event, Evidence& evidence) {
   suspect &= event.excused ? 0 : attribution.newly_held(origins);
   std::shared_ptr<const Write> write;
   if (suspect != 0 && output.in_place) {
-    write = std::make_shared<Write>(Write{evidence.context(), event.op, evidence.written_parameter()});
+    write =
+        std::make_shared<Write>(Write{evidence.context(), event.op, evidence.written_parameter()});
   }
   replace_marks(output.region, origins, suspect, write);
   return origins;

@@ -81,7 +81,8 @@ struct Vectors {
     return result;
   }
 
-  [[gnu::always_inline]] static Kinds infs(const std::byte* data, std::int64_t size, T mask, T inf) {
+  [[gnu::always_inline]] static Kinds infs(const std::byte* data, std::int64_t size, T mask,
+                                           T inf) {
     Vector positive{};
     Vector negative{};
     for (std::int64_t at = 0; at < size; at += kStep) {
@@ -116,8 +117,8 @@ template <class T, std::size_t Bytes>
   for (std::int64_t at = 0; at < size; at += kBlockBytes) {
     const std::byte* block = data + std::min(at, size - Loops::kStep);
     const std::int64_t length = std::min<std::int64_t>(kBlockBytes, data + size - block);
-    Scan found{0, static_cast<Unsigned>(
-                      Loops::peak(block, length, mask, static_cast<T>(encoding.flip)))};
+    Scan found{
+        0, static_cast<Unsigned>(Loops::peak(block, length, mask, static_cast<T>(encoding.flip)))};
     if (found.peak >= encoding.threshold) [[unlikely]] {
       if (found.peak > encoding.threshold || !encoding.has_inf) found.kinds = kNaN;
       if (encoding.has_inf && (result.kinds & kInfs) != kInfs) {

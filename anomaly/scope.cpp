@@ -80,7 +80,8 @@ void open_scope(ScopeId id, std::shared_ptr<Policy> policy) {
 }
 
 void close_scope(ScopeId id) {
-  decltype(Scopes::open)::node_type closed;  // Its handler may need the GIL to die: not in the lock.
+  decltype(Scopes::open)::node_type
+      closed;  // Its handler may need the GIL to die: not in the lock.
   {
     const Locked<Scopes> scopes;
     closed = scopes->open.extract(id);

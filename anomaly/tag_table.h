@@ -61,9 +61,7 @@ class TagTable {
     Tag tag{};
   };
 
-  static std::size_t index(const void* address) {
-    return hash_address<Bits>(address);
-  }
+  static std::size_t index(const void* address) { return hash_address<Bits>(address); }
 
   std::array<Slot, std::size_t{1} << Bits> slots_{};
 };

@@ -155,8 +155,8 @@ std::optional<Memory> memory_of(const at::Tensor& tensor) {
   // Subclasses that wrap other tensors, and fake ones, have a storage without data.
   const c10::StorageImpl* storage = impl->unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr || storage->device_type() == c10::kMeta) return std::nullopt;
-  const auto* base = static_cast<const std::byte*>(
-      as_storage(storage)->_mutable_data_ptr_no_checks().get());
+  const auto* base =
+      static_cast<const std::byte*>(as_storage(storage)->_mutable_data_ptr_no_checks().get());
   if (base == nullptr || impl->numel() == 0) return std::nullopt;
 
   const c10::IntArrayRef sizes = impl->sizes();
@@ -186,7 +186,8 @@ std::vector<at::Tensor> unwrapped(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   if (const auto* batched = at::maybeGetBatchedImpl(tensor)) return unwrapped(batched->value());
   const c10::DispatchKeySet keys = tensor.key_set();
-  if (!(keys.has(DispatchKey::Python) || keys.has_any(kIndirect)) || memory_of(tensor)) return {tensor};
+  if (!(keys.has(DispatchKey::Python) || keys.has_any(kIndirect)) || memory_of(tensor))
+    return {tensor};
   std::vector<at::Tensor> parts;
   for (const at::Tensor& inner : host().inner_tensors(tensor)) {
     std::ranges::move(unwrapped(inner), std::back_inserter(parts));

@@ -20,6 +20,7 @@ constexpr std::size_t kSpareCode = 1024;
 
 std::atomic<FrameSource*> frame_source{nullptr};
 std::atomic<std::uint32_t> sweeps{0};
+std::atomic<std::uint32_t> module_deaths{0};
 
 std::uint64_t extend_hash(std::uint64_t hash, const RawFrame& frame) {
   const auto word = reinterpret_cast<std::uintptr_t>(frame.position) ^
@@ -111,7 +112,8 @@ class TraceTree {
   }
 
   TraceNode* child(const TraceNode* parent, const RawFrame& frame) const {
-    auto [entry, end] = nodes_.equal_range(extend_hash(parent == nullptr ? 0 : parent->hash, frame));
+    auto [entry, end] =
+        nodes_.equal_range(extend_hash(parent == nullptr ? 0 : parent->hash, frame));
     for (; entry != end; ++entry) {
       TraceNode& node = *entry->second;
       if (node.parent == parent && node.frame.raw.position == frame.position &&
@@ -131,13 +133,16 @@ class TraceTree {
 // A thread's recent stacks by their 64-bit hash, so that a known stack takes no lock.
 class TraceCache {
  public:
-  const Trace* find(std::uint64_t hash) const {
-    const Trace& trace = slots_[slot(hash)];
-    if (!trace || trace.hash() != hash) return nullptr;
+  const Trace* find(std::uint64_t hash) {
+    auto& [trace, known_hash, deaths_seen] = slots_[slot(hash)];
+    if (known_hash != hash || !trace) return nullptr;
+    const std::uint32_t deaths = module_deaths.load(std::memory_order_acquire);
+    if (deaths_seen == deaths) return &trace;
     for (const TraceNode* call = trace.node_->enclosing_module; call != nullptr;
          call = call->parent == nullptr ? nullptr : call->parent->enclosing_module) {
       if (!module_is_alive(call->frame)) return nullptr;
     }
+    deaths_seen = deaths;
     return &trace;
   }
 
@@ -146,16 +151,22 @@ class TraceCache {
       sweeps_seen_ = now;
       clear();  // So that the next sweep can free what only this cache holds.
     }
-    slots_[slot(trace.hash())] = trace;
+    slots_[slot(trace.hash())] = {trace, trace.hash(), module_deaths - 1};
   }
 
-  void clear() { std::ranges::fill(slots_, Trace()); }
+  void clear() { std::ranges::fill(slots_, Slot()); }
 
  private:
+  struct Slot {
+    Trace trace;
+    std::uint64_t hash = 0;
+    std::uint32_t deaths_seen = 0;  // When its modules were last found alive.
+  };
+
   static constexpr int kSlotBits = 13;
   static std::size_t slot(std::uint64_t hash) { return hash >> (64 - kSlotBits); }
 
-  std::array<Trace, std::size_t{1} << kSlotBits> slots_;
+  std::array<Slot, std::size_t{1} << kSlotBits> slots_;
   std::uint32_t sweeps_seen_ = 0;
 };
 
@@ -178,6 +189,10 @@ namespace {
 
 void set_frame_source(FrameSource* source) {
   frame_source = source;
+}
+
+void note_module_death() {
+  ++module_deaths;
 }
 
 bool has_frame_source() {

@@ -47,6 +47,9 @@ class FrameSource {
 void set_frame_source(FrameSource* source);
 bool has_frame_source();
 
+/// A source calls this once a module's witness has been cleared, before its address is reused.
+void note_module_death();
+
 /// One frame in the tree of all stacks.
 struct TraceNode {
   KeptFrame frame;

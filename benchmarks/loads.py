@@ -72,7 +72,9 @@ def llama_block() -> Load:
 
 def generation() -> Load:
     model, prompt = _gpt2(64).eval(), torch.randint(1000, (1, 8))
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )
 
     @torch.no_grad()
     def step() -> None:

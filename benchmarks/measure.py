@@ -1,8 +1,11 @@
 """Ratios of two timings, taken in turns so that drift cancels."""
 
+import contextlib
+import multiprocessing
+import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 Timer = Callable[[], float]
 
@@ -23,3 +26,27 @@ def median_ratio(measured: Timer, baseline: Timer, budget: float) -> float:
         ratios.append(measured() / baseline())
         ratios.append(1 / (baseline() / measured()))
     return statistics.median(ratios)
+
+
+@contextlib.contextmanager
+def forked(work: Callable[[], object], prepare: Callable[[], None]) -> Iterator[Timer]:
+    """Times ``work`` in a child process, on demand."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+
+    def serve() -> None:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        prepare()
+        while theirs.recv():
+            work()
+            theirs.send(seconds(work))
+
+    def ask() -> float:
+        ours.send(True)
+        return float(ours.recv())
+
+    child = context.Process(target=serve)
+    child.start()
+    yield ask
+    ours.send(False)
+    child.join()

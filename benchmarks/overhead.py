@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from loads import LOADS, Load, gpt2
-from measure import median_ratio, seconds
+from measure import forked, median_ratio, seconds
 from modes import MODES, PEERS, Mode, unwatched
 
 _PLOTTED = {
@@ -21,6 +21,7 @@ _PLOTTED = {
 
 def _time_step(load: Load, mode: Mode) -> float:
     with mode(load) as step:
+        step()  # The caches are warm in a long run too.
         return seconds(step)
 
 
@@ -30,14 +31,31 @@ def ratio(load: Load, name: str, budget: float) -> float:
     return median_ratio(lambda: timer(MODES[name]), lambda: timer(unwatched), budget)
 
 
+def closed_ratio(name: str, budget: float) -> float:
+    """Kernels stay once a scope has been open, so this compares two forks of a fresh process."""
+    load = LOADS[name]()
+    load.step()
+
+    def open_and_close() -> None:
+        with MODES["full"](load):
+            pass
+
+    with forked(load.step, open_and_close) as after, forked(load.step, lambda: None) as never:
+        return median_ratio(after, never, budget)
+
+
 def print_table(loads: list[str], modes: list[str], budget: float) -> None:
+    closed = {name: closed_ratio(name, budget) for name in loads if "closed" in modes}
     print("| load | ms |", " | ".join(modes), "|")
     print("|---" * (len(modes) + 2) + "|")
     for name in loads:
         torch.manual_seed(0)
         load = LOADS[name]()
         milliseconds = 1000 * min(seconds(load.step) for _ in range(4))
-        cells = (f"{ratio(load, mode, budget):.3f}" for mode in modes)
+        cells = (
+            f"{closed[name] if mode == 'closed' else ratio(load, mode, budget):.3f}"
+            for mode in modes
+        )
         print(f"| {name} | {milliseconds:.1f} |", " | ".join(cells), "|", flush=True)
 
 
@@ -60,7 +78,9 @@ def draw_plot(path: Path, budget: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument(
+        "--modes", nargs="+", choices=[*MODES, "closed"], default=[*MODES, "closed"]
+    )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=6, help="for each ratio")
     parser.add_argument("--plot", type=Path, help="draw cost against model size instead")
@@ -70,6 +90,8 @@ def main() -> None:
         os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 32), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
         os.execv(sys.executable, sys.orig_argv)
     torch.set_num_threads(options.threads)
+    if options.threads > 1 and "closed" in options.modes:
+        options.modes.remove("closed")  # OpenMP does not survive a fork.
     if options.plot:
         draw_plot(options.plot, options.seconds)
     else:

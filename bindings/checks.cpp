@@ -1,5 +1,6 @@
 #include <pybind11/stl.h>
 
+#include <array>
 #include <memory>
 #include <utility>
 
@@ -73,6 +74,11 @@ void bind_checks(py::module_& module) {
   py::class_<detail::Predicate>(module, "Predicate", py::module_local())
       .def(py::init<std::string, std::vector<detail::Keyword>>())
       .def("__call__", run_predicate);
+  // For the tests, which give it to the CUDA Toolkit.
+  module.def("predicate_program", [](std::string source, std::vector<detail::Keyword> defaults) {
+    return detail::PredicateSource(std::move(source), std::move(defaults))
+        .program(std::array{c10::kHalf, c10::kLong}, c10::kHalf);
+  });
   module.def("wait_before_exit", [] {
     bool finished = false;
     without_gil([&] { finished = detail::accelerator().wait_before_exit(); });

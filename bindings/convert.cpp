@@ -37,7 +37,7 @@ detail::NodePtr to_node(py::handle object) {
   if (torch::autograd::THPCppFunction_Check(object.ptr())) {
     return reinterpret_cast<torch::autograd::THPCppFunction*>(object.ptr())->cdata;
   }
-  if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPFunctionClass)) != 0) {
+  if (py::isinstance(object, py::module_::import("torch._C").attr("_FunctionBase"))) {
     return detail::owned_node(reinterpret_cast<THPFunction*>(object.ptr())->cdata);
   }
   return {};

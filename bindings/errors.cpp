@@ -46,7 +46,8 @@ py::list native_frames(py::handle frames) {
   const auto last = detail::native_frames_of_last_error();
   const detail::Stack python = to_stack(frames);
   if (!last || last->python.empty() || python.empty() ||
-      last->python.back().file != python.back().file || last->python.back().line != python.back().line) {
+      last->python.back().file != python.back().file ||
+      last->python.back().line != python.back().line) {
     return rows;
   }
   for (const detail::StackFrame& frame : last->native) {

@@ -60,7 +60,8 @@ void verify_metadata_layout() {
   last_resort = py::dict().release().ptr();
   detail::NodeTrace ours;
   const char* base = reinterpret_cast<const char*>(static_cast<AnomalyMetadata*>(&ours));
-  auto* as_torch_sees_it = reinterpret_cast<PyAnomalyMetadata*>(static_cast<AnomalyMetadata*>(&ours));
+  auto* as_torch_sees_it =
+      reinterpret_cast<PyAnomalyMetadata*>(static_cast<AnomalyMetadata*>(&ours));
   if (reinterpret_cast<const char*>(&ours.slots) != base + sizeof(AnomalyMetadata) ||
       as_torch_sees_it->dict() != ours.slots[0]) {
     throw py::import_error("this torch is too new for torchblame: PyAnomalyMetadata has changed");

@@ -27,7 +27,8 @@ inline const char* bytecode_of(const void* code) {
   return static_cast<const char*>(code) + offsetof(PyCodeObject, co_code_adaptive);
 }
 
-/// A frame before its first traceable instruction is the interpreter's, and not shown in tracebacks.
+/// A frame before its first traceable instruction is the interpreter's, and not shown in
+/// tracebacks.
 inline bool has_started(const PyCodeObject* code, std::ptrdiff_t offset) {
   return offset / 2 >= code->_co_firsttraceable;
 }

@@ -61,7 +61,8 @@ py::object write(const T& value) {
   if constexpr (std::is_same_v<T, std::string>) {
     return from_utf8(value);
   } else if constexpr (std::is_same_v<T, double>) {
-    return std::isfinite(value) ? py::object(py::float_(value)) : py::str(detail::number_text(value));
+    return std::isfinite(value) ? py::object(py::float_(value))
+                                : py::str(detail::number_text(value));
   } else if constexpr (std::is_integral_v<T>) {
     return py::cast(value);
   } else if constexpr (Optional<T>) {
@@ -94,7 +95,8 @@ void read(py::handle data, const std::string& path, T& into) {
     into = py::reinterpret_steal<py::float_>(number);
   } else if constexpr (std::is_integral_v<T>) {
     py::detail::make_caster<T> caster{};
-    require(caster.load(data, false), path, std::is_same_v<T, bool> ? "true or false" : "an integer");
+    require(caster.load(data, false), path,
+            std::is_same_v<T, bool> ? "true or false" : "an integer");
     into = static_cast<T>(caster);
   } else if constexpr (Optional<T>) {
     if (!data.is_none()) read(data, path, into.emplace());

@@ -17,6 +17,7 @@ using detail::kMaxFrames;
 using detail::RawFrame;
 
 PyObject* module_call_code = nullptr;
+PyObject* on_module_death = nullptr;
 PyTypeObject* module_class = nullptr;
 std::atomic<bool> public_walk_forced{false};
 
@@ -63,10 +64,12 @@ std::size_t walk_public(std::span<RawFrame, kMaxFrames> frames) {
   auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (frame && count < frames.size()) {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
+    const auto code =
+        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
     const PyObject* module = nullptr;
     if (code.ptr() == module_call_code) module = py::object(frame.attr("f_locals")["self"]).ptr();
-    frames[count++] = {bytecode_of(code.ptr()) + std::max(PyFrame_GetLasti(raw), 0), code.ptr(), module};
+    frames[count++] = {bytecode_of(code.ptr()) + std::max(PyFrame_GetLasti(raw), 0), code.ptr(),
+                       module};
     frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
   }
   return count;
@@ -99,7 +102,7 @@ class PythonFrames final : public detail::FrameSource {
     for (KeptFrame& frame : frames) {
       Py_INCREF(as_object(frame.raw.code));
       if (frame.raw.module == nullptr) continue;
-      PyObject* weak = PyWeakref_NewRef(as_object(frame.raw.module), nullptr);
+      PyObject* weak = PyWeakref_NewRef(as_object(frame.raw.module), on_module_death);
       if (weak == nullptr) continue;
       frame.module_handle = weak;
       frame.module_witness = const_cast<const void* const*>(
@@ -123,8 +126,9 @@ class PythonFrames final : public detail::FrameSource {
     if (!gil) return {};
     py::list rows;
     for (const KeptFrame& frame : frames) {
-      append_frame(rows, frame.raw,
-                   frame.module_handle == nullptr ? py::object() : referent(as_object(frame.module_handle)));
+      append_frame(
+          rows, frame.raw,
+          frame.module_handle == nullptr ? py::object() : referent(as_object(frame.module_handle)));
     }
     return to_stack(ask_glue("describe", rows));
   }
@@ -155,6 +159,8 @@ std::optional<T> unless_none(py::handle value) {
 
 void use_python_frames(py::handle module_call, py::handle module_type) {
   module_call_code = module_call.inc_ref().ptr();
+  on_module_death =
+      py::cpp_function([](py::handle) { detail::note_module_death(); }).release().ptr();
   module_class = reinterpret_cast<PyTypeObject*>(module_type.inc_ref().ptr());
   detail::set_frame_source(&detail::immortal<PythonFrames>());
 }

@@ -41,7 +41,8 @@ detail::BackwardRequest request_of(const py::args& args, const py::kwargs& kwarg
   const py::object outputs = argument(0, "tensors");
   return {.roots = edges(outputs),
           .wanted = edges(argument(4, "inputs")),
-          .outputs = py::isinstance<py::tuple>(outputs) ? tensors_in(outputs) : std::vector<at::Tensor>(),
+          .outputs =
+              py::isinstance<py::tuple>(outputs) ? tensors_in(outputs) : std::vector<at::Tensor>(),
           .keep_graph = py::bool_(argument(2, "keep_graph")),
           .accumulates = py::bool_(argument(6, "accumulate_grad"))};
 }
@@ -55,7 +56,10 @@ bool is_being_traced(const detail::BackwardRequest& request) {
 }
 
 // Not written in Python, so that it adds no frame to the program's tracebacks.
-py::object run_backward(const py::object& original, const py::args& args, const py::kwargs& kwargs) {
+py::object run_backward(const py::object& original, const py::args& args,
+                        const py::kwargs& kwargs) {
+  if (!detail::is_watching() && !detail::thread_state().own_policy)
+    return original(*args, **kwargs);
   detail::BackwardCall call(request_of(args, kwargs));
   if (is_being_traced(call.request())) return original(*args, **kwargs);
   without_gil([&] { call.enter(); });
@@ -63,8 +67,8 @@ py::object run_backward(const py::object& original, const py::args& args, const 
   try {
     results = original(*args, **kwargs);
   } catch (const py::error_already_set& error) {
-    ask_glue("annotate_backward", error.value(), error.trace() ? py::object(error.trace()) : py::none(),
-             py::capsule(&call));
+    ask_glue("annotate_backward", error.value(),
+             error.trace() ? py::object(error.trace()) : py::none(), py::capsule(&call));
     throw;
   }
   const std::vector<at::Tensor> gradients = tensors_in(results);
@@ -73,8 +77,8 @@ py::object run_backward(const py::object& original, const py::args& args, const 
 }
 
 // Fused kernels run no ops, so the call of a compiled graph is observed as one op.
-py::object run_compiled(const py::object& original, const py::object& graph, const py::object& inputs,
-                        const py::object& mutated) {
+py::object run_compiled(const py::object& original, const py::object& graph,
+                        const py::object& inputs, const py::object& mutated) {
   detail::ThreadState* thread = detail::observing_thread();
   if (thread == nullptr) return original(graph, inputs);
   // A backward graph frees its inputs as it goes, so only those that matter are held.
@@ -94,7 +98,8 @@ py::object run_compiled(const py::object& original, const py::object& graph, con
   for (const auto& [argument, tensor] : held) call.add(argument, tensor);
   detail::Observation observation(call, *thread);
   py::object outputs = original(graph, inputs);
-  const auto results = py::isinstance<py::sequence>(outputs) ? tensors_in(outputs) : std::vector<at::Tensor>();
+  const auto results =
+      py::isinstance<py::sequence>(outputs) ? tensors_in(outputs) : std::vector<at::Tensor>();
   for (const at::Tensor& result : results) {
     const auto is_same_storage = [&](const auto& input) {
       return detail::storage_of(input.second) == detail::storage_of(result);
@@ -107,10 +112,12 @@ py::object run_compiled(const py::object& original, const py::object& graph, con
 
 py::list examine_batch(py::handle tensors, std::vector<std::string> indices, bool in_worker) {
   py::list flaws;
-  for (const auto& flaw : detail::examine_batch(tensors_in(tensors), {std::move(indices)}, in_worker)) {
+  for (const auto& flaw :
+       detail::examine_batch(tensors_in(tensors), {std::move(indices)}, in_worker)) {
     const std::optional<Report>& birth = flaw.note.from_worker;
     flaws.append(py::make_tuple(flaw.tensor, static_cast<int>(flaw.kind), flaw.is_literal,
-                                flaw.note.samples, birth ? py::object(to_dict(*birth)) : py::none()));
+                                flaw.note.samples,
+                                birth ? py::object(to_dict(*birth)) : py::none()));
   }
   return flaws;
 }

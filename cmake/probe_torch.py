@@ -4,4 +4,9 @@ import os
 
 import torch
 
-print(os.path.dirname(torch.__file__), torch.__version__, int(torch.compiled_with_cxx11_abi()), sep=";")
+print(
+    os.path.dirname(torch.__file__),
+    torch.__version__,
+    int(torch.compiled_with_cxx11_abi()),
+    sep=";",
+)

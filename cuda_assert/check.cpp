@@ -28,9 +28,10 @@ CheckFailure tally(const Memory& memory) {
 bool launch_on_gpu(const at::Tensor& condition, const Memory& memory, const CheckRequest& request) {
   abi::ConditionArgs args{};
   return describe_elements({&memory, 1}, memory.layout.sizes, args.shape, args.operands) &&
-         launch_check(describe_check(request, {&condition, 1}, condition.sizes()),
-                      [](const Device& device, bool) { return device.check; }, args.shape.numel,
-                      args.launch, &args);
+         launch_check(
+             describe_check(request, {&condition, 1}, condition.sizes()),
+             [](const Device& device, bool) { return device.check; }, args.shape.numel, args.launch,
+             &args);
 }
 
 void check_part(const at::Tensor& condition, const CheckRequest& request) {
@@ -53,7 +54,8 @@ bool holds_at_once(const at::Tensor& condition) {
   if (!condition.is_cpu() || condition.scalar_type() != c10::kBool) return false;
   const auto memory = memory_of(condition);
   return memory && memory->impl == condition.unsafeGetTensorImpl() && memory->region.dense &&
-         std::memchr(memory->layout.data, 0, static_cast<std::size_t>(condition.numel())) == nullptr;
+         std::memchr(memory->layout.data, 0, static_cast<std::size_t>(condition.numel())) ==
+             nullptr;
 }
 
 at::Tensor plain_cpu_copy(const at::Tensor& tensor) {

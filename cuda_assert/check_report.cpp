@@ -53,7 +53,8 @@ std::string failure_text(const CheckInfo& check, const CheckFailure& failure) {
   }
   if (check.shape.empty()) return "it does not hold";
   return fmt::format("{} of {} elements fail, the first at {}", failure.count,
-                     c10::multiply_integers(check.shape), list_text(unravel(failure.first, check.shape)));
+                     c10::multiply_integers(check.shape),
+                     list_text(unravel(failure.first, check.shape)));
 }
 
 }  // namespace
@@ -88,7 +89,8 @@ Report explain_check(const CheckInfo& check, const CheckFailure& failure) {
   if (check.rule) {
     report.kind = "device_fault";
     report.blame.op = check.op->name;
-    report.message = fmt::format("an index was out of range in {} on {}", check.op->stem, check.device.str());
+    report.message =
+        fmt::format("an index was out of range in {} on {}", check.op->stem, check.device.str());
   } else {
     report.kind = "check";
     report.message = check.message.empty() ? "a check failed" : "a check failed: " + check.message;
@@ -104,19 +106,22 @@ Report explain_check(const CheckInfo& check, const CheckFailure& failure) {
   }
   relate(report, place_of(check.forward.resolve(), "the checked values were computed here"));
   if (check.is_captured) {
-    report.notes.emplace_back("It failed in a CUDA graph, so the trace is from the time of capture.");
+    report.notes.emplace_back(
+        "It failed in a CUDA graph, so the trace is from the time of capture.");
   }
   if (check.device.is_cuda() && !check.rule && check.on_fail == OnFail::Raise) {
-    report.notes.push_back(fmt::format("It ran on {}, which is still usable. Work queued after it has run too.",
-                                       check.device.str()));
+    report.notes.push_back(
+        fmt::format("It ran on {}, which is still usable. Work queued after it has run too.",
+                    check.device.str()));
   }
   return report;
 }
 
 std::string sketch_check(const CheckInfo& check, const CheckFailure& failure) {
-  const std::string place =
-      check.site ? fmt::format("  {}:{}\n", printable(check.site->file.value_or("")), check.site->line.value_or(0))
-                 : check.trace.sketch();
+  const std::string place = check.site
+                                ? fmt::format("  {}:{}\n", printable(check.site->file.value_or("")),
+                                              check.site->line.value_or(0))
+                                : check.trace.sketch();
   return fmt::format("torchblame: {} failed on {}: {}\n{}",
                      check.rule ? check.op->stem : "the check \"" + printable(check.message) + "\"",
                      check.device.str(), failure_text(check, failure), place);

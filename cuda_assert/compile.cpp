@@ -54,7 +54,7 @@ std::optional<fs::path> cache_folder() {
   folder = fs::absolute(folder, ignored);
   fs::create_directories(folder.parent_path(), ignored);
   mkdir(folder.c_str(), S_IRWXU);
-  struct stat status {};
+  struct stat status{};
   const bool is_private = stat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
                           status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
   return is_private && access(folder.c_str(), W_OK) == 0 ? std::optional(folder) : std::nullopt;
@@ -106,7 +106,8 @@ std::string run_nvrtc(const std::string& source, int architecture) {
   if (api.nvrtcCreateProgram(&program, source.c_str(), "torchblame.cu", 0, nullptr, nullptr) != 0) {
     throw GpuFault("NVRTC could not make a program");
   }
-  const std::unique_ptr<_nvrtcProgram*, int (*)(_nvrtcProgram**)> owner(&program, api.nvrtcDestroyProgram);
+  const std::unique_ptr<_nvrtcProgram*, int (*)(_nvrtcProgram**)> owner(&program,
+                                                                        api.nvrtcDestroyProgram);
   const std::string target = fmt::format("--gpu-architecture=sm_{}", architecture);
   // Without fused multiply-adds, a predicate rounds as it does on the host.
   const std::array options{target.c_str(), "--std=c++17", "-default-device", "--fmad=false"};
@@ -117,13 +118,13 @@ std::string run_nvrtc(const std::string& source, int architecture) {
     std::string log(size, '\0');
     api.nvrtcGetProgramLog(program, log.data());
     std::erase(log, '\0');
-    constexpr int kCompilationError = 6;
     if (result == kCompilationError) throw CompileError(log);
     throw GpuFault("NVRTC failed: " + log);
   }
   api.nvrtcGetCUBINSize(program, &size);
   std::string cubin(size, '\0');
-  if (size == 0 || api.nvrtcGetCUBIN(program, cubin.data()) != 0) throw GpuFault("NVRTC made no cubin");
+  if (size == 0 || api.nvrtcGetCUBIN(program, cubin.data()) != 0)
+    throw GpuFault("NVRTC made no cubin");
   return cubin;
 }
 
@@ -134,15 +135,18 @@ void run_compiler(std::vector<std::string> command, const fs::path& log) {
   arguments.push_back(nullptr);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, S_IRWXU);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT,
+                                   S_IRWXU);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
   pid_t child = 0;
-  const int error = posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
+  const int error =
+      posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {
     throw std::system_error(
         error, std::generic_category(),
-        fmt::format("a predicate needs a C++ compiler; install one or set CXX. Cannot run {}", command[0]));
+        fmt::format("a predicate needs a C++ compiler; install one or set CXX. Cannot run {}",
+                    command[0]));
   }
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
@@ -181,8 +185,9 @@ void* compile_for_host(const std::string& source, const char* symbol) {
     std::istringstream compiler(variable("CXX"));
     std::vector<std::string> command{std::istream_iterator<std::string>(compiler), {}};
     if (command.empty()) command = {"c++"};
-    command.insert(command.end(), {"-std=c++17", "-O2", "-ffp-contract=off", "-shared", "-fPIC",
-                                   "-Werror=return-type", "-DTORCHBLAME_ON_HOST", file, "-o", entry.draft()});
+    command.insert(command.end(),
+                   {"-std=c++17", "-O2", "-ffp-contract=off", "-shared", "-fPIC",
+                    "-Werror=return-type", "-DTORCHBLAME_ON_HOST", file, "-o", entry.draft()});
     run_compiler(std::move(command), log);
     if (!fs::exists(entry.draft())) throw CompileError(read_file(log));
     library = dlopen(entry.commit().c_str(), RTLD_NOW);

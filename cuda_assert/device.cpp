@@ -121,7 +121,8 @@ void Device::launch(Kernel kernel, Stream stream, abi::Index work, void* args) c
   const auto grid = static_cast<unsigned>(std::clamp<abi::Index>(threads / block, 1, kMaxBlocks));
   std::array<void*, 1> arguments{args};
   const InContext current(context_);
-  TORCHBLAME_CUDA(cuLaunchKernel, kernel, grid, 1, 1, block, 1, 1, 0, stream, arguments.data(), nullptr);
+  TORCHBLAME_CUDA(cuLaunchKernel, kernel, grid, 1, 1, block, 1, 1, 0, stream, arguments.data(),
+                  nullptr);
 }
 
 void Device::wait_for(Stream stream) const {
@@ -135,7 +136,8 @@ void Device::wait_for_all() const {
 }
 
 Stream current_stream(c10::Device device) {
-  return static_cast<Stream>(c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle());
+  return static_cast<Stream>(
+      c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle());
 }
 
 bool is_capturing(Stream stream) {

@@ -50,6 +50,7 @@ namespace torchblame::detail {
 inline constexpr int kCapabilityMajor = 75;
 inline constexpr int kCapabilityMinor = 76;
 inline constexpr int kHostRegisterSupported = 99;
+inline constexpr int kCompilationError = 6;
 inline constexpr unsigned kPortableAndMapped = 0x1 | 0x2;
 
 /// The errors after which a context is of no more use.

@@ -29,7 +29,8 @@ bool describe_elements(std::span<const Memory> operands, std::span<const std::in
     shape.numel *= sizes[dim];
     bool merges = shape.rank > 0;
     for (std::size_t i = 0; merges && i < operands.size(); ++i) {
-      merges = views[i].strides[shape.rank - 1] == byte_stride(operands[i], dim, sizes.size()) * sizes[dim];
+      merges = views[i].strides[shape.rank - 1] ==
+               byte_stride(operands[i], dim, sizes.size()) * sizes[dim];
     }
     if (!merges && shape.rank == abi::kMaxRank) return false;
     if (!merges) shape.sizes[shape.rank++] = 1;

@@ -139,7 +139,9 @@ void wait_for_checks() {
   {
     const Locked<Cards> cards;
     for (const auto& card : cards->by_index) {
-      if (card) all.push_back({&card->device, card->mailbox.busy_streams(), card->mailbox.has_captured_checks()});
+      if (card)
+        all.push_back(
+            {&card->device, card->mailbox.busy_streams(), card->mailbox.has_captured_checks()});
     }
   }
   for (const Busy& busy : all) {
@@ -161,7 +163,8 @@ class Cuda final : public Accelerator {
  public:
   bool is_capturing(c10::Device device) override {
     bool capturing = false;
-    if (device.is_cuda()) attempt([&] { capturing = detail::is_capturing(current_stream(device)); });
+    if (device.is_cuda())
+      attempt([&] { capturing = detail::is_capturing(current_stream(device)); });
     return capturing;
   }
 
@@ -211,8 +214,9 @@ class Cuda final : public Accelerator {
       check.op = &call.op;
       check.rule = rule;
       check.rule->indices = nullptr;
-      launch_check(std::move(check), [](const Device& device, bool) { return device.check_indices; },
-                   args.shape.numel, args.launch, &args);
+      launch_check(
+          std::move(check), [](const Device& device, bool) { return device.check_indices; },
+          args.shape.numel, args.launch, &args);
     }
   }
 
@@ -226,9 +230,10 @@ class Cuda final : public Accelerator {
     args.scalars[2].integer = static_cast<abi::Index>(encoding.threshold);
     const bool launched =
         describe_values(*memory, args.shape, args.operands[0]) &&
-        launch_check(describe_check({"the tensor is finite"}, {&tensor, 1}, {args.shape.numel}),
-                     [](const Device& device, bool) { return device.check_finite; },
-                     args.shape.numel, args.launch, &args);
+        launch_check(
+            describe_check({"the tensor is finite"}, {&tensor, 1}, {args.shape.numel}),
+            [](const Device& device, bool) { return device.check_finite; }, args.shape.numel,
+            args.launch, &args);
     TORCH_CHECK(launched, "check_finite cannot be captured in a CUDA graph here");
   }
 
@@ -251,18 +256,22 @@ class Cuda final : public Accelerator {
   }
 
   bool explain_fault(Report& report, std::string_view message) override {
-    if (!contains_any(message, {"CUDA error", "CUDA_ERROR", "CUBLAS_STATUS", "cuDNN error"})) return false;
-    const bool is_fatal = contains_any(
-        message, {"device-side assert", "illegal memory access", "illegal instruction",
-                  "unspecified launch failure", "misaligned address", "uncorrectable ECC", "timed out"});
+    if (!contains_any(message, {"CUDA error", "CUDA_ERROR", "CUBLAS_STATUS", "cuDNN error"}))
+      return false;
+    const bool is_fatal =
+        contains_any(message, {"device-side assert", "illegal memory access", "illegal instruction",
+                               "unspecified launch failure", "misaligned address",
+                               "uncorrectable ECC", "timed out"});
     // Our own trap is known by its record, as the error that it causes differs between cards.
     if (const auto fatal = take_fatal()) {
       report = explain_arrival(*fatal);
     } else if (is_fatal) {
       report.kind = "device_fault";
-      report.message = "a kernel that was launched earlier has failed" + position_text(report.blame);
+      report.message =
+          "a kernel that was launched earlier has failed" + position_text(report.blame);
       report.notes.emplace_back(kMustRestart);
-      report.help.emplace_back("run again with CUDA_LAUNCH_BLOCKING=1 to stop at the launch itself");
+      report.help.emplace_back(
+          "run again with CUDA_LAUNCH_BLOCKING=1 to stop at the launch itself");
     }
     return !report.kind.empty();
   }

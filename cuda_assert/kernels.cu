@@ -105,7 +105,8 @@ extern "C" __global__ void torchblame_publish(const PublishArgs args) {
   for (Index i = thread_number(); i < args.count; i += thread_count()) {
     ScanSlot& slot = args.table[i];
     if ((slot.counts[0] | slot.counts[1] | slot.counts[2] | slot.first_bits) == 0) continue;
-    for (int kind = 0; kind < 3; ++kind) publish(&args.host_table[i].counts[kind], slot.counts[kind]);
+    for (int kind = 0; kind < 3; ++kind)
+      publish(&args.host_table[i].counts[kind], slot.counts[kind]);
     publish(&args.host_table[i].first_bits, slot.first_bits);
     slot = ScanSlot{};
     __threadfence_system();

@@ -23,7 +23,8 @@ abi::Launch Mailbox::register_check(CheckInfo check, Stream stream) {
   const auto known = check.is_captured ? lane_of_stream_.end() : lane_of_stream_.find(stream);
   const int lane = known == lane_of_stream_.end() ? static_cast<int>(lanes_.size()) : known->second;
   if (known == lane_of_stream_.end()) {
-    if (lane == abi::kMaxLanes) throw GpuFault("there are more than 4096 streams and captured checks");
+    if (lane == abi::kMaxLanes)
+      throw GpuFault("there are more than 4096 streams and captured checks");
     lanes_.push_back({stream, check.is_captured, {}});
     if (!check.is_captured) lane_of_stream_[stream] = lane;
   }
@@ -45,7 +46,8 @@ void Mailbox::withdraw(const abi::Launch& launch) {
 const CheckInfo* Mailbox::find(abi::Word id) const {
   if (id % abi::kMaxLanes >= lanes_.size()) return nullptr;
   const auto& checks = lanes_[id % abi::kMaxLanes].checks;
-  const auto found = std::ranges::lower_bound(checks, id, {}, [](const auto& each) { return each.first; });
+  const auto found =
+      std::ranges::lower_bound(checks, id, {}, [](const auto& each) { return each.first; });
   return found != checks.end() && found->first == id ? &found->second : nullptr;
 }
 

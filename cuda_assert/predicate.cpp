@@ -27,7 +27,8 @@ constexpr std::array kScalarTypes{"a bool", "an int", "a float"};
 using HostFunction = void (*)(const abi::PredicateArgs*, abi::Record*);
 
 // By predicate, device, and the operands' dtypes followed by their common one.
-struct Compiled : std::map<std::tuple<std::uint64_t, const Device*, std::vector<c10::ScalarType>>, void*> {};
+struct Compiled
+    : std::map<std::tuple<std::uint64_t, const Device*, std::vector<c10::ScalarType>>, void*> {};
 
 std::atomic<std::uint64_t> last_id{0};
 
@@ -40,8 +41,9 @@ std::vector<Keyword> with_defaults(const PredicateSource& source, std::span<cons
     TORCH_CHECK_TYPE(value.index() <= declared->second.index(), "keyword '", name, "' of ",
                      source.name(), " must be ", kScalarTypes.at(declared->second.index()),
                      " like its default, got ", kScalarTypes.at(value.index()));
-    std::visit([](auto& into, auto from) { into = static_cast<std::decay_t<decltype(into)>>(from); },
-               declared->second, value);
+    std::visit(
+        [](auto& into, auto from) { into = static_cast<std::decay_t<decltype(into)>>(from); },
+        declared->second, value);
   }
   return keywords;
 }
@@ -90,13 +92,15 @@ void Predicate::operator()(std::span<const at::Tensor> tensors, std::span<const 
   TORCH_CHECK_TYPE(tensors.size() >= source_.required_tensors() &&
                        tensors.size() <= source_.tensor_names().size(),
                    source_.name(), " takes ", source_.required_tensors(), " tensors, got ",
-                   tensors.size(), "; a parameter is a keyword only if it was declared with a default");
+                   tensors.size(),
+                   "; a parameter is a keyword only if it was declared with a default");
   const std::vector<Keyword> scalars = with_defaults(source_, keywords);
   const c10::Device device = common_device(tensors);
   c10::DimVector shape;
   std::vector<at::Tensor> operands;
   for (const at::Tensor& tensor : tensors) {
-    at::Tensor operand = tensor.is_nested() || memory_of(tensor) ? tensor : unwrapped(tensor).front();
+    at::Tensor operand =
+        tensor.is_nested() || memory_of(tensor) ? tensor : unwrapped(tensor).front();
     if (operand.is_nested()) operand = plain_cpu_copy(operand);
     if (operand.is_neg()) operand = operand.resolve_neg();
     if (c10::isFloat8Type(operand.scalar_type())) operand = operand.to(c10::kFloat);
@@ -104,7 +108,8 @@ void Predicate::operator()(std::span<const at::Tensor> tensors, std::span<const 
     shape = at::infer_size_dimvector(shape, operand.sizes());
     operands.push_back(std::move(operand));
   }
-  if (c10::multiply_integers(shape) > 0 && !device.is_meta()) run(operands, shape, scalars, request);
+  if (c10::multiply_integers(shape) > 0 && !device.is_meta())
+    run(operands, shape, scalars, request);
   deliver_queued(false);
 }
 
@@ -159,11 +164,13 @@ void* Predicate::compiled(std::span<const at::Tensor> tensors, const Device* dev
   const Compiled::key_type key(id_, device, types);
   if (const Locked<Compiled> known; known->contains(key)) return known->at(key);
 
-  TORCH_CHECK(may_load, "the first call of a predicate compiles it, which cannot be done while a "
-                        "CUDA graph is captured: run the step once before capturing it");
+  TORCH_CHECK(may_load,
+              "the first call of a predicate compiles it, which cannot be done while a "
+              "CUDA graph is captured: run the step once before capturing it");
   const std::string program = source_.program(std::span(types).first(tensors.size()), types.back());
   try {
-    void* function = device != nullptr ? device->load(program, kSymbol) : compile_for_host(program, kSymbol);
+    void* function =
+        device != nullptr ? device->load(program, kSymbol) : compile_for_host(program, kSymbol);
     return (*Locked<Compiled>())[key] = function;
   } catch (const CompileError& error) {
     TORCH_CHECK_VALUE(false, "the predicate ", source_.name(), " does not compile:\n", error.what(),

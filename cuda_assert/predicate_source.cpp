@@ -39,7 +39,8 @@ Tokens tokenize(std::string_view text) {
     } else if (text.starts_with('"')) {
       skip_past("\"", 1);
     } else {
-      const auto word = static_cast<std::size_t>(std::ranges::find_if_not(text, is_word_character) - text.begin());
+      const auto word = static_cast<std::size_t>(std::ranges::find_if_not(text, is_word_character) -
+                                                 text.begin());
       const std::string_view token = text.substr(0, std::max<std::size_t>(word, 1));
       if (std::isspace(static_cast<unsigned char>(token[0])) == 0) tokens.push_back(token);
       text.remove_prefix(token.size());
@@ -97,7 +98,8 @@ const char* loader_of(c10::ScalarType type) {
 
 std::string keyword_argument(const ScalarValue& value, int index) {
   if (std::holds_alternative<double>(value)) return fmt::format("args.scalars[{}].real", index);
-  return fmt::format("(args.scalars[{}].integer{})", index, std::holds_alternative<bool>(value) ? " != 0" : "");
+  return fmt::format("(args.scalars[{}].integer{})", index,
+                     std::holds_alternative<bool>(value) ? " != 0" : "");
 }
 
 constexpr std::string_view kProgram = R"({prelude}{elementwise}
@@ -131,21 +133,25 @@ extern "C" __global__ void torchblame_predicate(const PredicateArgs args) {{
 
 PredicateSource::PredicateSource(std::string text, std::vector<Keyword> defaults)
     : text_(std::move(text)), defaults_(std::move(defaults)) {
-  TORCH_CHECK_VALUE(text_.size() <= kMaxSourceBytes, "a predicate's source may have at most 64 KiB");
-  TORCH_CHECK_VALUE(defaults_.size() <= abi::kMaxScalars, "a predicate may have at most 16 keywords");
+  TORCH_CHECK_VALUE(text_.size() <= kMaxSourceBytes,
+                    "a predicate's source may have at most 64 KiB");
+  TORCH_CHECK_VALUE(defaults_.size() <= abi::kMaxScalars,
+                    "a predicate may have at most 16 keywords");
   const Tokens heading = last_heading(tokenize(text_));
   const auto opening = std::ranges::find(heading, "(");
-  TORCH_CHECK_VALUE(opening != heading.end() && opening != heading.begin() && is_word_character(opening[-1][0]),
-                    "a predicate's source must define a function, such as: template <typename T> "
-                    "bool positive(T x) { return x > 0; }");
+  TORCH_CHECK_VALUE(
+      opening != heading.end() && opening != heading.begin() && is_word_character(opening[-1][0]),
+      "a predicate's source must define a function, such as: template <typename T> "
+      "bool positive(T x) { return x > 0; }");
   name_ = opening[-1];
   is_template_ = heading.size() > 3 && heading[0] == "template";
   for (const Tokens& tokens : split_parameters({opening + 1, heading.end()})) {
     const auto end = std::ranges::find(tokens, "=");
     const std::string name(end == tokens.begin() ? "" : end[-1]);
     const auto keyword = std::ranges::find(defaults_, name, &Keyword::first);
-    parameters_.push_back({name, is_template_ && std::ranges::count(tokens, heading[3]) > 0,
-                           keyword == defaults_.end() ? -1 : static_cast<int>(keyword - defaults_.begin())});
+    parameters_.push_back(
+        {name, is_template_ && std::ranges::count(tokens, heading[3]) > 0,
+         keyword == defaults_.end() ? -1 : static_cast<int>(keyword - defaults_.begin())});
     if (keyword != defaults_.end()) continue;
     tensor_names_.push_back(name);
     if (end == tokens.end()) required_tensors_ = tensor_names_.size();
@@ -162,7 +168,8 @@ const char* PredicateSource::computing_type(c10::ScalarType promoted) const {
   std::size_t widest = promoted == c10::kBool ? 0 : 1;
   for (const Parameter& parameter : parameters_) {
     if (parameter.keyword < 0 || !parameter.has_template_type) continue;
-    widest = std::max(widest, defaults_[static_cast<std::size_t>(parameter.keyword)].second.index());
+    widest =
+        std::max(widest, defaults_[static_cast<std::size_t>(parameter.keyword)].second.index());
   }
   return std::array{"bool", "int64_t", "double"}.at(widest);
 }
@@ -173,21 +180,21 @@ std::string PredicateSource::program(std::span<const c10::ScalarType> types,
   std::size_t operand = 0;
   for (const Parameter& parameter : parameters_) {
     if (parameter.keyword >= 0) {
-      arguments.push_back(keyword_argument(defaults_[static_cast<std::size_t>(parameter.keyword)].second,
-                                           parameter.keyword));
+      arguments.push_back(keyword_argument(
+          defaults_[static_cast<std::size_t>(parameter.keyword)].second, parameter.keyword));
     } else if (operand < types.size()) {
-      arguments.push_back(fmt::format("static_cast<T>({}(at[{}]))", loader_of(types[operand]), operand));
+      arguments.push_back(
+          fmt::format("static_cast<T>({}(at[{}]))", loader_of(types[operand]), operand));
       ++operand;
     } else {
       break;
     }
   }
-  return fmt::format(kProgram, fmt::arg("prelude", kPredicatePrelude),
-                     fmt::arg("elementwise", kElementwiseSource), fmt::arg("text", text_),
-                     fmt::arg("name", name_), fmt::arg("operands", types.size()),
-                     fmt::arg("type", computing_type(promoted)),
-                     fmt::arg("instance", is_template_ ? "<T>" : ""),
-                     fmt::arg("arguments", fmt::format("{}", fmt::join(arguments, ", "))));
+  return fmt::format(
+      kProgram, fmt::arg("prelude", kPredicatePrelude), fmt::arg("elementwise", kElementwiseSource),
+      fmt::arg("text", text_), fmt::arg("name", name_), fmt::arg("operands", types.size()),
+      fmt::arg("type", computing_type(promoted)), fmt::arg("instance", is_template_ ? "<T>" : ""),
+      fmt::arg("arguments", fmt::format("{}", fmt::join(arguments, ", "))));
 }
 
 std::string PredicateSource::listing() const {

@@ -71,7 +71,8 @@ std::string tensor_text(const TensorFacts& tensor) {
   if (!tensor.census || tensor.numel() == 0) return text;
   const Census& census = *tensor.census;
   for (const Kind kind : kEachKind) {
-    if (census.count(kind) > 0) text += fmt::format(", {} {}", census.count(kind), kinds_text(kind));
+    if (census.count(kind) > 0)
+      text += fmt::format(", {} {}", census.count(kind), kinds_text(kind));
   }
   if (!census.min || !census.max) return text;
   if (*census.min == *census.max) {
@@ -80,7 +81,8 @@ std::string tensor_text(const TensorFacts& tensor) {
   }
   if (tensor.largest > 0) text += census.kinds() == 0 ? ", all finite" : ", the rest";
   const std::string_view comma = census.kinds() == 0 ? "," : "";
-  return text + fmt::format("{} {} .. {}", comma, number_text(*census.min), number_text(*census.max));
+  return text +
+         fmt::format("{} {} .. {}", comma, number_text(*census.min), number_text(*census.max));
 }
 
 std::string damage_text(const TensorFacts& tensor, Kinds kinds, std::string_view verb) {

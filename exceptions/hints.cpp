@@ -32,7 +32,8 @@ bool is_zero_by_zero(const Birth& birth) {
 bool divides_by_zero(const Birth& birth) {
   const OpFacts& facts = birth.facts;
   if (is_one_of(birth.op, {"div", "remainder", "fmod", "floor_divide"})) {
-    return is_zero(facts.value("other")) || is_zero(facts.value("scalar")) || is_zero_by_zero(birth);
+    return is_zero(facts.value("other")) || is_zero(facts.value("scalar")) ||
+           is_zero_by_zero(birth);
   }
   if (birth.op == "rsqrt") return birth.kind != kNaN;
   if (birth.op == "reciprocal") return is_zero(facts.value("self"));
@@ -46,12 +47,14 @@ bool divides_by_zero(const Birth& birth) {
 Found singular_gradient(const Birth& birth) {
   if (birth.node.empty() || !divides_by_zero(birth)) return std::nullopt;
   if (birth.node.starts_with("SqrtBackward")) {
-    return Cause{"the gradient of sqrt at zero",
-                 "sqrt has an infinite slope at 0; use (x + eps).sqrt() or x.clamp(min=eps).sqrt()"};
+    return Cause{
+        "the gradient of sqrt at zero",
+        "sqrt has an infinite slope at 0; use (x + eps).sqrt() or x.clamp(min=eps).sqrt()"};
   }
   if (birth.node.starts_with("PowBackward")) {
-    return Cause{"the gradient of a power below 1 at zero",
-                 "x ** p has an infinite slope at 0 when p < 1; clamp the base to a small eps first"};
+    return Cause{
+        "the gradient of a power below 1 at zero",
+        "x ** p has an infinite slope at 0 when p < 1; clamp the base to a small eps first"};
   }
   if (is_one_of(birth.node, {"LogBackward0", "Log2Backward0", "Log10Backward0"})) {
     return Cause{"the gradient of log at zero",
@@ -163,14 +166,37 @@ Found overflow(const Birth& birth) {
                  true};
   }
   const auto is_ordinary = [](std::optional<double> value) { return value && *value != 0; };
-  const bool only_grows =
-      is_one_of(birth.op, {"add", "sub", "mul", "addcmul", "lerp", "mm", "addmm", "bmm", "baddbmm",
-                           "mv", "addmv", "dot", "convolution", "convolution_backward", "sum",
-                           "mean", "cumsum", "prod", "cumprod", "var", "std", "norm",
-                           "linalg_vector_norm", "mse_loss", "mse_loss_backward", "sinh", "cosh",
-                           "exp2", "copy"}) ||
-      (birth.op == "pow" && is_ordinary(birth.facts.value("self"))) ||
-      (birth.op == "div" && is_ordinary(birth.facts.value("other")));
+  const bool only_grows = is_one_of(birth.op, {"add",
+                                               "sub",
+                                               "mul",
+                                               "addcmul",
+                                               "lerp",
+                                               "mm",
+                                               "addmm",
+                                               "bmm",
+                                               "baddbmm",
+                                               "mv",
+                                               "addmv",
+                                               "dot",
+                                               "convolution",
+                                               "convolution_backward",
+                                               "sum",
+                                               "mean",
+                                               "cumsum",
+                                               "prod",
+                                               "cumprod",
+                                               "var",
+                                               "std",
+                                               "norm",
+                                               "linalg_vector_norm",
+                                               "mse_loss",
+                                               "mse_loss_backward",
+                                               "sinh",
+                                               "cosh",
+                                               "exp2",
+                                               "copy"}) ||
+                          (birth.op == "pow" && is_ordinary(birth.facts.value("self"))) ||
+                          (birth.op == "div" && is_ordinary(birth.facts.value("other")));
   if (!only_grows) return std::nullopt;
   return Cause{birth.op == "copy" ? fmt::format("an overflow in a cast to {}", result.dtype)
                                   : fmt::format("an overflow in {}", birth.op),

@@ -91,13 +91,14 @@ Found shape_mismatch(std::string_view op, const OpFacts& facts, std::string_view
   if (operands.size() < 2) return std::nullopt;
   if (is_one_of(op, {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"})) {
     const TensorFacts& right = operands.back();
-    return compare({&operands[operands.size() - 2], -1}, {&right, right.shape.size() > 1 ? -2 : -1});
+    return compare({&operands[operands.size() - 2], -1},
+                   {&right, right.shape.size() > 1 ? -2 : -1});
   }
   if (op.starts_with("nll_loss")) return compare({operands.data(), 0}, {&operands[1], 0});
-  if (is_one_of(op, {"cat", "stack"}) || contains_any(error, {"must match the size", "broadcast"})) {
-    return first_pair(facts, [&](const auto& a, const auto& b) {
-      return pair_mismatch(op, facts, a, b);
-    });
+  if (is_one_of(op, {"cat", "stack"}) ||
+      contains_any(error, {"must match the size", "broadcast"})) {
+    return first_pair(facts,
+                      [&](const auto& a, const auto& b) { return pair_mismatch(op, facts, a, b); });
   }
   return layer_mismatch(op, facts);
 }

@@ -103,7 +103,13 @@ def _pieces(value: object, enclosing: tuple[int, ...]) -> Iterator[str]:
     is_mapping = issubclass(kind, dict | UserDict)
     is_record = not is_mapping and (hasattr(kind, "_fields") or not hasattr(kind, "__len__"))
     opening, closing = (
-        "{}" if is_mapping else (kind.__name__ + "(", ")") if is_record else "()" if kind is tuple else "[]"
+        "{}"
+        if is_mapping
+        else (kind.__name__ + "(", ")")
+        if is_record
+        else "()"
+        if kind is tuple
+        else "[]"
     )
     yield opening
     if id(value) in enclosing or (count and len(enclosing) >= MAX_DEPTH):

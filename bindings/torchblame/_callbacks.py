@@ -32,7 +32,13 @@ _numbers = itertools.count()
 def split(value: object, lists: dict[str, list[Any]]) -> Template:
     """Moves the values that are known only at run time to ``lists``. Dynamo traces this."""
     if isinstance(value, tuple | list):
-        kind = "list" if isinstance(value, list) else "size" if isinstance(value, torch.Size) else "tuple"
+        kind = (
+            "list"
+            if isinstance(value, list)
+            else "size"
+            if isinstance(value, torch.Size)
+            else "tuple"
+        )
         return kind, tuple([split(item, lists) for item in value])
     if isinstance(value, dict):
         return "dict", tuple([split((key, item), lists) for key, item in value.items()])
@@ -71,7 +77,9 @@ def register_traced() -> str:
     return register(_dynamo.real_local(frame, "fn"), _dynamo.real_local(frame, "template"))
 
 
-def call(function: Callable[..., object], arguments: Sequence[object], site: dict[str, Any]) -> None:
+def call(
+    function: Callable[..., object], arguments: Sequence[object], site: dict[str, Any]
+) -> None:
     place = site["blame"]
     try:
         function(f"{place.get('file')}:{place.get('line')}", *arguments)
@@ -98,4 +106,6 @@ def call_registered(
             "that exported it: a saved program can keep debug.print, but no debug.callback"
         )
     function, template = _registered[key]
-    call(function, _join(template, {"tensors": tensors, "integers": integers, "reals": reals}), site)
+    call(
+        function, _join(template, {"tensors": tensors, "integers": integers, "reals": reals}), site
+    )

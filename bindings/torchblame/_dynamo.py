@@ -65,12 +65,17 @@ def _real(variable: Any, output: Any) -> Any:
     real = functools.partial(_real, output=output)
     if kind == "CellVariable":
         return types.CellType(real(output.side_effects.load_cell(variable)))
+    # To look at a list would guard its length, and the callback may well append to it.
+    if "Lazy" in kind and variable.source is not None and not variable.is_realized():
+        return _from_source(variable.source, output)
     variable = variable.realize()
     kind = type(variable).__name__
     if kind == "ConstantVariable":
         return variable.value
-    if kind.endswith(("TensorVariable", "SymNodeVariable")):
-        raise TypeError("a compiled callback cannot capture a tensor or a size: pass it as an argument")
+    if kind.endswith(("TensorVariable", "SymNodeVariable")) and variable.source is None:
+        raise TypeError(
+            "a compiled callback cannot capture a tensor or a size: pass it as an argument"
+        )
     if kind == "GetAttrVariable":
         return getattr(real(variable.obj), variable.name)
     if kind == "UserMethodVariable":
@@ -83,7 +88,9 @@ def _real(variable: Any, output: Any) -> Any:
         keywords = {name: real(value) for name, value in variable.keywords.items()}
         return functools.partial(real(variable.func), *map(real, variable.args), **keywords)
     if kind == "NestedUserFunctionVariable":
-        defaults, closure = (None if each is None else real(each) for each in (variable.defaults, variable.closure))
+        defaults, closure = (
+            None if each is None else real(each) for each in (variable.defaults, variable.closure)
+        )
         return types.FunctionType(variable.get_code(), variable.f_globals, None, defaults, closure)
     return variable.as_python_constant()
 

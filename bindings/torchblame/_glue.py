@@ -68,7 +68,9 @@ def name_of(storage: int) -> tuple[str, str] | None:
         return name
     for parameter, key, value in _optimizer_state():
         if _C.storage_id(value) == storage:
-            owner = name_storage(_C.storage_id(parameter)) if isinstance(parameter, Tensor) else None
+            owner = (
+                name_storage(_C.storage_id(parameter)) if isinstance(parameter, Tensor) else None
+            )
             return "optimizer state", f"{key} of {owner[1]}" if owner else str(key)
     for path, tensor in tensors_in(current_batch()):
         if _C.storage_id(tensor) == storage:

@@ -12,7 +12,10 @@ LayerCall = tuple[str, dict[str, object]]
 _FUNCTIONS = {
     "embedding": ("aten::embedding", {"weight": "weight", "indices": "input"}),
     **{
-        name: ("aten::nll_loss", {"self": "input", "target": "target", "ignore_index": "ignore_index"})
+        name: (
+            "aten::nll_loss",
+            {"self": "input", "target": "target", "ignore_index": "ignore_index"},
+        )
         for name in ("cross_entropy", "nll_loss")
     },
     **{

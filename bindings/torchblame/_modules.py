@@ -16,7 +16,9 @@ Path = tuple[str, ...]
 def _registered(module: Module, table: str) -> list[tuple[str, object]]:
     # Not the public iterators: they can be overridden, and fail on a module that is half built.
     entries = vars(module).get(table)
-    return [] if entries is None else [item for item in list(entries.items()) if item[1] is not None]
+    return (
+        [] if entries is None else [item for item in list(entries.items()) if item[1] is not None]
+    )
 
 
 def _children(module: Module) -> Iterator[tuple[Path, Module]]:

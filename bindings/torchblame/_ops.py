@@ -17,7 +17,9 @@ from torchblame._uncompiled import uncompiled
 _library = torch.library.Library("torchblame", "DEF")
 
 
-def _op(arguments: str, is_ordered: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _op(
+    arguments: str, is_ordered: bool = True
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Defines an op that returns nothing, and yet is neither removed nor moved."""
 
     def define(kernel: Callable[..., None]) -> Any:
@@ -91,7 +93,9 @@ def _check_range(
     failure = f"{subject} is {value}, outside its range {allowed}"
     data = C.blame_frames([])
     data["blame"].update(json.loads(site)["blame"], label=failure, phase="forward")
-    data.update(kind="check", message=f"a check failed: {message + ': ' if message else ''}{failure}")
+    data.update(
+        kind="check", message=f"a check failed: {message + ': ' if message else ''}{failure}"
+    )
     raise _glue.make_error(data)
 
 

@@ -47,14 +47,7 @@ def _set_anomaly_enabled(_: Function) -> Function:
 
 
 def _reading_switch(position: int) -> Callable[[Function], Function]:
-    def make(original: Function) -> Function:
-        @uncompiled
-        def read() -> object:
-            return original() if torch.compiler.is_dynamo_compiling() else C.torch_switch()[position]
-
-        return read
-
-    return make
+    return lambda _: uncompiled(lambda: C.torch_switch()[position])
 
 
 class _StepCount(threading.local):
@@ -134,7 +127,9 @@ _original_worker_loop = torch.utils.data._utils.worker._worker_loop
 
 def _worker_loop(original: Function) -> Function:
     # torch's own function cannot be pickled while this one has its name.
-    return functools.partial(_watched_worker, None if original is _original_worker_loop else original)
+    return functools.partial(
+        _watched_worker, None if original is _original_worker_loop else original
+    )
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:

@@ -45,7 +45,11 @@ class predicate:
         _ops.native_predicate(self._definition)
 
     def __call__(
-        self, *tensors: torch.Tensor, message: str = "", on_fail: OnFail = "raise", **keywords: float
+        self,
+        *tensors: torch.Tensor,
+        message: str = "",
+        on_fail: OnFail = "raise",
+        **keywords: float,
     ) -> None:
         """Checks 1 to 8 tensors, which broadcast. A failure is delivered as one of `check`."""
         if not 1 <= len(tensors) <= 8:

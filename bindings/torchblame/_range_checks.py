@@ -89,7 +89,9 @@ def _find_ranges(graph: Graph, constraints: dict[Any, Any]) -> dict[Any, _Range]
             continue
         covered |= expression.free_symbols
         bounds = constraints[expression]
-        low, high = (int(each) if each.is_Integer else None for each in (bounds.lower, bounds.upper))
+        low, high = (
+            int(each) if each.is_Integer else None for each in (bounds.lower, bounds.upper)
+        )
         # An automatic size is traced as if it were at least 2, which is no demand on the input.
         is_assumed = found.node.op == "placeholder" and high is None and low == 2
         ranges[expression] = found
@@ -127,7 +129,13 @@ def _insert_check(graph: Graph, found: _Range, op: Any) -> None:
     uses = [each for each in graph.nodes if node in each.all_input_nodes] if is_input else [node]
     origin = next((each for each in [*uses, *graph.nodes] if each.meta.get("stack_trace")), node)
     name = f"input {node.name}" if is_input else "the result"
-    subject = f"size {found.dim} of {name}" if found.dim is not None else name if is_input else "the value"
+    subject = (
+        f"size {found.dim} of {name}"
+        if found.dim is not None
+        else name
+        if is_input
+        else "the value"
+    )
 
     def add(target: Any, arguments: tuple[Any, ...], result: object) -> Node:
         added = graph.call_function(target, arguments)
@@ -138,7 +146,9 @@ def _insert_check(graph: Graph, found: _Range, op: Any) -> None:
     following = next(n for n in graph.nodes if n.op != "placeholder") if is_input else node.next
     with graph.inserting_before(following):
         if found.dim is not None:
-            value = add(torch.ops.aten.sym_size.int, (node, found.dim), node.meta["val"].shape[found.dim])
+            value = add(
+                torch.ops.aten.sym_size.int, (node, found.dim), node.meta["val"].shape[found.dim]
+            )
         add(op, (value, found.low, found.high, subject, found.message, _site(origin)), None)
 
 
@@ -184,5 +194,7 @@ def add_checks(program: ExportedProgram) -> ExportedProgram:
     # torch would test these inputs first, and name neither line nor value.
     for expression, bounds in checked.range_constraints.items():
         if expression.free_symbols & checked_inputs:
-            checked.range_constraints[expression] = type(bounds)(0, type(bounds).unknown_int().upper)
+            checked.range_constraints[expression] = type(bounds)(
+                0, type(bounds).unknown_int().upper
+            )
     return checked

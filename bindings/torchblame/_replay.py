@@ -1,9 +1,11 @@
 """`replay`: full speed until an alarm, then one watched rerun."""
 
 import contextlib
+import ctypes
 import functools
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -19,8 +21,23 @@ from torchblame._uncompiled import transparent, uncompiled
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+_MERSENNE_BYTES = 4 * 625
 _TRIPWIRE = C.tripwire_policy()
 _RAISE = C.Policy(True, False, None, 0)
+
+
+@functools.lru_cache(maxsize=1)
+def _numpy_state_for(numpy_random: Any, _raw_state: object) -> object:
+    return numpy_random.get_state(legacy=False)
+
+
+def _numpy_state(numpy_random: Any) -> object:
+    """NumPy is slow to give its state, and most steps do not change it."""
+    generator = numpy_random.get_bit_generator()
+    if type(generator) is not numpy_random.MT19937:
+        return numpy_random.get_state(legacy=False)
+    raw_state = ctypes.string_at(generator.ctypes.state_address, _MERSENNE_BYTES)
+    return _numpy_state_for(numpy_random, raw_state)
 
 
 @uncompiled
@@ -31,7 +48,7 @@ def _random_state() -> list[tuple[Callable[[Any], object], object]]:
         (random.setstate, random.getstate()),
     ]
     if numpy_random := sys.modules.get("numpy.random"):
-        states.append((numpy_random.set_state, numpy_random.get_state(legacy=False)))
+        states.append((numpy_random.set_state, _numpy_state(numpy_random)))
     states += [(each.set_state, each.get_state()) for each in torch.cuda.default_generators]
     return states
 
@@ -44,13 +61,11 @@ class _Guarded:
 
     @uncompiled
     def __enter__(self) -> None:
-        _patches.alarms.__enter__()
         self._outer = C.swap_own_policy(self._policy)
 
     @uncompiled
     def __exit__(self, *_: object) -> None:
         C.swap_own_policy(self._outer)
-        _patches.alarms.__exit__()
 
 
 @uncompiled
@@ -143,4 +158,7 @@ def replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
         steps_taken = _patches.optimizer_steps.value - steps_before
         raise _rerun(functools.partial(function, *args, **kwargs), first, steps_taken)
 
+    # Patches that came and went with each call would cost more than the tests do.
+    _patches.alarms.__enter__()
+    weakref.finalize(run, _patches.alarms.__exit__)
     return run

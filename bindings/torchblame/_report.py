@@ -26,7 +26,11 @@ class Report:
 
         Raises ValueError, with the cause, if ``data`` is no report or has a newer version.
         """
-        if not isinstance(data, dict) or type(data.get("version")) is not int or data["version"] < 1:
+        if (
+            not isinstance(data, dict)
+            or type(data.get("version")) is not int
+            or data["version"] < 1
+        ):
             raise ValueError("not a torchblame report: it has no version")
         if data["version"] > VERSION:
             raise ValueError(

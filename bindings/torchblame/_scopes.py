@@ -111,7 +111,11 @@ class set_detect_anomaly:
 
     @uncompiled
     def __init__(
-        self, mode: bool, check_nan: bool = True, on_anomaly: OnAnomaly = "raise", max_skips: int = 0
+        self,
+        mode: bool,
+        check_nan: bool = True,
+        on_anomaly: OnAnomaly = "raise",
+        max_skips: int = 0,
     ) -> None:
         if not isinstance(mode, bool):
             raise TypeError(f"mode must be a bool, got {type(mode).__name__}")

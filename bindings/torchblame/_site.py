@@ -27,7 +27,9 @@ def _traced_stack() -> list[Frame]:
     # One graph serves all modules of a class, so a name is kept relative to the compiled module.
     root = names[0] if calls and calls[0][0] is frames[0] else None
     for (frame, _), name in zip(calls, names, strict=True):
-        is_inside = name is not None and root is not None and f"{name}.".startswith(root and f"{root}.")
+        is_inside = (
+            name is not None and root is not None and f"{name}.".startswith(root and f"{root}.")
+        )
         frame.module = "." + name[len(root) :].lstrip(".") if is_inside else name  # type: ignore[index,arg-type]
     return frames
 
@@ -61,4 +63,6 @@ def native_site(site: str) -> C.Site:
 
 def live_site() -> dict[str, Any]:
     """The line being run. It names no module, as that would search the heap."""
-    return C.blame_frames(describe([(code, offset, None) for code, offset, _ in C.current_frames()]))
+    return C.blame_frames(
+        describe([(code, offset, None) for code, offset, _ in C.current_frames()])
+    )

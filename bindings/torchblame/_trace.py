@@ -7,7 +7,9 @@ import torch
 from torchblame._native import C
 
 
-def trace_of(tensor_or_node: torch.Tensor | torch.autograd.graph.Node | None) -> StackSummary | None:
+def trace_of(
+    tensor_or_node: torch.Tensor | torch.autograd.graph.Node | None,
+) -> StackSummary | None:
     """The stack that made a node, or a tensor's ``grad_fn``, outermost first.
 
     The frames of torch and the standard library are left out. None if there is no node, or if it

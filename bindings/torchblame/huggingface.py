@@ -37,7 +37,9 @@ class StepCallback(_transformers.TrainerCallback):
         elif not hasattr(original, "supplies_step"):
 
             @_functools.wraps(original)
-            def training_step(model: _Any, inputs: object, *args: object, **kwargs: object) -> object:
+            def training_step(
+                model: _Any, inputs: object, *args: object, **kwargs: object
+            ) -> object:
                 with _step(model, trainer.state.global_step, inputs):
                     return original(model, inputs, *args, **kwargs)
 

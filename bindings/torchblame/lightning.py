@@ -8,8 +8,10 @@ from typing import Any as _Any
 from torchblame._step import step as _step
 
 # The two packages are copies of each other, and each refuses the other's callbacks.
-if _TYPE_CHECKING or "lightning.pytorch" in _sys.modules or (
-    "pytorch_lightning" not in _sys.modules and _util.find_spec("lightning")
+if (
+    _TYPE_CHECKING
+    or "lightning.pytorch" in _sys.modules
+    or ("pytorch_lightning" not in _sys.modules and _util.find_spec("lightning"))
 ):
     from lightning.pytorch import Callback as _Callback
 else:

@@ -50,7 +50,8 @@ struct Mapping {
 
   void flush() {
     for (std::size_t i = shadow.size(); i-- > 0;) {  // Backwards, to expose a missing fence.
-      if (shadow[i] != flushed[i]) __atomic_store_n(host + i, flushed[i] = shadow[i], __ATOMIC_RELEASE);
+      if (shadow[i] != flushed[i])
+        __atomic_store_n(host + i, flushed[i] = shadow[i], __ATOMIC_RELEASE);
     }
   }
 };
@@ -65,7 +66,8 @@ struct State {
     const int file = memfd_create("device", 0);
     if (ftruncate(file, kArenaSize) != 0) std::abort();
     hidden = static_cast<char*>(mmap(nullptr, kArenaSize, PROT_NONE, MAP_SHARED, file, 0));
-    visible = static_cast<char*>(mmap(nullptr, kArenaSize, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+    visible =
+        static_cast<char*>(mmap(nullptr, kArenaSize, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   }
 
   char* hidden;
@@ -130,7 +132,8 @@ void run_kernel(const Function& function, std::vector<Word> args, unsigned grid,
   const std::lock_guard lock(all.running);
   all.touched.clear();
   for (Word& word : args) {
-    if (word - reinterpret_cast<Word>(all.hidden) < kArenaSize) word += static_cast<Word>(all.visible - all.hidden);
+    if (word - reinterpret_cast<Word>(all.hidden) < kArenaSize)
+      word += static_cast<Word>(all.visible - all.hidden);
     for (Mapping& mapping : all.mappings) {
       if (word != reinterpret_cast<Word>(mapping.shadow.data())) continue;
       std::copy_n(mapping.host, mapping.shadow.size(), mapping.shadow.begin());
@@ -263,7 +266,8 @@ int cuDeviceGet(int* device, int index) {
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
-  *value = attribute == 75 ? 9 : static_cast<int>(attribute == 99 && setting("no_host_register") == 0);
+  *value =
+      attribute == 75 ? 9 : static_cast<int>(attribute == 99 && setting("no_host_register") == 0);
   return 0;
 }
 
@@ -290,7 +294,8 @@ int cuCtxPopCurrent_v2(void** context) {
 
 int cuStreamSynchronize(void* stream) {
   ++state().waits;
-  return contexts.empty() ? kInvalidContext : drain(static_cast<int>(reinterpret_cast<std::uintptr_t>(stream)));
+  return contexts.empty() ? kInvalidContext
+                          : drain(static_cast<int>(reinterpret_cast<std::uintptr_t>(stream)));
 }
 
 int cuCtxSynchronize() {
@@ -312,7 +317,8 @@ int cuModuleLoadData(void** module, const char* path) {
 
 int cuModuleGetFunction(Function** function, void* module, const char* name) {
   *function = new Function{
-      reinterpret_cast<decltype(Function::run)>(dlsym(module, (name + std::string("_run")).c_str())),
+      reinterpret_cast<decltype(Function::run)>(
+          dlsym(module, (name + std::string("_run")).c_str())),
       *static_cast<const std::size_t*>(dlsym(module, (name + std::string("_size")).c_str()))};
   return refusal(__func__);
 }
@@ -330,7 +336,8 @@ int cuMemsetD8_v2(void* address, unsigned char value, std::size_t size) {
 
 int cuMemHostRegister_v2(void* host, std::size_t size, unsigned /*flags*/) {
   const std::lock_guard lock(state().running);
-  state().mappings.push_back({std::vector<Word>(size / sizeof(Word)), {}, static_cast<Word*>(host)});
+  state().mappings.push_back(
+      {std::vector<Word>(size / sizeof(Word)), {}, static_cast<Word*>(host)});
   return refusal(__func__);
 }
 

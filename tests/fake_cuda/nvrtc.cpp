@@ -21,12 +21,14 @@ struct Program {
 std::string with_entry_points(const std::string& source) {
   std::string text = source;
   const std::regex kernel("__global__ void (\\w+)");
-  for (std::sregex_iterator match(source.begin(), source.end(), kernel), end; match != end; ++match) {
+  for (std::sregex_iterator match(source.begin(), source.end(), kernel), end; match != end;
+       ++match) {
     text += std::regex_replace(R"(
       extern "C" const unsigned long NAME_size = size_of_args(torchblame::abi::NAME);
       extern "C" void NAME_run(const void* args, const unsigned* place) {
         run_thread(torchblame::abi::NAME, args, place);
-      })", std::regex("NAME"), (*match)[1].str());
+      })",
+                               std::regex("NAME"), (*match)[1].str());
   }
   return text;
 }
@@ -58,13 +60,16 @@ int nvrtcDestroyProgram(Program** program) {
 }
 
 int nvrtcCompileProgram(Program* program, int, const char* const*) {
-  const std::string stem = FAKE_CUDA_BINARY_DIR "/kernel-" + std::to_string(std::hash<std::string>()(program->source));
+  const std::string stem =
+      FAKE_CUDA_BINARY_DIR "/kernel-" + std::to_string(std::hash<std::string>()(program->source));
   const std::string draft = stem + "-" + std::to_string(getpid());
   program->cubin = stem + ".so";
   if (std::filesystem::exists(program->cubin)) return 0;
   std::ofstream(draft + ".cpp") << program->source;
-  const std::string command = "c++ -std=c++17 -O1 -shared -fPIC -fno-gnu-unique -include '" FAKE_CUDA_SOURCE_DIR
-                              "/emulation.h' '" + draft + ".cpp' -o '" + draft + "' 2>'" + draft + ".log'";
+  const std::string command =
+      "c++ -std=c++17 -O1 -shared -fPIC -fno-gnu-unique -include '" FAKE_CUDA_SOURCE_DIR
+      "/emulation.h' '" +
+      draft + ".cpp' -o '" + draft + "' 2>'" + draft + ".log'";
   const bool failed = std::system(command.c_str()) != 0;  // NOLINT(bugprone-command-processor)
   std::ifstream log(draft + ".log");
   program->log.assign(std::istreambuf_iterator<char>(log), {});

@@ -3,10 +3,10 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/native/CPUFallback.h>
+#include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_native.h>
-#include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
@@ -33,14 +33,21 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return c10::kCUDA; }
   c10::Device getDevice() const override { return {c10::kCUDA, current_device}; }
   void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
-  void uncheckedSetDevice(c10::Device device) const noexcept override { current_device = device.index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    current_device = device.index();
+  }
   c10::Device exchangeDevice(c10::Device device) const override {
     return {c10::kCUDA, std::exchange(current_device, device.index())};
   }
-  c10::Stream getStream(c10::Device device) const override { return c10::Stream(c10::Stream::UNSAFE, device, current_stream); }
-  c10::Stream getDefaultStream(c10::Device device) const override { return c10::Stream(c10::Stream::DEFAULT, device); }
+  c10::Stream getStream(c10::Device device) const override {
+    return c10::Stream(c10::Stream::UNSAFE, device, current_stream);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override {
+    return c10::Stream(c10::Stream::DEFAULT, device);
+  }
   c10::Stream exchangeStream(c10::Stream stream) const override {
-    return c10::Stream(c10::Stream::UNSAFE, stream.device(), std::exchange(current_stream, stream.id()));
+    return c10::Stream(c10::Stream::UNSAFE, stream.device(),
+                       std::exchange(current_stream, stream.id()));
   }
   void* getStreamNativeHandle(const c10::Stream stream) const override {
     return fake_cuda::stream_handle(static_cast<int>(stream.id()));
@@ -68,30 +75,37 @@ constexpr c10::DispatchKeySet kCudaKeys(c10::DispatchKey::CUDA);
 // The same elements, as a CPU tensor.
 at::Tensor on_host(const at::Tensor& tensor) {
   if (!tensor.is_cuda()) return tensor;
-  at::Tensor alias = at::from_blob(tensor.numel() == 0 ? nullptr : fake_cuda::readable(tensor.const_data_ptr()),
-                                   tensor.sizes(), tensor.strides(), tensor.options().device(c10::kCPU));
+  at::Tensor alias =
+      at::from_blob(tensor.numel() == 0 ? nullptr : fake_cuda::readable(tensor.const_data_ptr()),
+                    tensor.sizes(), tensor.strides(), tensor.options().device(c10::kCPU));
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   return alias;
 }
 
-at::Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> type, std::optional<c10::Layout>,
-                 std::optional<c10::Device> device, std::optional<bool>, std::optional<c10::MemoryFormat> format) {
+at::Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> type,
+                 std::optional<c10::Layout>, std::optional<c10::Device> device, std::optional<bool>,
+                 std::optional<c10::MemoryFormat> format) {
   const c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(size, &allocator, kCudaKeys, c10::dtype_or_default(type), format);
+  return at::detail::empty_generic(size, &allocator, kCudaKeys, c10::dtype_or_default(type),
+                                   format);
 }
 
-at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<c10::ScalarType> type,
-                         std::optional<c10::Layout>, std::optional<c10::Device> device, std::optional<bool>) {
+at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
+                         std::optional<c10::ScalarType> type, std::optional<c10::Layout>,
+                         std::optional<c10::Device> device, std::optional<bool>) {
   const c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, &allocator, kCudaKeys, c10::dtype_or_default(type));
+  return at::detail::empty_strided_generic(size, stride, &allocator, kCudaKeys,
+                                           c10::dtype_or_default(type));
 }
 
-const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size, std::optional<c10::MemoryFormat>) {
+const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,
+                         std::optional<c10::MemoryFormat>) {
   if (self.sizes() == size) return self;
   c10::TensorImpl* impl = self.unsafeGetTensorImpl();
   impl->set_sizes_contiguous(size);
-  const auto needed = static_cast<std::size_t>(self.storage_offset() + self.numel()) * self.itemsize();
+  const auto needed =
+      static_cast<std::size_t>(self.storage_offset() + self.numel()) * self.itemsize();
   if (needed > self.storage().nbytes()) {
     const c10::DeviceGuard guard(self.device());
     self.storage().set_data_ptr_noswap(allocator.allocate(needed));
@@ -129,7 +143,8 @@ at::Tensor& fill(at::Tensor& self, const c10::Scalar& value) {
 }
 
 c10::IValue with_zero_indices(const c10::IValue& value) {
-  if (value.isTensor() && value.toTensor().defined() && value.toTensor().scalar_type() == c10::kLong) {
+  if (value.isTensor() && value.toTensor().defined() &&
+      value.toTensor().scalar_type() == c10::kLong) {
     return at::zeros(value.toTensor().sizes(), c10::kLong).to(value.toTensor().device());
   }
   if (!value.isList() || value.isIntList()) return value;

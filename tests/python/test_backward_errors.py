@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import failure_of, mark_at, related_marks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchblame
+from support import failure_of, mark_at, related_marks
 
 
 def leaf():
@@ -27,7 +27,11 @@ def test_a_builtin_node_names_its_forward_line_inside_the_exception(recwarn):
         buckets = leaf() // 2  # <- blame
         with pytest.raises(RuntimeError, match="floor_divide") as caught:
             buckets.sum().backward()  # <- call
-    assert summary(torchblame.report_of(caught.value).to_dict()) == ("backward_error", "blame", {"call"})
+    assert summary(torchblame.report_of(caught.value).to_dict()) == (
+        "backward_error",
+        "blame",
+        {"call"},
+    )
     assert ["leaf() // 2" in note for note in caught.value.__notes__] == [True]
     assert not recwarn
 
@@ -46,13 +50,19 @@ def test_a_function_keeps_its_exception_and_shows_both_lines():
         result = Failing.apply(leaf())  # <- forward
         result.sum().backward()  # <- call
     assert caught.value is error and error.args == (3,) and len(error.__notes__) == 1
-    assert summary(torchblame.report_of(error).to_dict()) == ("backward_error", "blame", {"forward", "call"})
+    assert summary(torchblame.report_of(error).to_dict()) == (
+        "backward_error",
+        "blame",
+        {"forward", "call"},
+    )
 
 
 def test_double_backward_shows_the_parent():
     def program():
         x = leaf()
-        gamma = torch.special.zeta(torch.tensor(2.0), x).digamma() + torch.cdist(x, x * 2, p=3)  # <- parent
+        gamma = torch.special.zeta(torch.tensor(2.0), x).digamma() + torch.cdist(
+            x, x * 2, p=3
+        )  # <- parent
         (slope,) = torch.autograd.grad(gamma.sum(), x, create_graph=True)  # <- blame
         slope.sum().backward()  # <- call
 
@@ -116,7 +126,9 @@ def write_to_what_a_function_saved():
     result.sum().backward()
 
 
-@pytest.mark.parametrize("program", [value for name, value in globals().items() if name.startswith("write_")])
+@pytest.mark.parametrize(
+    "program", [value for name, value in globals().items() if name.startswith("write_")]
+)
 def test_inplace_blames_the_write_and_no_neighbour(program):
     assert summary(failure_of(program)) == ("inplace", "blame", {"saved"})
 
@@ -178,7 +190,9 @@ def cut_by_grad(layer):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("cut", [value for name, value in globals().items() if name.startswith("cut_")])
+@pytest.mark.parametrize(
+    "cut", [value for name, value in globals().items() if name.startswith("cut_")]
+)
 def test_no_graph_blames_the_cut(cut):
     def program():
         cut(nn.Linear(2, 2)).sum().backward()  # <- call

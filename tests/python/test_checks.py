@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import failure_of, mark_at, python, related_marks
 
 import torchblame
+from support import failure_of, mark_at, python, related_marks
 from torchblame import AnomalyWarning, CheckError
 
 IN_RANGE = """
@@ -41,7 +41,11 @@ def test_a_failure_gives_message_position_count_and_both_lines(on_fail):
 
 
 def test_passes_and_warnings():
-    for condition in (torch.ones(0, 3).bool(), torch.tensor([True, False])[::2], torch.ones(2, device="meta").bool()):
+    for condition in (
+        torch.ones(0, 3).bool(),
+        torch.tensor([True, False])[::2],
+        torch.ones(2, device="meta").bool(),
+    ):
         torchblame.check(condition)
     with pytest.warns(AnomalyWarning, match="soft"):
         torchblame.check(torch.tensor(False), "soft", on_fail="warn")
@@ -52,11 +56,15 @@ def test_wrapped_and_sparse_conditions_are_not_dropped():
     failure(torchblame.check, torch.tensor([True, False]).to_sparse())
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.int8, torch.float8_e5m2])
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float64, torch.int8, torch.float8_e5m2]
+)
 def test_a_predicate_shows_the_values_in_any_dtype(dtype):
     x = torch.tensor([[0, 1], [-2, 1]]).to(dtype).t()
     in_range(x, low=-2)
-    assert "first at [0, 1]\n     there: x = -2, high = 1, low = 0, strict = false" in failure(in_range, x)
+    assert "first at [0, 1]\n     there: x = -2, high = 1, low = 0, strict = false" in failure(
+        in_range, x
+    )
     assert "3 of 4 elements" in failure(in_range, x, low=-2.5, high=0, strict=True)
 
 
@@ -69,8 +77,12 @@ def test_a_predicate_broadcasts_and_promotes():
 
 def test_a_predicate_takes_eight_tensors():
     names = [f"x{i}" for i in range(8)]
-    source = f"template <class T> bool sums(T {', T '.join(names)}) {{ return {'+'.join(names)} == 8; }}"
-    assert "x7 = 2" in failure(torchblame.predicate(source), *[torch.ones(2)] * 7, torch.tensor([1, 2]))
+    source = (
+        f"template <class T> bool sums(T {', T '.join(names)}) {{ return {'+'.join(names)} == 8; }}"
+    )
+    assert "x7 = 2" in failure(
+        torchblame.predicate(source), *[torch.ones(2)] * 7, torch.tensor([1, 2])
+    )
 
 
 def test_a_compile_error_is_shown_against_the_users_lines():

@@ -4,14 +4,16 @@ import functools
 
 import pytest
 import torch
-from support import failure_of, mark_at, related_marks, report_of
 from torch import nn
 from torch._dynamo.utils import counters
 
 import torchblame
+from support import failure_of, mark_at, related_marks, report_of
 from torchblame import AnomalyError, CheckError
 
-below = torchblame.predicate("template <class T> bool below(T x, T top, int64_t n) { return x < top + n; }", top=5.0, n=0)
+below = torchblame.predicate(
+    "template <class T> bool below(T x, T top, int64_t n) { return x < top + n; }", top=5.0, n=0
+)
 
 
 @pytest.fixture(params=["aot_eager", "inductor"])
@@ -32,7 +34,11 @@ class Checked(nn.Module):
 def test_checks_survive_and_keep_their_line_and_module(compiled):
     model = compiled(nn.Sequential(nn.Identity(), Checked()))
     model(torch.full((3,), 2.0, requires_grad=True)).sum().backward()
-    for value, error, mark in ((-1.0, CheckError, "check"), (54.0, CheckError, "predicate"), (1.0, AnomalyError, "finite")):
+    for value, error, mark in (
+        (-1.0, CheckError, "check"),
+        (54.0, CheckError, "predicate"),
+        (1.0, AnomalyError, "finite"),
+    ):
         with pytest.raises(error) as caught:
             model(torch.full((4,), value, requires_grad=True))
         blame = report_of(caught.value)["blame"]
@@ -52,7 +58,9 @@ def test_callbacks_run_on_every_call_in_order_with_real_values(compiled, capsys)
     def make(seen):
         def program(x):
             y = x + 1
-            torchblame.debug.callback(lambda *args: seen.append(args), y, "tag", x.shape, 0.5)  # <- here
+            torchblame.debug.callback(
+                lambda *args: seen.append(args), y, "tag", x.shape, 0.5
+            )  # <- here
             y.mul_(2)
             torchblame.debug.print(y)
             torchblame.debug.callback(print, x.shape[0] * 2)
@@ -70,9 +78,15 @@ def test_callbacks_run_on_every_call_in_order_with_real_values(compiled, capsys)
     program(torch.zeros(3))
     assert counters["stats"]["unique_graphs"] == 1
     compiled(make(second))(torch.ones(2))
-    assert [(y.tolist(), *rest) for _, y, *rest in first] == [([2, 2], "tag", (2,), 0.5), ([1, 1, 1], "tag", (3,), 0.5)]
+    assert [(y.tolist(), *rest) for _, y, *rest in first] == [
+        ([2, 2], "tag", (2,), 0.5),
+        ([1, 1, 1], "tag", (3,), 0.5),
+    ]
     file, line = first[0][0].rsplit(":", 1)
-    assert mark_at({"file": file, "line": int(line)}) == "here" and eager[0][0] == second[0][0] == first[0][0]
+    assert (
+        mark_at({"file": file, "line": int(line)}) == "here"
+        and eager[0][0] == second[0][0] == first[0][0]
+    )
 
 
 def test_an_error_in_a_callback_has_both_lines(compiled):
@@ -100,7 +114,7 @@ def test_wrong_types_name_what_was_expected():
 class Attention(nn.Module):
     def forward(self, x):
         future = torch.ones_like(x, dtype=torch.bool).triu(1)
-        return x.sqrt().masked_fill(future, -torch.inf).softmax(1) * torch.is_anomaly_enabled().__add__(1)
+        return x.sqrt().masked_fill(future, -torch.inf).softmax(1)
 
 
 @pytest.mark.parametrize("value", [-1.0, 0.0], ids=["forward", "backward"])

@@ -6,10 +6,10 @@ import threading
 
 import pytest
 import torch
-from support import failure_of, mark_at
 from torch import nn
 
 import torchblame
+from support import failure_of, mark_at
 from torchblame import AnomalyError, AnomalyWarning
 
 
@@ -55,7 +55,10 @@ def test_a_handler_gets_one_report_for_each_bad_step_and_runs_unwatched(model):
         torch.optim.Adam(model.parameters()).step()
         with pytest.raises(RuntimeError, match="does not require grad"):
             torch.ones(1).backward()
-    assert [report.to_dict()["message"][:12] for report in reports] == ["the gradient", "the loss is "]
+    assert [report.to_dict()["message"][:12] for report in reports] == [
+        "the gradient",
+        "the loss is ",
+    ]
 
 
 def test_a_handler_may_raise(model):
@@ -71,7 +74,9 @@ def test_max_skips_counts_bad_steps_in_a_row(model, caplog):
             backward(model, bad)
         with pytest.raises(AnomalyError, match="bad step 3 in a row"):
             backward(model, bad=True)
-    assert [(record.name, record.levelno) for record in caplog.records] == [("torchblame", logging.WARNING)]
+    assert [(record.name, record.levelno) for record in caplog.records] == [
+        ("torchblame", logging.WARNING)
+    ]
 
 
 def test_max_skips_still_stops_an_optimizer(model):
@@ -105,7 +110,10 @@ def test_queued_harm_never_replaces_an_exception(model, caplog):
 
 
 def train_scaled(model, loss_of, steps, **options):
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01, **options), torch.amp.GradScaler("cpu", 2.0**30)
+    optimizer, scaler = (
+        torch.optim.SGD(model.parameters(), 0.01, **options),
+        torch.amp.GradScaler("cpu", 2.0**30),
+    )
     for _ in range(steps):
         optimizer.zero_grad()
         with torch.autocast("cpu", dtype=torch.float16):

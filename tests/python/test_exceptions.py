@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import failure_of, mark_at, related_marks, report_of
 from torch import nn
 
 import torchblame
+from support import failure_of, mark_at, related_marks, report_of
 from torchblame._batch import MAX_TEXT, summarise
 
 
@@ -47,8 +47,14 @@ def test_names_the_module_that_a_script_never_passed(model, scope):
         model["body"](torch.ones(3, 4))
     report = report_of(caught.value)
     assert (mark_at(report["blame"]), report["blame"]["module"]) == ("blame", "body.1.fc")
-    assert [(call["name"], call["class"]) for call in report["modules"]] == [("body", "Sequential"), ("body.1", "Block"), ("body.1.fc", "Linear")]
-    assert "input [3, 4] has 4 in dimension 1, but weight [4, 5] needs 5" in caught.value.__notes__[0]
+    assert [(call["name"], call["class"]) for call in report["modules"]] == [
+        ("body", "Sequential"),
+        ("body.1", "Block"),
+        ("body.1.fc", "Linear"),
+    ]
+    assert (
+        "input [3, 4] has 4 in dimension 1, but weight [4, 5] needs 5" in caught.value.__notes__[0]
+    )
 
 
 def test_wrappers_and_shared_modules_get_the_name_that_the_caller_uses():
@@ -62,7 +68,13 @@ def test_wrappers_and_shared_modules_get_the_name_that_the_caller_uses():
 
 @pytest.mark.parametrize(
     "error",
-    [OSError(2, "gone", "a.txt"), Frozen(3), UnicodeDecodeError("utf-8", b"x", 0, 1, "bad"), ExceptionGroup("both", [ValueError(1), KeyError(2)]), torch.OutOfMemoryError("CUDA out of memory")],
+    [
+        OSError(2, "gone", "a.txt"),
+        Frozen(3),
+        UnicodeDecodeError("utf-8", b"x", 0, 1, "bad"),
+        ExceptionGroup("both", [ValueError(1), KeyError(2)]),
+        torch.OutOfMemoryError("CUDA out of memory"),
+    ],
     ids=lambda error: type(error).__name__,
 )
 def test_an_exception_keeps_all_that_it_had_and_gains_one_note(error):
@@ -103,7 +115,11 @@ def test_a_failure_of_ours_never_replaces_the_users(monkeypatch):
 
 
 def test_errors_survive_pickling_with_their_report():
-    for program in (lambda: torch.ones(2) @ torch.ones(3), lambda: torchblame.check_finite(torch.zeros(1).log()), lambda: torchblame.check(torch.tensor(False))):
+    for program in (
+        lambda: torch.ones(2) @ torch.ones(3),
+        lambda: torchblame.check_finite(torch.zeros(1).log()),
+        lambda: torchblame.check(torch.tensor(False)),
+    ):
         with pytest.raises(Exception) as caught, torchblame.detect_anomaly():
             program()
         copy = pickle.loads(pickle.dumps(caught.value))
@@ -160,16 +176,31 @@ def test_a_handled_error_keeps_no_tensor_alive(model):
 @pytest.mark.parametrize(
     ("call", "label"),
     [
-        (lambda x: F.embedding(torch.tensor([[0, 5]]), x), "indices[0, 1] is 5, but the embedding has 2 rows"),
-        (lambda x: F.cross_entropy(x, torch.tensor([-100, 3])), "target[1] is 3, but the input has 3 classes"),
-        (lambda x: x[:, torch.tensor([-3, -4])], "index[1] is -4, but dimension 1 of [2, 3] has size 3"),
+        (
+            lambda x: F.embedding(torch.tensor([[0, 5]]), x),
+            "indices[0, 1] is 5, but the embedding has 2 rows",
+        ),
+        (
+            lambda x: F.cross_entropy(x, torch.tensor([-100, 3])),
+            "target[1] is 3, but the input has 3 classes",
+        ),
+        (
+            lambda x: x[:, torch.tensor([-3, -4])],
+            "index[1] is -4, but dimension 1 of [2, 3] has size 3",
+        ),
         (lambda x: x.gather(-1, torch.tensor([[0], [-1]])), "index[1, 0] is -1"),
         (lambda x: x.index_select(0, torch.tensor([2], dtype=torch.int32)), "index[0] is 2"),
         (lambda x: x.scatter(0, torch.tensor([[7]]), 1.0), "index[0, 0] is 7"),
-        (lambda x: x + torch.ones(2, 4), "self [2, 3] has 3 in dimension 1, but other [2, 4] needs 4"),
+        (
+            lambda x: x + torch.ones(2, 4),
+            "self [2, 3] has 3 in dimension 1, but other [2, 4] needs 4",
+        ),
         (lambda x: torch.cat([x, torch.ones(5, 4)]), "tensors[0] [2, 3] has 3 in dimension 1"),
         (lambda x: x @ x.T.double(), "self is float32, but mat2 is float64"),
-        (lambda x: nn.Conv1d(4, 4, 1, groups=2)(x), "input [2, 3] has 2 in dimension 0, but weight [4, 2, 1] needs 4"),
+        (
+            lambda x: nn.Conv1d(4, 4, 1, groups=2)(x),
+            "input [2, 3] has 2 in dimension 0, but weight [4, 2, 1] needs 4",
+        ),
     ],
 )
 def test_points_out_the_bad_index_or_the_mismatched_pair(call, label):
@@ -209,7 +240,11 @@ def test_another_error_only_lists_the_nans_that_are_alive():
 
 def test_a_batch_is_summarised_with_its_ids():
     Pair, Record = namedtuple("Pair", "x y"), dataclasses.make_dataclass("Record", ["name"])
-    batch = {"ids": torch.tensor([4, 9]), "pair": Pair(torch.ones(2, 3), np.ones(2)), "more": [Record("a"), (1.5, None)]}
+    batch = {
+        "ids": torch.tensor([4, 9]),
+        "pair": Pair(torch.ones(2, 3), np.ones(2)),
+        "more": [Record("a"), (1.5, None)],
+    }
     assert summarise(batch) == (
         "{'ids': int64[2] cpu = [4, 9], 'pair': Pair(x=float32[2, 3] cpu, y=ndarray float64[2]), "
         "'more': [Record(name='a'), (1.5, None)]}"
@@ -224,7 +259,18 @@ def test_a_hostile_batch_is_cut_and_never_consumed():
     cycle.append(cycle)
     for _ in range(10_000):
         deep = [deep]
-    text = summarise([cycle, deep, Hostile(), numbers, "x" * 10**7, 10**10_000, [0] * 10**6, torch.ones(2, device="meta")])
+    text = summarise(
+        [
+            cycle,
+            deep,
+            Hostile(),
+            numbers,
+            "x" * 10**7,
+            10**10_000,
+            [0] * 10**6,
+            torch.ones(2, device="meta"),
+        ]
+    )
     assert text.startswith("[[[...]], [[[[...]]]], <") and "999992 more" in text and "meta" in text
     assert next(numbers) == 0
     assert len(summarise([[["y" * 50] * 99] * 99] * 99)) < MAX_TEXT + 10

@@ -8,14 +8,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import failure_of, mark_at, related_marks
-from support.faults import FAULTS, HEALTHY
 from torch import nn
 
 import torchblame
+from support import failure_of, mark_at, related_marks
+from support.faults import FAULTS, HEALTHY
 from torchblame import _C, AnomalyError, Report
 
-pytestmark = pytest.mark.filterwarnings("ignore:std..: degrees", "ignore:ComplexHalf")
+pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:ComplexHalf")
 
 
 def text_of(report):
@@ -97,7 +97,10 @@ def test_a_function_that_computes_outside_torch(where):
 
 def test_custom_ops_defined_late_and_defined_again():
     def program():
-        for schema, arguments in (("(Tensor x)", ()), ("(Tensor x, int n, Tensor y)", (1, torch.ones(1)))):
+        for schema, arguments in (
+            ("(Tensor x)", ()),
+            ("(Tensor x, int n, Tensor y)", (1, torch.ones(1))),
+        ):
             with torch.library._scoped_library("late", "FRAGMENT") as library:
                 library.define(f"spoil{schema} -> Tensor")
                 library.impl("spoil", lambda x, *_: torch.from_numpy(x.numpy() * np.inf), "CPU")
@@ -174,7 +177,16 @@ def test_a_node_from_before_the_scope_says_so():
     assert "no forward information" in text_of(report)
 
 
-@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, torch.Tensor.to_mkldnn, lambda x: torch.nested.nested_tensor([x]), lambda x: torch.nested.nested_tensor([x], layout=torch.jagged)])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        torch.Tensor.to_mkldnn,
+        lambda x: torch.nested.nested_tensor([x]),
+        lambda x: torch.nested.nested_tensor([x], layout=torch.jagged),
+    ],
+)
 @pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
 def test_check_finite_reads_every_layout_even_outside_a_scope(convert):
     torchblame.check_finite(convert(torch.eye(2)))
@@ -184,7 +196,20 @@ def test_check_finite_reads_every_layout_even_outside_a_scope(convert):
 
 FLOATS = [
     getattr(torch, name)
-    for name in "float16 bfloat16 float32 float64 complex32 complex64 complex128 float8_e5m2 float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz float8_e8m0fnu".split()
+    for name in [
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+        "complex32",
+        "complex64",
+        "complex128",
+        "float8_e5m2",
+        "float8_e4m3fn",
+        "float8_e5m2fnuz",
+        "float8_e4m3fnuz",
+        "float8_e8m0fnu",
+    ]
 ]
 
 
@@ -195,7 +220,9 @@ def test_scan_agrees_with_isfinite(data, dtype, shape):
     if data.draw(st.booleans()):
         strides = torch.empty(shape).stride()
     offset = data.draw(st.integers(0, 9))
-    length = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    length = (
+        offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    )
     real = torch.ones(length * (2 if dtype.is_complex else 1))
     for value in data.draw(st.lists(st.sampled_from([math.nan, math.inf, -math.inf]), max_size=3)):
         real[data.draw(st.integers(0, len(real) - 1))] = value

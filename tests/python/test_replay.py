@@ -3,10 +3,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import mark_at, report_of
 from torch import nn
 
 import torchblame
+from support import mark_at, report_of
 from torchblame import AnomalyError
 
 
@@ -67,7 +67,9 @@ def test_says_when_the_step_had_changed_the_weights():
             model(torch.ones(2), floor).backward()
             torch.optim.SGD(model.parameters(), lr=0.1).step()
 
-    with pytest.raises(AnomalyError, match=r"(?s)square root of a neg.*already changed the weights"):
+    with pytest.raises(
+        AnomalyError, match=r"(?s)square root of a neg.*already changed the weights"
+    ):
         step()
 
 

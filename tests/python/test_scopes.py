@@ -2,9 +2,9 @@ import threading
 
 import pytest
 import torch
-from support import failure_of, mark_at, python
 
 import torchblame
+from support import failure_of, mark_at, python
 from torchblame import AnomalyError
 
 

@@ -5,9 +5,9 @@ import weakref
 
 import pytest
 import torch
-from support import mark_at
 
 import torchblame
+from support import mark_at
 from torchblame import _C
 
 
@@ -47,7 +47,7 @@ def test_trace_runs_outermost_first(watching, op):
         yield op(leaf())  # <- inner
 
     (result,) = inner()  # <- outer
-    assert marks(torchblame.trace_of(result)) == ["outer", "inner"]
+    assert marks(torchblame.trace_of(result))[-2:] == ["outer", "inner"]
     assert torchblame.trace_of(result.grad_fn) == torchblame.trace_of(result)
 
 

@@ -158,12 +158,13 @@ def optimizer_state_overflows(device):
     optimizer.step()  # <- blame
 
 
-@fault("the parameter weight is NaN")
+@fault("NaN, from 0 / 0")
 def hand_written_update(device):
     layer = nn.Linear(2, 1).to(device)
     layer(torch.zeros(2).to(device)).sum().backward()
     direction = layer.weight.grad / layer.weight.grad.norm()  # <- blame
     layer.weight.data.sub_(direction)
+    layer(torch.zeros(2).to(device)).sum().backward()
 
 
 @fault("the buffer 1.running_", module="0")

@@ -45,7 +45,13 @@ def _parser() -> _Parser:
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("--report", metavar="FILE", help="write the report as JSON if the run fails")
     add("--on-anomaly", choices=("raise", "warn"), default="raise", help="stop, or warn and go on")
-    add("--max-skips", type=_count, default=0, metavar="N", help="let the loop drop N bad steps in a row")
+    add(
+        "--max-skips",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="let the loop drop N bad steps in a row",
+    )
     add("--no-check-nan", action="store_true", help="keep forward traces only, and watch no op")
     add("--native-frames", action="store_true", help="continue tracebacks into C++")
     add("--show", metavar="REPORT", help="print a stored report, and run nothing")
@@ -93,7 +99,9 @@ def _run(options: argparse.Namespace) -> None:
     rank = os.environ.get("RANK") if "WORLD_SIZE" in os.environ else None
     report = None if options.report is None else _prepare_report(options.report, target, rank)
     scratch = os.path.join(tempfile.gettempdir(), f"torchblame-{os.urandom(12).hex()}")
-    settings = Settings(not options.no_check_nan, options.on_anomaly, options.max_skips, report, scratch)
+    settings = Settings(
+        not options.no_check_nan, options.on_anomaly, options.max_skips, report, scratch
+    )
     settings.export()
     if options.native_frames:
         os.environ["TORCHBLAME_NATIVE_FRAMES"] = "1"
@@ -111,7 +119,11 @@ def _run(options: argparse.Namespace) -> None:
             run.finish()
     except Exception as error:
         status = 1
-        run.fail(error.with_traceback(program.without_launcher(error.__traceback__)), sys.excepthook, True)
+        run.fail(
+            error.with_traceback(program.without_launcher(error.__traceback__)),
+            sys.excepthook,
+            True,
+        )
     finally:
         failure = run.file.current()
         if os.getpid() == process:  # A child of `os.fork` comes back here too.

@@ -26,7 +26,13 @@ def load(target: str, arguments: list[str], is_module: bool) -> Callable[[], Non
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.argv[:] = ["-m" if is_module else target, *arguments]
-        home = os.path.dirname(os.path.realpath(path)) if is_file else os.getcwd() if is_module else path
+        home = (
+            os.path.dirname(os.path.realpath(path))
+            if is_file
+            else os.getcwd()
+            if is_module
+            else path
+        )
         if not sys.flags.safe_path:
             sys.path[0] = home
         elif not is_file and not is_module:

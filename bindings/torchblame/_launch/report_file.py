@@ -81,7 +81,10 @@ class ReportFile:
             stored = self.current()
             outranks = stored is None or (
                 not data["remote"]
-                and (stored["remote"] or (is_specific(data) and (is_final or not is_specific(stored))))
+                and (
+                    stored["remote"]
+                    or (is_specific(data) and (is_final or not is_specific(stored)))
+                )
             )
             if outranks:
                 _write_atomically(self._path, data)

@@ -39,7 +39,9 @@ class Run:
             return
         self._is_watching = True
         settings = self._settings
-        _scopes.detect_anomaly(settings.check_nan, settings.on_anomaly, settings.max_skips).__enter__()
+        _scopes.detect_anomaly(
+            settings.check_nan, settings.on_anomaly, settings.max_skips
+        ).__enter__()
         _glue.on_failure_at_exit.append(self.store)
         when_imported("multiprocessing.process", self._watch_processes)
 
@@ -77,7 +79,9 @@ class Run:
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, exist_ok=True)
             try:
-                (folder / f"shown-{hashlib.sha256(fault.encode()).hexdigest()}").touch(exist_ok=False)
+                (folder / f"shown-{hashlib.sha256(fault.encode()).hexdigest()}").touch(
+                    exist_ok=False
+                )
             except FileExistsError:
                 return False
         return True
@@ -155,7 +159,9 @@ def watch_inherited() -> None:
         print(f"torchblame: not watching process {os.getpid()}: {error}", file=sys.stderr)
         return
 
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    def hook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
         if isinstance(error, Exception):
             run.fail(error, show)
         else:

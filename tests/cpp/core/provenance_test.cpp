@@ -11,13 +11,16 @@
 namespace torchblame::detail {
 namespace {
 
-const StorageTraits kImmortal{[](const void*) {}, [](const void*) {}, [](const void*) { return true; }};
+const StorageTraits kImmortal{[](const void*) {}, [](const void*) {},
+                              [](const void*) { return true; }};
 
 struct NoEvidence final : Evidence {
   Context context() override { return {.backward_calls = 5}; }
   std::optional<std::vector<Kinds>> witness(Kind /*kind*/) override { return std::nullopt; }
   OpFacts facts(bool /*thorough*/) override { return {}; }
-  TensorFacts input_facts(std::size_t /*input*/, bool /*thorough*/) override { return {.shape = {4}}; }
+  TensorFacts input_facts(std::size_t /*input*/, bool /*thorough*/) override {
+    return {.shape = {4}};
+  }
   OriginPtr maker_of(std::size_t /*input*/, Kind /*kind*/) override { return nullptr; }
   std::shared_ptr<const WeakTensor> written_parameter() override { return nullptr; }
 };
@@ -113,7 +116,9 @@ TEST(Provenance, PartsOfOneStorageKeepTheirOwnOrigins) {
 TEST(Provenance, ThreadsAndForksShareTheLedger) {
   const OpInfo& log = line("log");
   const OpInfo& mul = line("mul");
-  const auto work = [&] { return blamed(run(mul, {run(log, {tensor(0)}, kNegInf)}, kNaN)).op == &log; };
+  const auto work = [&] {
+    return blamed(run(mul, {run(log, {tensor(0)}, kNegInf)}, kNaN)).op == &log;
+  };
   ASSERT_TRUE(work());
   std::vector<std::jthread> threads;
   threads.reserve(3);

@@ -12,11 +12,18 @@ namespace {
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 TEST(Render, ShowsAWholeReport) {
-  const Stack stack{
-      {"/py/runpy.py", 1, "run", Owner::Framework},
-      {"/a/train.py", 29, "main", Owner::User},
-      {"/torch/module.py", 5, "call", Owner::Framework, Role::ModuleCall, "gate"},
-      {"/a/model.py", 57, "Gate.forward", Owner::User, Role::Plain, {}, "\t\t名 = exp(x)  # !", 8, 14}};
+  const Stack stack{{"/py/runpy.py", 1, "run", Owner::Framework},
+                    {"/a/train.py", 29, "main", Owner::User},
+                    {"/torch/module.py", 5, "call", Owner::Framework, Role::ModuleCall, "gate"},
+                    {"/a/model.py",
+                     57,
+                     "Gate.forward",
+                     Owner::User,
+                     Role::Plain,
+                     {},
+                     "\t\t名 = exp(x)  # !",
+                     8,
+                     14}};
   Report report{.message = "the loss is NaN", .facts = {"input: float16[8]"}, .help = {"subtract"}};
   report.blame.label = "became +inf";
   report.losses = {3, 1, kNan};
@@ -24,12 +31,12 @@ TEST(Render, ShowsAWholeReport) {
   relate(report, {"turned into NaN", "/b/model.py", 8});
   EXPECT_EQ(to_string(report), R"(the loss is NaN
 
-  a/model.py:57 in gate (Gate.forward)
+  /a/model.py:57 in gate (Gate.forward)
   57 | 名 = exp(x)  # !
      |      ^^^^^^ became +inf
      input: float16[8]
 
-  b/model.py:8   turned into NaN
+  /b/model.py:8   turned into NaN
 
   called from train.py:29 main   (1 torch frame hidden)
   loss █▁× sudden: 1 one step earlier

@@ -31,15 +31,22 @@ struct Planted {
 };
 
 TEST(Scan, FindsOneValueAtEveryPositionWithEveryInstructionSet) {
-  const std::vector<Planted> cases{
-      {&kFloat32, 0x7f800000, kPosInf},         {&kFloat32, 0xff800000, kNegInf},
-      {&kFloat32, 0xffc00000, kNaN},            {&kFloat32, 0xff7fffff, 0},
-      {&kFloat64, 0x7ff0000000000001, kNaN},    {&kFloat64, 0xfff0000000000000, kNegInf},
-      {&kFloat16, 0x7c00, kPosInf},             {&kFloat16, 0x7bff, 0},
-      {&kBFloat16, 0xff80, kNegInf},            {&kBFloat16, 0x7c00, 0},
-      {&kFloat8E5M2, 0xfc, kNegInf},            {&kFloat8E4M3, 0xff, kNaN},
-      {&kFloat8E4M3, 0x7e, 0},                  {&kFloat8Fnuz, 0x80, kNaN},
-      {&kFloat8Fnuz, 0xff, 0},                  {&kFloat8E8M0, 0xff, kNaN}};
+  const std::vector<Planted> cases{{&kFloat32, 0x7f800000, kPosInf},
+                                   {&kFloat32, 0xff800000, kNegInf},
+                                   {&kFloat32, 0xffc00000, kNaN},
+                                   {&kFloat32, 0xff7fffff, 0},
+                                   {&kFloat64, 0x7ff0000000000001, kNaN},
+                                   {&kFloat64, 0xfff0000000000000, kNegInf},
+                                   {&kFloat16, 0x7c00, kPosInf},
+                                   {&kFloat16, 0x7bff, 0},
+                                   {&kBFloat16, 0xff80, kNegInf},
+                                   {&kBFloat16, 0x7c00, 0},
+                                   {&kFloat8E5M2, 0xfc, kNegInf},
+                                   {&kFloat8E4M3, 0xff, kNaN},
+                                   {&kFloat8E4M3, 0x7e, 0},
+                                   {&kFloat8Fnuz, 0x80, kNaN},
+                                   {&kFloat8Fnuz, 0xff, 0},
+                                   {&kFloat8E8M0, 0xff, kNaN}};
   for (const Isa isa : runnable_isas()) {
     for (const auto& [encoding, bits, expected] : cases) {
       for (const std::int64_t count : {1, 3, 16, 33, 64, 257, 600}) {

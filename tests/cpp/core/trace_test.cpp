@@ -31,7 +31,8 @@ class Source final : public FrameSource {
   Stack resolve(std::span<const KeptFrame> frames) override {
     Stack stack;
     for (const KeptFrame& frame : frames) {
-      stack.push_back({.line = static_cast<int>(static_cast<const char*>(frame.raw.position) - program.data())});
+      stack.push_back({.line = static_cast<int>(static_cast<const char*>(frame.raw.position) -
+                                                program.data())});
     }
     return stack;
   }
@@ -77,6 +78,7 @@ TEST(Trace, DoesNotMistakeANewModuleAtAnOldAddress) {
   source.witness = &first_life;
   const Trace first = capture_at({1, 2}, &module);
   first_life = nullptr;
+  note_module_death();
   source.witness = &second_life;
   EXPECT_NE(first, capture_at({1, 2}, &module));
 }

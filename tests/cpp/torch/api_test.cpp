@@ -41,7 +41,8 @@ TEST(Guard, BlamesTheForwardLineOfABadGradient) {
   const DetectAnomaly guard;
   const auto root = leaf(0).sqrt();
   const int line = __LINE__ - 1;
-  const auto [report, what] = catch_report<torchblame::AnomalyError>([&] { root.sum().backward(); });
+  const auto [report, what] =
+      catch_report<torchblame::AnomalyError>([&] { root.sum().backward(); });
   EXPECT_EQ(report.blame.file, __FILE__);
   EXPECT_EQ(report.blame.line, line);
   EXPECT_EQ(report.blame.phase, "backward");
@@ -53,7 +54,8 @@ TEST(Guard, BlamesTheBirthOfABadLossWhoseGradientIsFinite) {
   const auto weight = leaf(-1);
   const auto logs = weight.log();
   const int line = __LINE__ - 1;
-  const Report report = catch_report<torchblame::AnomalyError>([&] { logs.sum().backward(); }).report;
+  const Report report =
+      catch_report<torchblame::AnomalyError>([&] { logs.sum().backward(); }).report;
   EXPECT_EQ(report.message, "the loss is NaN, from the log of a negative number");
   EXPECT_EQ(report.blame.line, line);
   EXPECT_FALSE(weight.grad().defined());
@@ -77,7 +79,8 @@ TEST(Guard, ShowsBothLinesInDoubleBackward) {
   const auto y = x.pow(1.5).sum();
   const auto slope = torch::autograd::grad({y}, {x}, {}, true, true)[0];
   const int line = __LINE__ - 2;
-  const Report report = catch_report<torchblame::AnomalyError>([&] { slope.sum().backward(); }).report;
+  const Report report =
+      catch_report<torchblame::AnomalyError>([&] { slope.sum().backward(); }).report;
   EXPECT_EQ(report.blame.line, line);
   EXPECT_TRUE(relates(report, line + 1));
 }

@@ -1,0 +1,113 @@
+"""Our kernels and prototypes against the real CUDA Toolkit. Nothing here runs on a GPU."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from support import ROOT
+from torchblame import _C
+
+ARCHITECTURES = (75, 90, 120)
+SOURCES = {
+    "built-in": "".join(
+        (ROOT / "cuda_assert" / name).read_text()
+        for name in ("kernel_abi.h", "elementwise.cuh", "kernels.cu")
+    ),
+    "predicate": _C.predicate_program(
+        "template <class T> __device__ bool close(T a, T b, T tolerance) "
+        "{ return std::isfinite(a) && std::abs(a - b) <= max(tolerance, sqrt(fabs(b))); }",
+        [("tolerance", 0.5)],
+    ),
+}
+
+
+def find(relative):
+    """A file of the toolkit that pip installed, or else of the machine's."""
+    homes = [
+        Path(sysconfig.get_path("purelib"), "nvidia/cu13"),
+        Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")),
+    ]
+    if nvcc := shutil.which("nvcc"):
+        homes.append(Path(nvcc).resolve().parents[1])
+    for home in homes:
+        if found := sorted(home.glob(relative)):
+            return found[0]
+    missing = pytest.fail if os.environ.get("TORCHBLAME_REQUIRE_CUDA_TOOLS") else pytest.skip
+    return missing(f"no CUDA Toolkit with {relative}")
+
+
+def nvcc(folder, source, *flags):
+    (folder / "in.cu").write_text(source)
+    subprocess.run(
+        [find("bin/nvcc"), "-std=c++17", *flags, "in.cu", "-o", "out"], cwd=folder, check=True
+    )
+    return (folder / "out").read_bytes()
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("name", SOURCES)
+def test_compiles_with_nvcc_and_nvrtc(name, architecture, tmp_path):
+    assert nvcc(tmp_path, SOURCES[name], "-cubin", f"-arch=sm_{architecture}").startswith(
+        b"\x7fELF"
+    )
+    nvrtc, program = ctypes.CDLL(find("lib*/libnvrtc.so.1?")), ctypes.c_void_p()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), SOURCES[name].encode(), b"in.cu", 0, None, None)
+    flags = f"--gpu-architecture=sm_{architecture} --std=c++17 -default-device --fmad=false"
+    result = nvrtc.nvrtcCompileProgram(program, 4, (ctypes.c_char_p * 4)(*flags.encode().split()))
+    output = ctypes.create_string_buffer(1 << 22)
+    (nvrtc.nvrtcGetProgramLog if result else nvrtc.nvrtcGetCUBIN)(program, output)
+    assert output.value.startswith(b"\x7fELF"), output.value.decode()
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_the_record_is_fenced_before_a_trap(name, tmp_path):
+    ptx = nvcc(tmp_path, SOURCES[name], "-ptx", "-arch=sm_90").decode()
+    kernels = [kernel for kernel in ptx.split(".entry")[1:] if "trap;" in kernel]
+    assert len(kernels) == (3 if name == "built-in" else 1)
+    for kernel in kernels:
+        events = "".join(
+            {"st": "S", "me": "F", "fe": "F", "tr": "T"}[match[:2]]
+            for match in re.findall(
+                r"st\.(?:volatile|relaxed\.sys)|membar\.sys|fence\.sc\.sys|trap;", kernel
+            )
+        )
+        assert "SSSSFSF" in events[: events.index("T")], events  # Record, fence, ready word, fence.
+
+
+def test_our_prototypes_match_the_headers(tmp_path):
+    (tmp_path / "compare.cpp").write_text("""
+        #include <cuda.h>
+        #include <nvrtc.h>
+        #include <type_traits>
+        #include "cuda_assert/driver_api.h"
+        using namespace torchblame::detail;
+        template <class T> struct Plain { using Type = T; };
+        template <class T> requires(std::is_enum_v<T> && sizeof(T) == 4) struct Plain<T> { using Type = int; };
+        template <class T> requires std::is_enum_v<T> struct Plain<T*> { using Type = Plain<T>::Type*; };
+        template <class R, class... A> struct Plain<R(A...)> { using Type = Plain<R>::Type(typename Plain<A>::Type...); };
+        #define SAME(name, ...) static_assert(std::is_same_v<Plain<decltype(name)>::Type, int(__VA_ARGS__)>, #name);
+        TORCHBLAME_DRIVER_FUNCTIONS(SAME)
+        TORCHBLAME_NVRTC_FUNCTIONS(SAME)
+        static_assert(kCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+        static_assert(kCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+        static_assert(kHostRegisterSupported == CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED);
+        static_assert(kPortableAndMapped == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
+        static_assert(kPortableAndMapped == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
+        static_assert(kCompilationError == NVRTC_ERROR_COMPILATION);
+        static_assert(is_fatal_result(CUDA_ERROR_ASSERT) && is_fatal_result(CUDA_ERROR_LAUNCH_FAILED));
+        static_assert(is_fatal_result(CUDA_ERROR_ILLEGAL_ADDRESS) && is_fatal_result(CUDA_ERROR_ILLEGAL_INSTRUCTION));
+        static_assert(!is_fatal_result(CUDA_ERROR_OUT_OF_MEMORY));
+    """)
+    folders = [
+        f"-I{folder}"
+        for folder in (ROOT, find("include/cuda.h").parent, find("include/nvrtc.h").parent)
+    ]
+    subprocess.run(
+        ["c++", "-std=c++20", "-fsyntax-only", *folders, tmp_path / "compare.cpp"], check=True
+    )
