@@ -111,6 +111,7 @@ void BackwardCall::leave(std::span<const at::Tensor> results) {
     judge_gradients(results);
     end_step(!is_bad_);
     prune_marks();
+    if (request_.accumulates) thread_state().batch = nullptr;
     if (!is_bad_) policy_->bad_steps = 0;
   }
   deliver_queued(false);

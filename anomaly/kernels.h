@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/boxing/KernelFunction.h>
+#include <ATen/core/operator_name.h>
 
 #include <atomic>
 #include <optional>

@@ -176,8 +176,7 @@ std::vector<OriginPtr> living_nans() {
       }
     }
   }
-  std::ranges::stable_sort(origins,
-                           [](const auto& a, const auto& b) { return is_likelier(*a, *b); });
+  std::ranges::sort(origins, [](const auto& a, const auto& b) { return is_likelier(*a, *b); });
   return origins;
 }
 

@@ -95,7 +95,7 @@ class Attribution {
         return inputs_.explain(index, unread->region, kind, &event_.output.region);
       }
     }
-    const OriginPtr inf = infs.best();
+    OriginPtr inf = infs.best();
     if (kind != kNaN && inf && !is_mask(*inf)) return inf;  // Only its sign has changed.
     return computed(kind, infs);
   }

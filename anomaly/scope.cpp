@@ -87,7 +87,9 @@ void close_scope(ScopeId id) {
     closed = scopes->open.extract(id);
     apply(*scopes);
   }
-  if (!watching) prune_marks();
+  if (watching) return;
+  prune_marks();
+  thread_state().batch = nullptr;
 }
 
 bool is_watching() {

@@ -121,7 +121,7 @@ inline constexpr std::int64_t kAnySize = std::numeric_limits<std::int64_t>::max(
 bool is_parameter(const at::TensorBase& tensor);
 
 inline const at::TensorBase& base_of(const at::TensorBase& tensor) {
-  return tensor.is_view() ? tensor._base() : tensor;
+  return tensor.is_view() ? tensor._base() : tensor;  // NOLINT(*-return-const-ref-from-parameter)
 }
 
 }  // namespace torchblame::detail

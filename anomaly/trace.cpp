@@ -36,9 +36,12 @@ bool module_is_alive(const KeptFrame& frame) {
 using Nodes = std::vector<std::unique_ptr<TraceNode>>;
 
 void drop(const Nodes& nodes) {
-  std::unordered_map<FrameSource*, std::vector<KeptFrame>> frames;
-  for (const auto& node : nodes) frames[node->source].push_back(node->frame);
-  for (const auto& [source, kept] : frames) source->drop(kept);
+  std::vector<KeptFrame> frames;
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    frames.push_back(nodes[i]->frame);
+    if (i + 1 < nodes.size() && nodes[i + 1]->source == nodes[i]->source) continue;
+    nodes[i]->source->drop(std::exchange(frames, {}));
+  }
 }
 
 }  // namespace

@@ -13,7 +13,7 @@
 namespace torchblame::python {
 namespace {
 
-void translate(std::exception_ptr thrown) {
+void translate(std::exception_ptr thrown) {  // NOLINT(*-value-param): pybind11's signature
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {

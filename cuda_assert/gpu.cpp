@@ -106,9 +106,7 @@ void report_at_exit() {
     host().warn(failure->report);
     failed |= !failure->only_warns;
   }
-  if (!failed) return;
-  std::fflush(nullptr);
-  std::_Exit(1);
+  if (failed) fail_at_exit();
 }
 
 Card* find_card(Cards& cards, c10::Device device) {

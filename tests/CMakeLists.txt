@@ -19,6 +19,10 @@ target_compile_options(torch_tests PRIVATE -g1 -O0)
 target_link_libraries(torch_tests PRIVATE torchblame GTest::gtest_main)
 add_test(NAME torch_tests COMMAND torch_tests)
 
+# Built by its own project in a test. This only tells clang-tidy how to read it.
+add_library(consumer_for_lint OBJECT EXCLUDE_FROM_ALL consumer/train.cpp)
+target_link_libraries(consumer_for_lint PRIVATE torchblame)
+
 # The test-only driver. Nothing here is installed.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/fake_cuda")
 add_library(fake_driver SHARED fake_cuda/driver.cpp)

@@ -24,7 +24,7 @@ from torchblame._report import Report, render
 from torchblame._uncompiled import uncompiled
 
 optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
-on_failure_at_exit: list[Callable[[BaseException], None]] = []
+on_failure_at_exit: list[Callable[[BaseException], object]] = []
 
 keep_if_requested()
 
@@ -115,7 +115,7 @@ def warn(data: dict[str, Any]) -> None:
     warning = AnomalyWarning(render(data))
     store_report(warning, data)
     blame = data["blame"]
-    warnings.warn_explicit(warning, None, blame["file"] or "torchblame", blame["line"] or 0)  # type: ignore[arg-type]
+    warnings.warn_explicit(warning, None, blame["file"] or "torchblame", blame["line"] or 0)
 
 
 @uncompiled

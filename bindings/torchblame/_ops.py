@@ -66,7 +66,11 @@ def predicate(
     site: str,
 ) -> None:
     next_integer, next_real = iter(integers).__next__, iter(reals).__next__
-    take = {"float": next_real, "int": next_integer, "bool": lambda: bool(next_integer())}
+    take: dict[str, Callable[[], float]] = {
+        "float": next_real,
+        "int": next_integer,
+        "bool": lambda: bool(next_integer()),
+    }
     typed_names = (each.split(":") for each in names.split())
     keywords = [(name, take[kind]()) for kind, name in typed_names]
     native_predicate(definition)(tensors, keywords, message, on_fail, native_site(site))

@@ -144,7 +144,8 @@ def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None
 @_wrapping
 def _wrap_exception(original: Function) -> Function:
     def __init__(self: Any, exc_info: Any = None, *args: object, **kwargs: object) -> None:
-        kind, error, traceback = exc_info or sys.exc_info()
+        caught: Any = exc_info or sys.exc_info()
+        kind, error, traceback = caught
         with contextlib.suppress(Exception):
             self._torchblame_report = stored_report(error) or explain(error, traceback)
             traceback = _without_our_frames(traceback)
@@ -176,7 +177,7 @@ def _call_compiled_graph(original: Function) -> Function:
 
 
 class _Patch:
-    """Replaces the attribute at a dotted path. If a version of torch lacks it, one feature is off."""
+    """Replaces the attribute at a dotted path. If this torch lacks it, one feature is off."""
 
     def __init__(self, path: str, make: Callable[[Any], object], feature: str) -> None:
         self._path, self._make, self._feature = path, make, feature

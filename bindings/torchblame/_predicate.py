@@ -67,7 +67,9 @@ class predicate:
             native = _ops.native_predicate(self._definition)
             native(tensors, list(keywords.items()), message, index, None)
             return
-        names, integers, reals = "", [], []
+        names = ""
+        integers: list[float] = []
+        reals: list[float] = []
         for name, value in keywords.items():
             if isinstance(value, float | torch.SymFloat):
                 names += f"float:{name} "

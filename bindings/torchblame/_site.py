@@ -42,7 +42,7 @@ def current_site() -> dict[str, Any]:
             frames = _traced_stack()
         except (AttributeError, ImportError, TypeError) as error:
             warnings.warn(
-                f"torchblame cannot read this torch's Dynamo, so compiled checks have no line: {error}",
+                f"torchblame cannot read this Dynamo, so compiled checks have no line: {error}",
                 RuntimeWarning,
                 stacklevel=1,
             )

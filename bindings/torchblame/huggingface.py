@@ -30,7 +30,7 @@ class StepCallback(_transformers.TrainerCallback):
         original = getattr(trainer, "training_step", None)
         if original is None:
             _warnings.warn(
-                "this transformers has no Trainer.training_step, so reports lack its step and batch",
+                "this transformers has no Trainer.training_step, so reports lack step and batch",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -101,7 +101,7 @@ at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
 
 const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,
                          std::optional<c10::MemoryFormat>) {
-  if (self.sizes() == size) return self;
+  if (self.sizes() == size) return self;  // NOLINT(*-from-parameter)
   c10::TensorImpl* impl = self.unsafeGetTensorImpl();
   impl->set_sizes_contiguous(size);
   const auto needed =
@@ -111,7 +111,7 @@ const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,
     self.storage().set_data_ptr_noswap(allocator.allocate(needed));
     self.storage().set_nbytes(needed);
   }
-  return self;
+  return self;  // NOLINT(*-from-parameter)
 }
 
 at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {

@@ -80,34 +80,19 @@ def test_the_record_is_fenced_before_a_trap(name, tmp_path):
         assert "SSSSFSF" in events[: events.index("T")], events  # Record, fence, ready word, fence.
 
 
-def test_our_prototypes_match_the_headers(tmp_path):
-    (tmp_path / "compare.cpp").write_text("""
-        #include <cuda.h>
-        #include <nvrtc.h>
-        #include <type_traits>
-        #include "cuda_assert/driver_api.h"
-        using namespace torchblame::detail;
-        template <class T> struct Plain { using Type = T; };
-        template <class T> requires(std::is_enum_v<T> && sizeof(T) == 4) struct Plain<T> { using Type = int; };
-        template <class T> requires std::is_enum_v<T> struct Plain<T*> { using Type = Plain<T>::Type*; };
-        template <class R, class... A> struct Plain<R(A...)> { using Type = Plain<R>::Type(typename Plain<A>::Type...); };
-        #define SAME(name, ...) static_assert(std::is_same_v<Plain<decltype(name)>::Type, int(__VA_ARGS__)>, #name);
-        TORCHBLAME_DRIVER_FUNCTIONS(SAME)
-        TORCHBLAME_NVRTC_FUNCTIONS(SAME)
-        static_assert(kCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
-        static_assert(kCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-        static_assert(kHostRegisterSupported == CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED);
-        static_assert(kPortableAndMapped == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
-        static_assert(kPortableAndMapped == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
-        static_assert(kCompilationError == NVRTC_ERROR_COMPILATION);
-        static_assert(is_fatal_result(CUDA_ERROR_ASSERT) && is_fatal_result(CUDA_ERROR_LAUNCH_FAILED));
-        static_assert(is_fatal_result(CUDA_ERROR_ILLEGAL_ADDRESS) && is_fatal_result(CUDA_ERROR_ILLEGAL_INSTRUCTION));
-        static_assert(!is_fatal_result(CUDA_ERROR_OUT_OF_MEMORY));
-    """)
+def test_our_prototypes_match_the_headers():
     folders = [
         f"-I{folder}"
         for folder in (ROOT, find("include/cuda.h").parent, find("include/nvrtc.h").parent)
     ]
     subprocess.run(
-        ["c++", "-std=c++20", "-fsyntax-only", *folders, tmp_path / "compare.cpp"], check=True
+        [
+            "c++",
+            "-std=c++20",
+            "-fsyntax-only",
+            *folders,
+            "-xc++",
+            ROOT / "tests/fake_cuda/prototypes.cu",
+        ],
+        check=True,
     )

@@ -115,7 +115,10 @@ def test_bad_input_names_the_cause(call, error, text):
 
 
 def test_the_cache_is_private_survives_a_race_and_spares_the_compiler(tmp_path):
-    program = "import torch, torchblame; torchblame.predicate('bool f(float x) { return x; }')(torch.ones(1))"
+    program = (
+        "import torch, torchblame\n"
+        "torchblame.predicate('bool f(float x) { return x; }')(torch.ones(1))"
+    )
     cache = tmp_path / "cache"
 
     def run(**env):

@@ -48,7 +48,8 @@ def test_the_program_sees_what_python_would_give_it(tmp_path, target):
     import atexit, os, pickle, sys
     class Own: pass
     atexit.register(lambda: print(len(pickle.dumps(Own()))))
-    print(sys.argv, __name__, os.path.abspath(__file__), os.path.abspath(sys.path[0]), "torch" in sys.modules)
+    print(sys.argv, __name__, "torch" in sys.modules)
+    print(os.path.abspath(__file__), os.path.abspath(sys.path[0]))
     sys.exit(7)
     """
     write_script(tmp_path, source, "show.py")
@@ -114,8 +115,8 @@ def test_source_is_shown_as_it_was_written(tmp_path, encoding):
     (tmp_path / "train.py").write_bytes("\r\n".join(lines).encode(encoding))
     done, _ = run_watched(tmp_path / "train.py")
     assert (
-        "  4 | é = 'é\\x1b[2J';    torch.ones(2).view(3)\n    |                    ^^^^^^^^^^^^^^^^^^^^^\n"
-        in done.stderr
+        "  4 | é = 'é\\x1b[2J';    torch.ones(2).view(3)\n"
+        "    |                    ^^^^^^^^^^^^^^^^^^^^^\n" in done.stderr
     )
 
 

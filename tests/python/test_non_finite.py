@@ -195,21 +195,9 @@ def test_check_finite_reads_every_layout_even_outside_a_scope(convert):
 
 
 FLOATS = [
-    getattr(torch, name)
-    for name in [
-        "float16",
-        "bfloat16",
-        "float32",
-        "float64",
-        "complex32",
-        "complex64",
-        "complex128",
-        "float8_e5m2",
-        "float8_e4m3fn",
-        "float8_e5m2fnuz",
-        "float8_e4m3fnuz",
-        "float8_e8m0fnu",
-    ]
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex32, torch.complex64, torch.complex128),
+    *(getattr(torch, name) for name in sorted(dir(torch)) if name.startswith("float8_")),
 ]
 
 

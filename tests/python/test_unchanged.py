@@ -136,7 +136,8 @@ STRESSES = {
         with torchblame.detect_anomaly():
             with torch.autograd.profiler.profile(with_stack=True, record_shapes=True):
                 assert still_watches()
-            debugger = pdb.Pdb(stdin=io.StringIO("next\\n" * 3 + "continue\\n"), stdout=io.StringIO())
+            commands = io.StringIO("next\\n" * 3 + "continue\\n")
+            debugger = pdb.Pdb(stdin=commands, stdout=io.StringIO())
             assert debugger.runcall(still_watches)
             with coverage.Coverage(data_file=None).collect():
                 assert still_watches()

@@ -38,11 +38,12 @@ def failure_of(program, *args, raises=Exception, **options):
     return report_of(caught.value)
 
 
-def python(*arguments, cwd=None, env=None, timeout=300):
+def python(*arguments, cwd=None, env=None, input=None, timeout=300):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+        input=input,
         capture_output=True,
         text=True,
         timeout=timeout,

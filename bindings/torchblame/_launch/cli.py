@@ -37,7 +37,8 @@ def _count(text: str) -> int:
 def _parser() -> _Parser:
     parser = _Parser(
         prog="torchblame",
-        usage="%(prog)s [options] [-m] script [args ...]\n       %(prog)s --show REPORT [--format lint]",
+        usage="%(prog)s [options] [-m] script [args ...]\n"
+        "       %(prog)s --show REPORT [--format lint]",
         description="Runs a PyTorch program unchanged, and names the line that broke it.",
         allow_abbrev=False,
     )

@@ -1,0 +1,6 @@
+import torch
+
+weight = torch.ones(3, requires_grad=True)
+gate = torch.sigmoid(weight)
+gate[0] = 0
+gate.sum().backward()

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchblame
+from support import ROOT, failure_of, mark_at, python, run_watched, write_script
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded")
+
+
+class Rows:
+    def __init__(self, spoil):
+        self.spoil = spoil
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        row = torch.rand(3)
+        return {"x": self.spoil(row) if index == 7 else row, "id": index}
+
+
+def computed(row):
+    return (-row).sqrt()  # <- blame
+
+
+def loaded(row):
+    return torch.from_numpy(row.numpy() * np.nan)
+
+
+def missing(row):
+    raise FileNotFoundError(2, "gone")  # <- blame
+
+
+def load(spoil, workers):
+    context = "fork" if workers else None
+    return DataLoader(
+        Rows(spoil), 4, shuffle=True, num_workers=workers, multiprocessing_context=context
+    )
+
+
+def train(spoil, workers):
+    weight = torch.ones(3, requires_grad=True)
+    for batch in load(spoil, workers):
+        (batch["x"] @ weight).sum().backward()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("spoil", [computed, loaded, missing])
+def test_the_sample_is_named(spoil, workers):
+    report = failure_of(train, spoil, workers)
+    assert report["samples"] == ["7"] and "dataset index 7" in " ".join(report["notes"])
+    assert spoil is loaded or mark_at(report["blame"]) == "blame"
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_order_and_random_numbers_stay_as_they_were(workers):
+    def epoch():
+        torch.manual_seed(0)
+        batches = [
+            (type(batch), batch["id"].tolist(), batch["x"].tolist())
+            for batch in load(torch.clone, workers)
+        ]
+        return batches, torch.rand(1).item()
+
+    plain = epoch()
+    with torchblame.detect_anomaly():
+        assert epoch() == plain
+
+
+def test_a_batch_that_was_fetched_ahead_is_not_mistaken_for_the_current_one():
+    def program():
+        weight = torch.ones(1, requires_grad=True)
+        for ids in list(DataLoader(range(6))):
+            (weight / (ids - 3)).sum().backward()
+
+    assert failure_of(program)["samples"] == ["3"]
+
+
+def test_the_example_also_with_spawned_workers_and_no_command_line(tmp_path):
+    example = ROOT / "examples/data_loader.py"
+    assert run_watched(example, cwd=tmp_path)[1]["samples"] == ["21"]
+    start = (
+        "import torchblame; torchblame.set_detect_anomaly(True); "
+        "torch.multiprocessing.set_start_method('spawn')"
+    )
+    source = (
+        example.read_text()
+        .replace("model = nn", f"{start}; model = nn")
+        .replace("workers=2", "workers=1")
+    )
+    stderr = python(write_script(tmp_path, source)).stderr
+    assert "dataset index 21" in stderr and "clip / clip.abs().max()" in stderr

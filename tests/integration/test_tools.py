@@ -1,0 +1,102 @@
+"""Notebooks, pytest, lintrunner, CMake and the manual."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import torchblame
+from support import ROOT, mark_at, python, run_watched
+from torchblame import Report
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_a_real_kernel_shows_cell_source_until_it_is_unloaded():
+    from jupyter_client.manager import start_new_kernel
+
+    def error_of(cell):
+        reply = client.execute(cell, reply=True, timeout=120)["content"]
+        return re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(reply.get("traceback", [])))
+
+    manager, client = start_new_kernel(kernel_name="python3")
+    try:
+        alarm = error_of((EXAMPLES / "notebook.ipy").read_text())
+        assert "in cell In[1]" in alarm and "| length = weight.square().sum().sqrt()" in alarm
+        assert "torchblame: RuntimeError from add" in error_of("torch.ones(2) + torch.ones(3)")
+        assert error_of("%unload_ext torchblame\nweight.sqrt().sum().backward()") == ""
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def test_pytest_adds_the_report_only_when_asked(tmp_path):
+    shutil.copy(EXAMPLES / "with_pytest.py", tmp_path)
+    assert (
+        "the gradient of sqrt at zero"
+        in python("-m", "pytest", "--torchblame", "with_pytest.py", cwd=tmp_path).stdout
+    )
+    (tmp_path / "test_light.py").write_text(
+        "import sys\n"
+        "def test(): assert 'torchblame._pytest' in sys.modules and 'torch' not in sys.modules"
+    )
+    assert python("-m", "pytest", "test_light.py", cwd=tmp_path).returncode == 0
+
+
+def test_the_real_lintrunner_reads_our_lines(tmp_path):
+    for name in (".lintrunner.toml", "overflow.py"):
+        shutil.copy(EXAMPLES / name, tmp_path)
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    lintrunner = Path(sys.executable).with_name("lintrunner")
+    done = subprocess.run(
+        [lintrunner, "--data-path", tmp_path / "data", "--output", "json", "overflow.py"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        env={"PATH": f"{lintrunner.parent}:/usr/bin:/bin"},
+    )
+    error = next(
+        each for each in map(json.loads, done.stdout.splitlines()) if each["severity"] == "error"
+    )
+    assert (error["name"], error["line"]) == ("non_finite", 13), done.stdout
+    assert (EXAMPLES / ".lintrunner.toml").read_text() in (
+        ROOT / "docs/integrations.md"
+    ).read_text()
+
+
+def test_a_cpp_project_builds_against_the_installed_package(tmp_path):
+    prefix = f"-DCMAKE_PREFIX_PATH={Path(torchblame.__file__).parent}"
+    subprocess.run(["cmake", "-S", ROOT / "tests/consumer", "-B", tmp_path, prefix], check=True)
+    subprocess.run(["cmake", "--build", tmp_path], check=True)
+    done = subprocess.run([tmp_path / "train"], capture_output=True, text=True)
+    file, line = done.stdout.splitlines()
+    assert mark_at({"file": file, "line": int(line)}) == "blame", done.stderr
+    assert (
+        "the gradient of weight is NaN, from the gradient of sqrt at zero (step 3)" in done.stderr
+    )
+    assert "libpython" not in subprocess.check_output(["ldd", tmp_path / "train"], text=True)
+
+
+def without_line_numbers_of_torch(text):
+    return re.sub(r"(torch/[\w/]+\.py):\d+|\d+ torch frames?", r"\1", text)
+
+
+@pytest.mark.parametrize(
+    ("example", "page"),
+    [
+        ("overflow.py", "README.md"),
+        *(
+            (f"errors/{path.name}", f"docs/errors/{path.stem}.md")
+            for path in sorted(EXAMPLES.glob("errors/*.py"))
+        ),
+    ],
+)
+def test_the_manual_shows_real_reports(example, page, tmp_path):
+    text = str(Report.from_dict(run_watched(EXAMPLES / example, cwd=tmp_path)[1]))
+    assert without_line_numbers_of_torch(text) in without_line_numbers_of_torch(
+        (ROOT / page).read_text()
+    )
