@@ -38,7 +38,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-
 add_compile_definitions(FMT_HEADER_ONLY)
 include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include")
 if(TORCHBLAME_SANITIZE)
-  add_compile_options(-fsanitize=${TORCHBLAME_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options(-fsanitize=${TORCHBLAME_SANITIZE} -fno-sanitize-recover=all -O0)
   add_link_options(-fsanitize=${TORCHBLAME_SANITIZE})
 endif()
 

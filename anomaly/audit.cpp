@@ -21,8 +21,12 @@ namespace {
 bool is_harm(const Suspect& suspect, StateRole role) {
   const Source source = suspect.origin->blamed().source;
   if (role == StateRole::OptimizerState) return true;
-  // A parameter that is made with an Inf in it, as log-probabilities are, is meant to have it.
-  if (role == StateRole::Parameter) return suspect.kind == kNaN || suspect.write;
+  // A parameter that is made or loaded with log-probabilities is meant to have their -inf.
+  if (role == StateRole::Parameter) {
+    return suspect.kind == kNaN ||
+           (suspect.write && (suspect.kind == kPosInf || !suspect.write->op->moves));
+  }
+  if (suspect.origin->holder == suspect.storage) return false;
   // A buffer may hold missing values, but not statistics that were computed from them.
   return suspect.kind == kNaN && source != Source::Literal &&
          (source == Source::Computed || (suspect.write && !suspect.write->op->moves));

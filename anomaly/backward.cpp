@@ -120,7 +120,7 @@ void BackwardCall::leave(std::span<const at::Tensor> results) {
 void BackwardCall::find_losses() {
   if (request_.outputs.empty()) {
     find_loss_of_native_call();
-  } else if (current_scale().defined()) {
+  } else if (current_scale().defined() && !per_thread<Scaling>().losses.empty()) {
     losses_ = std::exchange(per_thread<Scaling>().losses, {});
   } else {
     std::ranges::copy_if(
@@ -167,6 +167,8 @@ void BackwardCall::judge_losses(const Inspection& inspection) {
   }
   const Finding* worst = inspection.worst(0, count);
   if (worst == nullptr) return;
+  // A gradient penalty is made of scaled gradients, and overflows with them.
+  if (current_scale().defined() && worst->origins.best()->blamed().context.in_backward) return;
   Harm harm = harm_of(*worst, "the loss", "the loss reached backward()");
   if (forgives(harm)) return;
   if (inspection.scalars.size() == count) {

@@ -14,9 +14,10 @@
 namespace torchblame::detail {
 namespace {
 
-// Ids count up from 1, and wrap before they reach `kInGraph`.
+// Ids count up from 1, and wrap before they reach these two.
 using CutId = std::uint32_t;
 constexpr CutId kInGraph = std::numeric_limits<CutId>::max();
+constexpr CutId kReturned = kInGraph - 1;  // Made from numbers, after a value had left the graph.
 constexpr std::size_t kMaxCuts = 1024;
 constexpr std::size_t kMaxItems = 8;
 
@@ -37,6 +38,7 @@ class Cuts {
 
   void end_backward(std::span<const at::Tensor> results, const Trace& call) {
     ++backward_calls_;
+    last_exit_ = 0;
     for (const at::Tensor& result : results) {
       if (!result.defined()) continue;
       storages_.set(storage_of(result),
@@ -49,7 +51,8 @@ class Cuts {
     const Tag tag = lookup(tensor);
     if (tag.first == kInGraph) return {Cut{.kind = CutKind::Data}};
     for (const CutId id : {tag.first, tag.second}) {
-      if (const Cut* cut = find(id)) cuts.push_back(*cut);
+      if (const Cut* cut = find(id == kReturned && cuts.empty() ? exit_before_return_ : id))
+        cuts.push_back(*cut);
     }
     return cuts;
   }
@@ -64,7 +67,7 @@ class Cuts {
     CutId& id = by_trace_[(cut.trace.hash() >> 32) % kMaxCuts];
     const Cut* known = find(id);
     if (known == nullptr || known->trace != cut.trace || known->kind != cut.kind) {
-      id = last_id_ = (last_id_ % (kInGraph - 1)) + 1;
+      id = last_id_ = (last_id_ % (kReturned - 1)) + 1;
     }
     ring_[id % kMaxCuts] = {id, std::move(cut)};
     return id;
@@ -87,15 +90,24 @@ class Cuts {
     // A backward pass has put its gradients at the addresses of the graph that it freed.
     if (shared.first == 0 || (shared.first == kInGraph && shared.second != backward_calls_))
       return {};
-    const auto [own_storage, own] = detached_.get(tensor.unsafeGetTensorImpl());
+    const auto [own_storage, own] = detached_.get(base_of(tensor).unsafeGetTensorImpl());
     return own_storage == storage ? Tag{own} : shared;
   }
 
-  // The first operand is the prediction more often than the target, and a mask is seldom to blame.
-  void merge(Tag& tag, CutId id) const {
+  // Targets are made under no_grad on purpose, and masks are seldom to blame.
+  int suspicion(CutId id) const {
+    const Cut* cut = find(id);
+    if (cut == nullptr) return id == kReturned ? 2 : 0;
+    if (cut->kind == CutKind::Discrete) return 1;
+    return cut->kind == CutKind::NoGrad ? 3 : 4;
+  }
+
+  // Among equals the first operand wins, as that is the prediction more often than not.
+  void merge(Tag& tag, CutId id, bool is_target) const {
     if (id == 0 || id == tag.first || id == tag.second) return;
-    const Cut* first = find(tag.first);
-    if (first == nullptr || first->kind == CutKind::Discrete) std::swap(tag.first, id);
+    if (tag.first == 0 || (!is_target && suspicion(id) > suspicion(tag.first))) {
+      std::swap(tag.first, id);
+    }
     if (tag.second == 0) tag.second = id;
   }
 
@@ -118,8 +130,11 @@ class Cuts {
       if (operand.access == Access::Overwrite) continue;
       Tag inherited = lookup(*operand.tensor);
       if (inherited.first == kInGraph) inherited = {cut_here(CutKind::Data, call, thread)};
-      merge(tag, inherited.first);
-      merge(tag, inherited.second);
+      if (inherited.first == 0) continue;
+      const bool is_target =
+          tag.first != 0 && inherited.first != tag.first && call.name_of(operand) == "target";
+      merge(tag, inherited.first, is_target);
+      merge(tag, inherited.second, true);
     }
     return tag;
   }
@@ -139,19 +154,23 @@ class Cuts {
     const at::Tensor& input = *call.operands[0].tensor;
     if (call.op.special == Special::Detach) {
       if (!input.requires_grad() || call.results.empty()) return;
-      const CutId id = cut_here(CutKind::Detach, call, thread);
+      const CutId id = last_exit_ = cut_here(CutKind::Detach, call, thread);
       tag_results(call, {id});
       detached_.set(call.results[0].tensor->unsafeGetTensorImpl(), {storage_of(input), id});
     } else if (call.op.special == Special::Item) {
       // A number has no address. It is known again by its value, if it becomes a tensor.
       const auto value = input.requires_grad() ? first_value(input) : std::nullopt;
-      if (value) items_[next_item_++ % kMaxItems] = {*value, cut_here(CutKind::Item, call, thread)};
+      if (value)
+        items_[next_item_++ % kMaxItems] = {*value,
+                                            last_exit_ = cut_here(CutKind::Item, call, thread)};
     } else if (call.op.special == Special::Lift) {
       const auto value = first_value(input);
       const auto* item = std::ranges::find_if(items_, [&](const auto& each) {
         return value == each.first && each.first != std::trunc(each.first);
       });
-      tag_results(call, {item == items_.end() ? 0 : item->second});
+      exit_before_return_ = last_exit_;
+      const CutId unmatched = last_exit_ == 0 ? 0 : kReturned;
+      tag_results(call, {item == items_.end() ? unmatched : item->second});
     } else {
       tag_results(call, tag_of_results(call, thread));
     }
@@ -170,6 +189,8 @@ class Cuts {
   std::size_t next_item_ = 0;
   CutId last_id_ = 0;
   CutId backward_calls_ = 0;
+  CutId last_exit_ = 0;  // The latest `detach` or `item` since the last backward pass.
+  CutId exit_before_return_ = 0;
 };
 
 }  // namespace

@@ -81,9 +81,9 @@ class CallEvidence final : public Evidence {
   // The floating-point operands that the result depends on.
   std::span<const Input> read_inputs() {
     for (const Operand& operand : call_.operands) {
-      if (!call_.feeds(operand, result_) || is_wrapped_number(operand)) continue;
-      const auto memory = memory_of(*operand.tensor);
+      const auto memory = call_.feeds(operand, result_) ? memory_of(*operand.tensor) : std::nullopt;
       if (!memory || !memory->is_floating()) continue;
+      if (memory->impl->is_wrapped_number() && !mark_if_from_item(*memory)) continue;
       Input input{memory->region, std::nullopt};
       const bool is_vast =
           call_.op.moves && memory->impl->numel() / kMaxSelectionRatio > memory_.impl->numel();
@@ -151,8 +151,16 @@ class CallEvidence final : public Evidence {
   }
 
  private:
-  static bool is_wrapped_number(const Operand& operand) {
-    return operand.tensor->unsafeGetTensorImpl()->is_wrapped_number();
+  // A NaN that comes back as a Python number is the one that `item()` took out.
+  static bool mark_if_from_item(const Memory& number) {
+    if (!std::isnan(element_at(number, 0))) return false;
+    for (const Sighting& sighting : per_thread<Sightings>().newest_first) {
+      if (!sighting.trace || !std::isnan(sighting.value) || sighting.origin->blamed().reported)
+        continue;
+      add_mark(number.region, kNaN, sighting.origin);
+      return true;
+    }
+    return false;
   }
 
   Kinds kinds_at(std::size_t input, const Coordinates& position) const {
@@ -284,7 +292,8 @@ void note_item(const Call& call) {
   const auto memory = memory_of(tensor);
   if (!memory || !memory->on_cpu()) return;
   if (OriginPtr origin = marks_in(memory->region).best(kinds_of(element_at(*memory, 0)))) {
-    per_thread<Sightings>().add({.origin = std::move(origin), .trace = Trace::capture()});
+    per_thread<Sightings>().add(
+        {.origin = std::move(origin), .value = element_at(*memory, 0), .trace = Trace::capture()});
   }
 }
 

@@ -93,7 +93,8 @@ bool is_worth_observing(const c10::OperatorHandle& handle) {
   const c10::FunctionSchema& schema = handle.schema();
   const std::string_view name = schema.name();
   if (is_one_of(name, {"aten::detach", "aten::lift_fresh", "aten::_local_scalar_dense",
-                       "aten::_linalg_check_errors", "aten::_assert_async"})) {
+                       "aten::_linalg_check_errors", "aten::_assert_async", "aten::squeeze_",
+                       "aten::unsqueeze_", "aten::t_", "aten::transpose_"})) {
     return true;
   }
   if (name.starts_with("c10d::")) return !contains_any(name, {"barrier", "send", "check_for_nan"});

@@ -34,8 +34,13 @@ Special special_of(const OpInfo& op) {
   return Special::None;
 }
 
+// In place these count as writes, though they change no value.
+bool only_reshapes(std::string_view stem) {
+  return is_one_of(stem, {"squeeze", "unsqueeze", "t", "transpose"});
+}
+
 bool only_moves(std::string_view stem) {
-  return contains_any(stem, {"_pad1d", "_pad2d", "_pad3d"}) ||
+  return only_reshapes(stem) || contains_any(stem, {"_pad1d", "_pad2d", "_pad3d"}) ||
          is_one_of(stem, {"copy",
                           "clone",
                           "cat",
@@ -81,6 +86,7 @@ Growth growth_of(std::string_view stem) {
                        "slice_backward", "select_backward", "constant_pad_nd"})) {
     return Growth::Same;
   }
+  if (only_reshapes(stem)) return Growth::Same;
   if (is_one_of(stem, {"tanh", "sigmoid", "softmax", "safe_softmax", "sin", "cos", "bernoulli"})) {
     return Growth::Unit;
   }

@@ -154,9 +154,11 @@ class Attribution {
     origin->cause_is_mask = origin->cause && is_mask(*origin->cause);
     const bool takes_blame = !origin->cause || origin->cause_is_mask;
     origin->facts = evidence_.facts(takes_blame && deserves_measuring(*origin));
-    // Masks that are built from finfo.min overflow when they are added up.
+    // Masks are built as the log of zeros and ones, or from finfo.min, which overflows in a sum.
     origin->looks_like_mask =
-        kind == kNegInf && std::ranges::any_of(origin->facts.operands, [](const auto& operand) {
+        kind == kNegInf && std::ranges::any_of(origin->facts.operands, [&](const auto& operand) {
+          if (op_.stem == "log")
+            return operand.census && operand.census->min == 0.0 && operand.census->max == 1.0;
           return operand.largest > 0 && operand.witness == -operand.largest;
         });
     return origin;

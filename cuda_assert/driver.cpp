@@ -23,13 +23,18 @@ void resolve(Function*& function, void* library, const char* name) {
   if (function == nullptr) throw GpuFault(fmt::format("this CUDA has no {}", name));
 }
 
+std::filesystem::path folder_of(void* function) {
+  Dl_info library{};
+  return dladdr(function, &library) == 0 ? std::filesystem::path()
+                                         : std::filesystem::path(library.dli_fname).parent_path();
+}
+
 // The NVRTC of torch's own CUDA version: the one that is loaded, or that pip put beside torch.
 std::vector<std::string> nvrtc_candidates() {
   const long major = at::detail::getCUDAHooks().versionCUDART() / 1000;
   const std::string name = fmt::format("libnvrtc.so.{}", major);
-  Dl_info torch{};
-  dladdr(reinterpret_cast<void*>(&at::detail::getCUDAHooks), &torch);
-  const auto packages = std::filesystem::path(torch.dli_fname).parent_path() / "../../nvidia";
+  const auto packages =
+      folder_of(reinterpret_cast<void*>(&at::detail::getCUDAHooks)) / "../../nvidia";
   return {name, packages / fmt::format("cu{}", major) / "lib" / name,
           packages / "cuda_nvrtc/lib" / name};
 }
@@ -53,6 +58,12 @@ const Nvrtc& nvrtc() {
     void* library = open_first(nvrtc_candidates(), "NVRTC");
     Nvrtc functions;
     TORCHBLAME_NVRTC_FUNCTIONS(TORCHBLAME_RESOLVE)
+    // NVRTC opens its other half by name, and does not look beside itself.
+    int major = 0;
+    int minor = 0;
+    functions.nvrtcVersion(&major, &minor);
+    const auto folder = folder_of(reinterpret_cast<void*>(functions.nvrtcVersion));
+    dlopen((folder / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor)).c_str(), RTLD_NOW);
     return functions;
   }();
   return loaded;

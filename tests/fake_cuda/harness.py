@@ -7,8 +7,7 @@ from pathlib import Path
 _FOLDER = Path(os.environ["TORCHBLAME_BUILD"], "fake_cuda")
 
 driver = ctypes.CDLL(_FOLDER / "libcuda.so.1", ctypes.RTLD_GLOBAL)
-if not os.environ.get("WITHOUT_NVRTC"):
-    ctypes.CDLL(_FOLDER / "libnvrtc.so.13")
+ctypes.CDLL(_FOLDER / "libnvrtc.so.13")
 _shim = ctypes.CDLL(_FOLDER / "libfake_shim.so")
 
 import torch  # noqa: E402

@@ -11,6 +11,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "tests/fake_cuda/fake_cuda.h"
@@ -175,10 +176,14 @@ struct CUDAHooks final : CUDAHooksInterface {
   explicit CUDAHooks(CUDAHooksArgs /*unused*/) {}
   void init() const override {}
   bool hasCUDA() const override { return true; }
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex /*index*/) const override { return true; }
   DeviceIndex deviceCount() const override { return fake_cuda::kDevices; }
   DeviceIndex getCurrentDevice() const override { return ::current_device; }
-  long versionCUDART() const override { return 13000; }
+  long versionCUDART() const override {
+    return std::getenv("WITHOUT_NVRTC") != nullptr ? 99000 : 13000;
+  }
 };
 
 REGISTER_CUDA_HOOKS(CUDAHooks);

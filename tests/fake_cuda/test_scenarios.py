@@ -42,10 +42,10 @@ def test_scenario(name):
     ("name", "cause"), [("a_launch_that_fails", "cuLaunchKernel"), ("without_nvrtc", "NVRTC")]
 )
 def test_a_fault_of_ours_warns_once_and_drops_no_check(name, cause):
-    done = run(name, WITHOUT_NVRTC="1" * (cause == "NVRTC"), LD_LIBRARY_PATH="")
+    done = run(name, **{"WITHOUT_NVRTC": "1"} if cause == "NVRTC" else {})
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("its GPU path has failed") == 1
-    assert cause in done.stderr or "cuModuleLoadData" in done.stderr  # A real NVRTC may be found.
+    assert cause in done.stderr
 
 
 def test_a_failure_is_not_lost_at_exit():

@@ -56,6 +56,7 @@ def test_compiles_with_nvcc_and_nvrtc(name, architecture, tmp_path):
     assert nvcc(tmp_path, SOURCES[name], "-cubin", f"-arch=sm_{architecture}").startswith(
         b"\x7fELF"
     )
+    ctypes.CDLL(find("lib*/libnvrtc-builtins.so.1?.*"))
     nvrtc, program = ctypes.CDLL(find("lib*/libnvrtc.so.1?")), ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), SOURCES[name].encode(), b"in.cu", 0, None, None)
     flags = f"--gpu-architecture=sm_{architecture} --std=c++17 -default-device --fmad=false"

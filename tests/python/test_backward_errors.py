@@ -102,6 +102,12 @@ def write_after_an_in_place_save():
     hidden.sum().backward()
 
 
+def write_that_only_reshapes():
+    hidden = leaf().tanh()  # <- saved
+    hidden.unsqueeze_(0)  # <- blame
+    hidden.sum().backward()
+
+
 def write_by_an_optimizer(**options):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     loss = model(leaf()).sum()  # <- saved
@@ -155,7 +161,19 @@ def cut_by_detach(layer):
     hidden = layer(torch.ones(2))
     cut = hidden.detach()  # <- blame
     hidden.detach().mean()
-    return cut.tanh()
+    return cut[:1].tanh()
+
+
+def cut_beside_a_target(layer):
+    with torch.no_grad():
+        advantage = layer(torch.zeros(2))
+    cut = layer(torch.ones(2)).detach()  # <- blame
+    return -advantage * cut
+
+
+def cut_by_numpy(layer):
+    scores = layer(torch.ones(2)).detach().numpy()  # <- blame
+    return torch.tensor(scores**2) + 1
 
 
 def cut_by_no_grad(layer):

@@ -69,6 +69,14 @@ def test_optimizer_that_overflows_one_parameter_of_many(options):
     assert report["message"].startswith("the parameter 1.bias is -inf")
 
 
+def test_a_nan_keeps_its_origin_as_a_python_number():
+    def program():
+        spread = torch.ones(1).std()  # <- blame
+        torchblame.check_finite(torch.ones(2) / spread.item())
+
+    assert blamed(program) == "blame"
+
+
 def test_a_missing_label_does_not_hide_a_new_nan_in_the_same_op():
     def program():
         labels = torch.tensor([math.nan, -1.0, 1.0]) * 2

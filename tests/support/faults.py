@@ -261,6 +261,7 @@ def deliberate_values_in_state(device):
     model = nn.Linear(2, 2).to(device)
     model.register_buffer("history", torch.full((3,), math.nan).to(device))
     model.transitions = nn.Parameter(data(device, 1, 0).log())
+    model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()})
     with torch.no_grad():
         model.bias[0] = -math.inf
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
