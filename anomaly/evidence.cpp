@@ -10,6 +10,7 @@
 #include <numeric>
 #include <utility>
 
+#include "anomaly/collectives.h"
 #include "anomaly/node_trace.h"
 #include "anomaly/progress.h"
 #include "anomaly/thread_state.h"
@@ -256,6 +257,8 @@ OriginPtr born_in_function(Context context, Kind kind, TensorFacts facts) {
 void attribute_result(const Call& call, const Operand& result, Kinds kinds) {
   const auto memory = memory_of(*result.tensor);
   if (!memory) return;
+  // A backend's own thread, which has no stack, is in the middle of a collective.
+  if (has_peers() && !torch::autograd::get_current_node() && !Trace::capture()) return;
   // The ops inside a custom op have been observed, and their lines are closer.
   if (call.op.custom && (kinds & ~marks_in(memory->region).kinds()) == 0) return;
   CallEvidence evidence(call, result, *memory);

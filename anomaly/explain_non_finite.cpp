@@ -48,6 +48,12 @@ bool is_in_unselected_branch(const Origin& origin, Edges roots) {
          is_zero(operands.front()) && find_upstream(roots, ran(origin), selects);
 }
 
+bool ran_in_compiled_graph(const Origin& birth) {
+  return std::ranges::any_of(birth.context.live.resolve(), [](const StackFrame& frame) {
+    return contains(frame.file, "/torch/_functorch/_aot_autograd/");
+  });
+}
+
 void describe_computed(Report& report, const Origin& birth) {
   const auto cause = cause_of(birth, report.blame.phase == "optimizer");
   // An overflow goes both ways, unless the other sign is a mask's.
@@ -68,10 +74,10 @@ void describe_computed(Report& report, const Origin& birth) {
            brief(place_of(birth.cause->context, fmt::format("the {} of the mask comes from here",
                                                             kinds_text(birth.cause->kind)))));
   }
-  if (birth.op->name == "compiled code") {
+  const bool is_fused = birth.op->name == "compiled code";
+  if (is_fused)
     report.facts.clear();  // The inputs of a whole graph say nothing about one op in it.
-    report.help.push_back(replay_help());
-  }
+  if (is_fused || ran_in_compiled_graph(birth)) report.help.push_back(replay_help());
 }
 
 void describe_arrival(Report& report, const Origin& birth) {
@@ -174,7 +180,7 @@ void describe_place(Report& report, const Origin& birth, Edges roots) {
     report.message = fmt::format("a {} that the program put there", kinds_text(birth.kind));
     report.blame.label = fmt::format("{} was written here", kinds_text(birth.kind));
   }
-  if (!report.blame.file && birth.context.in_backward) {
+  if (!report.blame.file && birth.context.in_backward && !birth.context.node.trace) {
     report.notes.emplace_back(
         "There is no forward information for this node: it was made while watching was off.");
     report.help.emplace_back("run the forward pass inside torchblame.detect_anomaly() too");

@@ -17,8 +17,12 @@ void translate(std::exception_ptr thrown) {  // NOLINT(*-value-param): pybind11'
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const py::object raised = glue().attr("make_error")(to_dict(error.report()));
-    PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(raised.ptr())), raised.ptr());
+    const py::object type =
+        glue().attr(error.report().kind == "check" ? "CheckError" : "AnomalyError");
+    const py::object raised = ask_glue("make_error", to_dict(error.report()));
+    // At the recursion limit no Python can run, and the text alone must do.
+    PyErr_SetObject(type.ptr(),
+                    (raised.is_none() ? py::object(from_utf8(error.what())) : raised).ptr());
   } catch (const c10::Error&) {
     torch::translate_exception_to_python(thrown);
   } catch (const python_error&) {

@@ -26,7 +26,8 @@ bool made_from_finite(const Birth& birth, Kind kind) {
 }
 
 bool is_zero_by_zero(const Birth& birth) {
-  return birth.op == "div" && made_from_finite(birth, kNaN);
+  return birth.op == "div" && made_from_finite(birth, kNaN) &&
+         birth.facts.value("other").value_or(0) == 0;
 }
 
 bool divides_by_zero(const Birth& birth) {

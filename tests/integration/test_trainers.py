@@ -9,7 +9,9 @@ from support import ROOT, mark_at, run_watched
 
 def test_hugging_face_names_the_loss_line_and_the_row(tmp_path):
     done, report = run_watched(ROOT / "examples/hugging_face.py", cwd=tmp_path)
-    assert report["samples"] == ["5"] and "cross_entropy" in report["blame"]["source"], done.stderr
+    assert report["samples"] == ["5"] and "cross_entropy" in report["blame"]["function"], (
+        done.stderr
+    )
     assert report["blame"]["step"] is not None and "'labels': int64[1, 12]" in done.stderr
     assert ".train()" in done.stderr
 

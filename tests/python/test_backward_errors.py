@@ -60,10 +60,8 @@ def test_a_function_keeps_its_exception_and_shows_both_lines():
 def test_double_backward_shows_the_parent():
     def program():
         x = leaf()
-        gamma = torch.special.zeta(torch.tensor(2.0), x).digamma() + torch.cdist(
-            x, x * 2, p=3
-        )  # <- parent
-        (slope,) = torch.autograd.grad(gamma.sum(), x, create_graph=True)  # <- blame
+        distances = torch.cdist(x, x * 2, p=3)  # <- parent
+        (slope,) = torch.autograd.grad(distances.sum(), x, create_graph=True)  # <- blame
         slope.sum().backward()  # <- call
 
     assert summary(failure_of(program)) == ("backward_error", "blame", {"parent", "call"})

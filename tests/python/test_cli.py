@@ -184,7 +184,7 @@ def test_a_report_needs_only_the_fixed_fields_keeps_unknown_ones_and_stays_text(
         "later": [1],
     }
     assert Report.from_dict(data).to_dict() == data
-    assert str(Report.from_dict(data)) == "a\\x1b]0;{}%n\\ud800\n\n  a\\n.py:2"
+    assert str(Report.from_dict(data)) == "a\\x1b]0;{}%n\\ud800\n\n  /a\\n.py:2"
 
 
 def test_lint_lines_for_a_run_and_a_stored_report(tmp_path):

@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 import torchblame
 from support import failure_of, mark_at, related_marks, report_of
 from torchblame import AnomalyError, CheckError
+from torchblame.debug import callback
 
 below = torchblame.predicate(
     "template <class T> bool below(T x, T top, int64_t n) { return x < top + n; }", top=5.0, n=0
@@ -58,9 +59,7 @@ def test_callbacks_run_on_every_call_in_order_with_real_values(compiled, capsys)
     def make(seen):
         def program(x):
             y = x + 1
-            torchblame.debug.callback(
-                lambda *args: seen.append(args), y, "tag", x.shape, 0.5
-            )  # <- here
+            callback(lambda *args: seen.append(args), y, "tag", x.shape, 0.5)  # <- here
             y.mul_(2)
             torchblame.debug.print(y)
             torchblame.debug.callback(print, x.shape[0] * 2)

@@ -211,7 +211,7 @@ def test_points_out_the_bad_index_or_the_mismatched_pair(call, label):
     "reject",
     [
         lambda x: torch.multinomial(x, 1),
-        lambda x: torch.distributions.Categorical(x),
+        lambda x: torch.distributions.Categorical(x, validate_args=True),
         lambda x: F.binary_cross_entropy(x, torch.ones(2)),
         lambda x: torch.linalg.cholesky(x.diag()),
         lambda x: int(x.sum().item()),

@@ -33,9 +33,8 @@ class Net(nn.Module):
             return x + shift
 
         x = x * self.scale + twin  # <- input
-        return self.select(x, count), torch.cond(
-            x.sum() > 0, branch, lambda x, _: x * 2, (x, other)
-        )  # <- cond
+        selected = self.select(x, count)
+        return selected, torch.cond(x.sum() > 0, branch, lambda x, _: x * 2, (x, other))  # <- cond
 
 
 def inputs(size=4, count=3, other=1):

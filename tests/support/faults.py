@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import torchblame
 from support import mark_at, related_marks
 
 FAULTS = {}
@@ -148,6 +149,7 @@ def adam_in_float16(device):
     optimizer = torch.optim.Adam([w], foreach=True)
     (w * 1e-4).sum().backward()
     optimizer.step()  # <- blame
+    torchblame.flush()
 
 
 @fault("the optimizer state exp_avg_sq of weight is +inf")
@@ -156,6 +158,7 @@ def optimizer_state_overflows(device):
     optimizer = torch.optim.Adam(layer.parameters(), foreach=False)
     layer(data(device, 1e25)).sum().backward()
     optimizer.step()  # <- blame
+    torchblame.flush()
 
 
 @fault("NaN, from 0 / 0")
@@ -175,7 +178,7 @@ def poisoned_statistics(device):
 
     model = nn.Sequential(Exp(), nn.BatchNorm1d(1)).to(device)
     model(data(device, [1], [100]))
-    torch.optim.SGD(model.parameters()).step()
+    torchblame.flush()
 
 
 @fault("arrived from outside")

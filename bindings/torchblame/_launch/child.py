@@ -1,6 +1,7 @@
 """Imported by ``torchblame.pth`` as a child process of a watched program starts."""
 
 from torchblame._imports import when_imported
+from torchblame._launch.processes import report_failures
 
 
 def _start(_: object) -> None:
@@ -10,3 +11,4 @@ def _start(_: object) -> None:
 
 
 when_imported("torch", _start)
+when_imported("multiprocessing.process", report_failures)

@@ -12,6 +12,7 @@ from torchblame import __version__
 from torchblame._imports import when_imported
 from torchblame._launch import program, report_file
 from torchblame._launch.lint import lint_lines
+from torchblame._launch.processes import report_failures
 from torchblame._launch.run import Run, wants_colour
 from torchblame._launch.settings import Settings
 from torchblame._report import Report, render
@@ -110,6 +111,7 @@ def _run(options: argparse.Namespace) -> None:
 
     run, process = Run(settings), os.getpid()
     when_imported("torch", run.watch)
+    when_imported("multiprocessing.process", report_failures)
     status: str | int | None = None
     try:
         try:

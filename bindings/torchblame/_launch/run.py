@@ -1,23 +1,21 @@
 """Watches one process of a run, and deals with its failure."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import TracebackType
 from typing import Any, TextIO
 
 from torchblame._attach import logger, note_text, stored_report
 from torchblame._errors import AnomalyError, CheckError
-from torchblame._imports import when_imported
 from torchblame._launch.report_file import ReportFile, is_specific
 from torchblame._launch.settings import Settings
 from torchblame._report import render
 
-_active: "list[Run]" = []
+active: "list[Run]" = []
 
 
 def wants_colour(stream: TextIO) -> bool:
@@ -30,7 +28,7 @@ class Run:
         self._settings = settings
         self._is_watching = False
         self.file = ReportFile(settings.report or os.path.join(settings.scratch, "report.json"))
-        _active[:] = [self]
+        active[:] = [self]
 
     def watch(self, _torch: object = None) -> None:
         from torchblame import _glue, _native, _scopes  # noqa: F401
@@ -43,7 +41,6 @@ class Run:
             settings.check_nan, settings.on_anomaly, settings.max_skips
         ).__enter__()
         _glue.on_failure_at_exit.append(self.store)
-        when_imported("multiprocessing.process", self._watch_processes)
 
     def finish(self) -> None:
         """Raises the harm that is still queued."""
@@ -118,30 +115,6 @@ class Run:
             text = "\n" + note_text(shown, colour)
         print(text + "\n", end="", file=sys.stderr, flush=True)
 
-    def _watch_processes(self, module: ModuleType) -> None:
-        """`multiprocessing` catches a child's error itself, so no exception hook sees it."""
-        bootstrap = module.BaseProcess._bootstrap
-
-        def reporting(function: Callable[..., object], *args: object) -> None:
-            try:
-                function(*args)
-                self.finish()
-            except Exception as error:
-                self.store(error)
-                raise
-
-        @functools.wraps(bootstrap)
-        def watched(process: Any, *args: object, **kwargs: object) -> object:
-            target = getattr(process, "_target", None)
-            if getattr(target, "__module__", None) == "torch.multiprocessing.spawn":
-                function, *rest = process._args  # It catches errors sooner still.
-                process._args = (functools.partial(reporting, function), *rest)
-            else:
-                process.run = functools.partial(reporting, process.run)
-            return bootstrap(process, *args, **kwargs)
-
-        module.BaseProcess._bootstrap = watched
-
 
 def _is_pythons_or_torchs(hook: object) -> bool:
     return hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
@@ -149,7 +122,7 @@ def _is_pythons_or_torchs(hook: object) -> bool:
 
 def watch_inherited() -> None:
     """Starts watching in a child process, as it imports torch."""
-    settings = None if _active else Settings.inherited()
+    settings = None if active else Settings.inherited()
     if settings is None:  # This process has a command line of its own.
         return
     run, show = Run(settings), sys.excepthook
