@@ -143,6 +143,16 @@ at::Tensor& fill(at::Tensor& self, const c10::Scalar& value) {
   return self;
 }
 
+// The fallback would lose the running statistics, whose write the schema does not declare.
+void batch_norm(const c10::OperatorHandle& op, c10::Stack* stack) {
+  wait_for_stream();
+  for (c10::IValue& value : *stack) {
+    if (value.isTensor() && value.toTensor().defined()) value = on_host(value.toTensor());
+  }
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  for (c10::IValue& value : *stack) value = value.toTensor().to(c10::kCUDA);
+}
+
 c10::IValue with_zero_indices(const c10::IValue& value) {
   if (value.isTensor() && value.toTensor().defined() &&
       value.toTensor().scalar_type() == c10::kLong) {
@@ -201,6 +211,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("fill_.Scalar", fill);
+  library.impl("native_batch_norm", torch::CppFunction::makeFromBoxedFunction<batch_norm>());
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
   library.impl("_reshape_alias", at::native::_reshape_alias);
