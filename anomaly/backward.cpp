@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "anomaly/audit.h"
+#include "anomaly/backward_caller.h"
 #include "anomaly/collectives.h"
 #include "anomaly/cuts.h"
 #include "anomaly/evidence.h"
@@ -71,6 +72,7 @@ void BackwardCall::enter() {
   is_nested_ = torch::autograd::get_current_graph_task_id() != -1;
   policy_ = active_policy();
   trace_ = Trace::capture();
+  if (!is_nested_) Locked<BackwardCaller>()->trace = trace_;
   if (!is_nested_ && request_.accumulates && policy_) ++progress().backward_calls;
   if (!is_nested_) deliver_failed_checks(false);
   if (policy_ && !is_nested_) {

@@ -6,6 +6,7 @@
 #include <typeinfo>
 #include <utility>
 
+#include "anomaly/backward_caller.h"
 #include "anomaly/progress.h"
 #include "anomaly/scope.h"
 #include "anomaly/thread_state.h"
@@ -48,6 +49,7 @@ void NodeTrace::store_stack() {
 
 void NodeTrace::assign_parent(const NodePtr& parent) {
   if (!parent) return;
+  if (!lineage.trace) lineage.trace = Locked<BackwardCaller>()->trace;
   if (const NodeTrace* known = of(*parent)) {
     lineage.parent = std::make_shared<const Lineage>(known->lineage);
   }

@@ -168,14 +168,15 @@ void* Predicate::compiled(std::span<const at::Tensor> tensors, const Device* dev
               "the first call of a predicate compiles it, which cannot be done while a "
               "CUDA graph is captured: run the step once before capturing it");
   const std::string program = source_.program(std::span(types).first(tensors.size()), types.back());
+  void* function = nullptr;
   try {
-    void* function =
+    function =
         device != nullptr ? device->load(program, kSymbol) : compile_for_host(program, kSymbol);
-    return (*Locked<Compiled>())[key] = function;
   } catch (const CompileError& error) {
     TORCH_CHECK_VALUE(false, "the predicate ", source_.name(), " does not compile:\n", error.what(),
                       "\n", source_.listing());
   }
+  return (*Locked<Compiled>())[key] = function;
 }
 
 }  // namespace torchblame::detail

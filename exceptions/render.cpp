@@ -1,7 +1,6 @@
 // Report to text. Every string of the record passes through `printable` here.
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <string>
@@ -20,6 +19,7 @@ using detail::printable;
 
 constexpr std::size_t kMaxSourceBytes = 400;
 constexpr std::size_t kMaxCallers = 6;
+constexpr std::size_t kCallersWidth = 86;
 constexpr std::size_t kWideLine = 110;
 
 constexpr std::string_view kBold = "1";
@@ -27,6 +27,24 @@ constexpr std::string_view kDim = "2";
 constexpr std::string_view kRed = "1;31";
 constexpr std::string_view kGreen = "1;32";
 constexpr std::string_view kBlue = "1;34";
+
+std::string_view without_outer_functions(std::string_view name) {
+  constexpr std::string_view kLocals = "<locals>.";
+  const auto at = name.rfind(kLocals);
+  return at == std::string_view::npos ? name : name.substr(at + kLocals.size());
+}
+
+std::string join_wrapped(const std::vector<std::string>& calls) {
+  std::string text;
+  std::size_t width = 0;
+  for (const std::string& call : calls) {
+    const bool wraps = width > 0 && width + call.size() > kCallersWidth;
+    if (width > 0) text += wraps ? "\n    > " : " > ";
+    text += call;
+    width = (wraps ? 0 : width) + call.size() + 3;
+  }
+  return text;
+}
 
 class Renderer {
  public:
@@ -81,7 +99,7 @@ class Renderer {
   }
 
   static std::string enclosing(const Place& place) {
-    const std::string function = printable(place.function.value_or(""));
+    const std::string function = printable(without_outer_functions(place.function.value_or("")));
     const bool in_function = !function.empty() && function != "<module>";
     if (place.module && !place.module->empty()) {
       return " in " + printable(*place.module) + (in_function ? " (" + function + ")" : "");
@@ -149,7 +167,8 @@ class Renderer {
     for (std::size_t i = 0; i + 1 < blame.stack.size(); ++i) {
       const Frame& frame = blame.stack[i];
       std::string call = location(frame.file, frame.line);
-      if (frame.function != "<module>") call += " " + printable(frame.function);
+      if (frame.function != "<module>")
+        call += " " + printable(without_outer_functions(frame.function));
       if (!calls.empty() && calls.back().first == call) {
         ++calls.back().second;
       } else {
@@ -166,7 +185,7 @@ class Renderer {
         shown.push_back(fmt::format("({} more)", calls.size() - kMaxCallers));
       }
     }
-    std::string text = fmt::format("called from {}", fmt::join(shown, " > "));
+    std::string text = "called from " + join_wrapped(shown);
     if (blame.hidden_frames > 0) {
       text += fmt::format("   ({} hidden)", detail::counted(blame.hidden_frames, "torch frame"));
     }

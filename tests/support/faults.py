@@ -196,13 +196,17 @@ class Root(nn.Module):
 @fault("the square root of a negative number", module="blocks.1")
 def checkpointed(device):
     model = nn.ModuleDict({"blocks": nn.ModuleList([nn.Identity(), Root()])})
-    checkpoint(model["blocks"][1], weight(device), use_reentrant=False).sum().backward()
+    checkpoint(
+        model["blocks"][1], weight(device), use_reentrant=False, preserve_rng_state=False
+    ).sum().backward()
 
 
 @fault("the gradient of sqrt at zero", module="0", needs_values=True)
 def reentrant_checkpoint(device):
     model = nn.Sequential(Root())
-    checkpoint(model, weight(device, 2.0, 3.0), use_reentrant=True).sum().backward()
+    checkpoint(
+        model, weight(device, 2.0, 3.0), use_reentrant=True, preserve_rng_state=False
+    ).sum().backward()
 
 
 @fault("a division by zero", also=True, needs_values=True)
