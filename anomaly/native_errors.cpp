@@ -105,7 +105,7 @@ std::optional<NativeFrames> native_frames_of_last_error() {
   std::erase_if(native, [](const StackFrame& frame) {
     return frame.function.empty() ||
            contains_any(frame.file, {"/libtorchblame.so", "/libc10.so"}) ||
-           frame.function.starts_with("c10::");
+           frame.function.starts_with("c10::") || frame.function.starts_with("torch::unwind");
   });
   if (site->thrower && (native.empty() || native.back().line == 0))
     native.push_back(*site->thrower);

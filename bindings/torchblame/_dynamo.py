@@ -38,9 +38,13 @@ def _local(frame: Any, name: str) -> Any:
 
 def module_of(frame: Any) -> Module | None:
     """The module whose ``forward`` a traced frame runs."""
-    variable = _local(frame, "self") if "forward" in frame.f_code.co_name else None
-    if variable is None:
+    if "forward" not in frame.f_code.co_name:
         return None
+    variable = _local(frame, "self")
+    if variable is None:  # Dynamo drops a local that is not used again.
+        variable = frame.f_locals.get("self")
+    if not hasattr(type(variable), "realize"):
+        return variable if isinstance(variable, Module) else None
     variable = variable.realize()
     key = vars(variable).get("module_key")
     module = frame.output.get_submodule(key) if key else vars(variable).get("value")

@@ -60,8 +60,9 @@ def test_a_function_keeps_its_exception_and_shows_both_lines():
 def test_double_backward_shows_the_parent():
     def program():
         x = leaf()
-        distances = torch.cdist(x, x * 2, p=3)  # <- parent
-        (slope,) = torch.autograd.grad(distances.sum(), x, create_graph=True)  # <- blame
+        waves = x.sin()  # <- parent
+        (slope,) = torch.autograd.grad(waves.sum(), x, create_graph=True)  # <- blame
+        slope.grad_fn.register_prehook(int)  # Fails, with no line of Python.
         slope.sum().backward()  # <- call
 
     assert summary(failure_of(program)) == ("backward_error", "blame", {"parent", "call"})

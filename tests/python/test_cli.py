@@ -143,7 +143,7 @@ def test_native_frames_continue_the_traceback(tmp_path):
     assert (
         traceback.index("train.py")
         < traceback.index("at::native::matmul")
-        < traceback.index('LinearAlgebra.cpp", line ')
+        < traceback.index("ATen/native/LinearAlgebra")
     )
 
 
