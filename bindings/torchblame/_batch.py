@@ -58,7 +58,7 @@ def _scalar_text(value: object) -> str:
     kind = type(value)
     for base in (str, bytes):
         if issubclass(kind, base):
-            text = base.__getitem__(value, slice(MAX_STRING + 1))  # type: ignore[index]
+            text = base.__getitem__(value, slice(MAX_STRING + 1))  # type: ignore[index, call-overload]
             return repr(text[:MAX_STRING]) + ("..." if len(text) > MAX_STRING else "")
     if kind is int and abs(value) >= 10**MAX_STRING:  # type: ignore[arg-type]
         return "<a huge int>"
