@@ -4,15 +4,15 @@
 
 namespace torchblame::detail {
 namespace {
-Accelerator* installed = nullptr;  // Set while the library loads.
+Accelerator* installed_accelerator = nullptr;  // Set while the library loads.
 }  // namespace
 
 Accelerator& accelerator() {
-  return installed != nullptr ? *installed : immortal<Accelerator>();
+  return installed_accelerator != nullptr ? *installed_accelerator : immortal<Accelerator>();
 }
 
 void set_accelerator(Accelerator* replacement) {
-  installed = replacement;
+  installed_accelerator = replacement;
 }
 
 }  // namespace torchblame::detail

@@ -23,7 +23,7 @@ struct LoggedInput {
   std::optional<Context> maker;
 };
 
-class Entry final : public Evidence {
+class LoggedOp final : public Evidence {
  public:
   Event event{};
   Ticket ticket = 0;
@@ -80,9 +80,9 @@ class Entry final : public Evidence {
 
 std::atomic<bool> any_logged{false};
 
-class Log {
+class DeviceLog {
  public:
-  void add(const Call& call, const Operand& result, const Memory& memory, Entry entry) {
+  void add(const Call& call, const Operand& result, const Memory& memory, LoggedOp entry) {
     if (tickets_ >= kMaxScans) settle({});
     const auto ticket = enqueue(memory, false);
     if (!ticket) return;
@@ -110,7 +110,7 @@ class Log {
     const std::vector<DeviceScan> scans =
         tickets_ == 0 ? std::vector<DeviceScan>() : accelerator().collect_scans();
     if (scans.size() == std::exchange(tickets_, 0)) {
-      for (Entry& entry : entries_) entry.judge(scans);
+      for (LoggedOp& entry : entries_) entry.judge(scans);
       for (std::size_t i = 0; i < extra.size(); ++i) {
         if (const auto ticket = wanted[i]) answers[i] = scans[*ticket];
       }
@@ -160,7 +160,7 @@ class Log {
     return logged;
   }
 
-  std::vector<Entry> entries_;
+  std::vector<LoggedOp> entries_;
   std::vector<const void*> held_;
   std::unordered_set<const void*> known_;
   Ticket tickets_ = 0;
@@ -170,17 +170,17 @@ class Log {
 
 void log_device_result(const Call& call, const Operand& result, const Memory& memory) {
   if (!memory.impl->is_cuda() || accelerator().is_capturing(memory.impl->device())) return;
-  Entry entry;
+  LoggedOp entry;
   entry.event = event_of(call, result);
   entry.where = current_context();
   entry.described = facts_of(call, &result, 0);
   if (entry.event.output.in_place) entry.parameter = parameter_behind(*result.tensor);
-  Locked<Log>()->add(call, result, memory, std::move(entry));
+  Locked<DeviceLog>()->add(call, result, memory, std::move(entry));
 }
 
 std::vector<std::optional<DeviceScan>> settle_device_log(std::span<const Memory> extra) {
   if (extra.empty() && !any_logged.load(std::memory_order_relaxed)) return {};
-  return Locked<Log>()->settle(extra);
+  return Locked<DeviceLog>()->settle(extra);
 }
 
 }  // namespace torchblame::detail

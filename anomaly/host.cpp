@@ -9,7 +9,7 @@
 
 namespace torchblame::detail {
 namespace {
-std::atomic<Host*> installed{nullptr};
+std::atomic<Host*> installed_host{nullptr};
 }  // namespace
 
 std::vector<StateTensor> Host::state() {
@@ -31,16 +31,16 @@ void Host::warn(const Report& report) {
 }
 
 Host& host() {
-  Host* current = installed.load(std::memory_order_acquire);
+  Host* current = installed_host.load(std::memory_order_acquire);
   return current != nullptr ? *current : immortal<Host>();
 }
 
 void set_host(Host* replacement) {
-  installed = replacement;
+  installed_host = replacement;
 }
 
 bool has_native_host() {
-  return installed == nullptr;
+  return installed_host == nullptr;
 }
 
 }  // namespace torchblame::detail

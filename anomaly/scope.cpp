@@ -25,7 +25,7 @@ struct Scopes {
   std::shared_ptr<Policy> newest() const { return open.empty() ? nullptr : open.rbegin()->second; }
 };
 
-std::atomic<ScopeId> last_id{0};
+std::atomic<ScopeId> last_scope_id{0};
 std::atomic<bool> watching{false};
 std::atomic<TorchSwitch> program_switch{{false, true}};
 
@@ -69,7 +69,7 @@ void apply(Scopes& scopes) {
 }  // namespace
 
 ScopeId next_scope_id() {
-  return ++last_id;
+  return ++last_scope_id;
 }
 
 void open_scope(ScopeId id, std::shared_ptr<Policy> policy) {

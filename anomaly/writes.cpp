@@ -12,11 +12,11 @@ namespace {
 
 constexpr std::uint64_t kMaxWrites = 8192;
 
-struct Log {
+struct WriteLog {
   std::array<InPlaceWrite, kMaxWrites> ring;
 };
 
-std::atomic<std::uint64_t> count{0};
+std::atomic<std::uint64_t> writes_logged{0};
 
 // Saving a tensor takes a reference to it, or to its version counter.
 bool may_be_saved(const at::Tensor& tensor) {
@@ -27,7 +27,7 @@ bool may_be_saved(const at::Tensor& tensor) {
 }  // namespace
 
 std::uint64_t write_count() {
-  return count.load(std::memory_order_relaxed);
+  return writes_logged.load(std::memory_order_relaxed);
 }
 
 void record_writes(const Call& call, const ThreadState& thread) {
@@ -37,18 +37,18 @@ void record_writes(const Call& call, const ThreadState& thread) {
     if (!may_be_saved(*written.tensor)) continue;
     if (!trace) trace = Trace::capture();
     const c10::TensorImpl& impl = *written.tensor->unsafeGetTensorImpl();
-    const Locked<Log> log;
+    const Locked<WriteLog> log;
     const std::uint64_t number = write_count();
     log->ring[number % kMaxWrites] = {version_counter_of(impl),
                                       impl.version_counter().current_version(), &call.op, *trace,
                                       thread.step};
-    count.store(number + 1, std::memory_order_relaxed);
+    writes_logged.store(number + 1, std::memory_order_relaxed);
   }
 }
 
 std::vector<InPlaceWrite> writes_since(std::uint64_t first) {
   std::vector<InPlaceWrite> writes;
-  const Locked<Log> log;
+  const Locked<WriteLog> log;
   const std::uint64_t end = write_count();
   for (auto number = std::max(first, end - std::min(end, kMaxWrites)); number < end; ++number) {
     writes.push_back(log->ring[number % kMaxWrites]);

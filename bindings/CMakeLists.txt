@@ -1,9 +1,9 @@
 file(GLOB _sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${_sources})
 target_link_libraries(_C PRIVATE torchblame "${TORCHBLAME_TORCH_DIR}/lib/libtorch_python.so")
-target_precompile_headers(_C PRIVATE <pybind11/pybind11.h> <ATen/core/Tensor.h>)
 target_compile_options(_C PRIVATE -Wno-attributes)
 set_target_properties(_C PROPERTIES
+  UNITY_BUILD_BATCH_SIZE 0
   LIBRARY_OUTPUT_DIRECTORY "${TORCHBLAME_PACKAGE_DIR}"
   INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
 

@@ -62,17 +62,17 @@ std::optional<fs::path> cache_folder() {
 
 // One file of the cache. It is built in a folder of its own and then renamed, so that ranks may
 // race for it. Without a cache it is built all the same, and not kept.
-class Entry {
+class CacheEntry {
  public:
-  Entry(const std::string& key, std::string_view extension) : cache_(cache_folder()) {
+  CacheEntry(const std::string& key, std::string_view extension) : cache_(cache_folder()) {
     name_ = c10::sha1(key).str().append(extension);
   }
-  ~Entry() {
+  ~CacheEntry() {
     std::error_code ignored;
     if (!workshop_.empty()) fs::remove_all(workshop_, ignored);
   }
-  Entry(const Entry&) = delete;
-  Entry& operator=(const Entry&) = delete;
+  CacheEntry(const CacheEntry&) = delete;
+  CacheEntry& operator=(const CacheEntry&) = delete;
 
   fs::path cached() const { return cache_ ? *cache_ / name_ : fs::path(); }
 
@@ -159,7 +159,7 @@ std::string compile_for_device(const std::string& source, int architecture) {
   int major = 0;
   int minor = 0;
   nvrtc().nvrtcVersion(&major, &minor);
-  Entry entry(fmt::format("{}.{} {} {}", major, minor, architecture, source), ".cubin");
+  CacheEntry entry(fmt::format("{}.{} {} {}", major, minor, architecture, source), ".cubin");
   // The driver takes a cubin without its length, so one that is cut short must not reach it.
   constexpr std::size_t kDigestLength = 40;
   if (const std::string stored = read_file(entry.cached()); stored.size() > kDigestLength) {
@@ -176,7 +176,7 @@ std::string compile_for_device(const std::string& source, int architecture) {
 void* compile_for_host(const std::string& source, const char* symbol) {
   utsname system{};
   uname(&system);
-  Entry entry(fmt::format("{} {}", static_cast<const char*>(system.machine), source), ".so");
+  CacheEntry entry(fmt::format("{} {}", static_cast<const char*>(system.machine), source), ".so");
   void* library = entry.cached().empty() ? nullptr : dlopen(entry.cached().c_str(), RTLD_NOW);
   if (library == nullptr) {
     const fs::path file = entry.draft().replace_filename("check.cpp");

@@ -30,7 +30,7 @@ using HostFunction = void (*)(const abi::PredicateArgs*, abi::Record*);
 struct Compiled
     : std::map<std::tuple<std::uint64_t, const Device*, std::vector<c10::ScalarType>>, void*> {};
 
-std::atomic<std::uint64_t> last_id{0};
+std::atomic<std::uint64_t> last_predicate_id{0};
 
 std::vector<Keyword> with_defaults(const PredicateSource& source, std::span<const Keyword> given) {
   std::vector<Keyword> keywords = source.defaults();
@@ -83,7 +83,7 @@ bool fill_args(std::span<const at::Tensor> tensors, c10::IntArrayRef shape,
 }  // namespace
 
 Predicate::Predicate(std::string source, std::vector<Keyword> defaults)
-    : source_(std::move(source), std::move(defaults)), id_(++last_id) {}
+    : source_(std::move(source), std::move(defaults)), id_(++last_predicate_id) {}
 
 void Predicate::operator()(std::span<const at::Tensor> tensors, std::span<const Keyword> keywords,
                            const CheckRequest& request) const {

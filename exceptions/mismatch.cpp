@@ -11,7 +11,7 @@
 namespace torchblame::detail {
 namespace {
 
-using Found = std::optional<std::string>;
+using Mismatch = std::optional<std::string>;
 
 // A dimension of an operand, counted from the end if negative.
 struct Axis {
@@ -27,7 +27,7 @@ struct Axis {
 };
 
 // `right` may stand for `groups` times its size.
-Found compare(Axis left, Axis right, std::int64_t groups = 1) {
+Mismatch compare(Axis left, Axis right, std::int64_t groups = 1) {
   const auto i = left.index();
   const auto j = right.index();
   if (!i || !j) return std::nullopt;
@@ -39,7 +39,7 @@ Found compare(Axis left, Axis right, std::int64_t groups = 1) {
                      list_text(right.tensor->shape), needs);
 }
 
-Found layer_mismatch(std::string_view op, const OpFacts& facts) {
+Mismatch layer_mismatch(std::string_view op, const OpFacts& facts) {
   const TensorFacts* input = facts.operand("input");
   const TensorFacts* weight = facts.operand("weight");
   if (input == nullptr || weight == nullptr) return std::nullopt;
@@ -59,7 +59,7 @@ Found layer_mismatch(std::string_view op, const OpFacts& facts) {
   return std::nullopt;
 }
 
-Found pair_mismatch(std::string_view op, const OpFacts& facts, const TensorFacts& a,
+Mismatch pair_mismatch(std::string_view op, const OpFacts& facts, const TensorFacts& a,
                     const TensorFacts& b) {
   const std::int64_t rank = std::min(std::ssize(a.shape), std::ssize(b.shape));
   const auto size = [](const TensorFacts& tensor, std::int64_t dim) {
@@ -76,17 +76,17 @@ Found pair_mismatch(std::string_view op, const OpFacts& facts, const TensorFacts
 }
 
 template <class Differs>
-Found first_pair(const OpFacts& facts, Differs differs) {
+Mismatch first_pair(const OpFacts& facts, Differs differs) {
   for (auto a = facts.operands.begin(); a != facts.operands.end(); ++a) {
     for (auto b = a + 1; b != facts.operands.end(); ++b) {
       if (a->shape.empty() || b->shape.empty()) continue;  // Numbers go with anything.
-      if (Found found = differs(*a, *b)) return found;
+      if (Mismatch found = differs(*a, *b)) return found;
     }
   }
   return std::nullopt;
 }
 
-Found shape_mismatch(std::string_view op, const OpFacts& facts, std::string_view error) {
+Mismatch shape_mismatch(std::string_view op, const OpFacts& facts, std::string_view error) {
   const auto& operands = facts.operands;
   if (operands.size() < 2) return std::nullopt;
   if (is_one_of(op, {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"})) {
@@ -109,7 +109,7 @@ std::optional<std::string> find_mismatch(std::string_view op, const OpFacts& fac
                                          std::string_view error) {
   if (auto found = shape_mismatch(op, facts, error)) return found;
   // Many ops accept mixed devices or dtypes, so a difference counts only if torch objected to it.
-  return first_pair(facts, [&](const TensorFacts& a, const TensorFacts& b) -> Found {
+  return first_pair(facts, [&](const TensorFacts& a, const TensorFacts& b) -> Mismatch {
     if (a.device != b.device && contains_any(error, {"device", "should be the same"})) {
       return fmt::format("{} is on {}, but {} is on {}", a.name, a.device, b.name, b.device);
     }
