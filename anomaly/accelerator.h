@@ -20,6 +20,7 @@ class Accelerator {
 
   /// While a graph is being captured, nothing may wait and nothing runs.
   virtual bool is_capturing(c10::Device /*device*/) { return false; }
+  virtual bool is_capturing_anywhere() { return false; }
   /// Queues a scan in stream order. False if that cannot be done.
   virtual bool enqueue_scan(const Memory& /*memory*/, bool /*reads_value*/) { return false; }
   /// Waits for the scans queued since the last call, and returns them in order; none on failure.
@@ -30,8 +31,9 @@ class Accelerator {
   virtual void capture_finite_check(const at::Tensor& /*tensor*/) {}
   /// Moves the checks that have failed to the pending queue.
   virtual void collect_checks(bool /*wait*/) {}
-  /// Waits for pending checks for a bounded time. False if that did not suffice.
-  virtual bool wait_before_exit() { return true; }
+  /// Waits for pending checks and scans for a bounded time, since a stream may be stuck behind a
+  /// rank that has gone. False if that did not suffice.
+  virtual bool wait_briefly() { return true; }
   /// Fills `report` and returns true if `message` tells of a fatal device error.
   virtual bool explain_fault(Report& /*report*/, std::string_view /*message*/) { return false; }
 };

@@ -108,9 +108,10 @@ void deliver_queued(bool wait) {
 }
 
 void log_queued() {
+  const bool may_wait = accelerator().wait_briefly();
   for (;;) {
     try {
-      deliver_queued(true);
+      deliver_queued(may_wait);
       return;
     } catch (const Error& alarm) {
       host().log(LogLevel::Warning, alarm.report());

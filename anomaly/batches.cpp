@@ -105,7 +105,7 @@ void adopt_batch(std::span<const at::Tensor> tensors, Batch batch, std::vector<B
   any_batch_adopted = true;
 }
 
-void track_batches(const Call& call, ThreadState& thread) {
+[[gnu::hot]] void track_batches(const Call& call, ThreadState& thread) {
   for (const Operand& operand : call.operands) {
     const void* storage = storage_of(*operand.tensor);
     if (!filter.may_contain(storage)) continue;

@@ -9,7 +9,6 @@
 #include <limits>
 
 #include "anomaly/tag_table.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {
@@ -18,75 +17,105 @@ constexpr double kUnknown = std::numeric_limits<double>::infinity();
 constexpr double kRounding = 1.02;
 constexpr double kHeadroom = 16;
 constexpr double kSmallestDivisor = 1e-4;  // A smaller one may round to 0 in float16.
-constexpr int kSlotBits = 11;
+constexpr int kSlotBits = 12;
 
 std::atomic<std::uint32_t> generation{1};
 
-const c10::StorageImpl& storage_in(const Memory& memory) {
-  return *static_cast<const c10::StorageImpl*>(memory.region.storage);
-}
-
 // The addresses, the size and a few words of a storage. A weak reference would be exact, but dead
 // storages that stay allocated split the heap, and the process grows.
-std::uint64_t fingerprint(const Memory& memory) {
-  const std::byte* data = memory.layout.data - memory.region.begin;
-  const std::size_t size = storage_in(memory).nbytes();
-  std::uint64_t hash =
-      reinterpret_cast<std::uintptr_t>(data) + size + generation.load(std::memory_order_relaxed);
+std::uint32_t fingerprint(const c10::StorageImpl& storage, c10::ScalarType type) {
+  const std::byte* data = data_of(storage);
+  const std::size_t size = storage.nbytes();
+  auto hash = reinterpret_cast<std::uint64_t>(&storage);
+  const auto mix = [&](std::uint64_t word) {
+    hash = (std::rotl(hash, 29) ^ word) * 0x9e3779b97f4a7c15;
+  };
+  mix(generation.load(std::memory_order_relaxed) + (static_cast<std::uint64_t>(type) << 32));
+  mix(reinterpret_cast<std::uintptr_t>(data) + size);
   for (const std::size_t offset : {std::size_t{0}, size / 3, size - sizeof(hash)}) {
     std::uint64_t word = 0;
     std::memcpy(&word, data + offset, sizeof(word));
-    hash =
-        (std::rotl(hash * 0x9e3779b97f4a7c15, 29) ^ word) + static_cast<std::uint64_t>(memory.type);
+    mix(word);
   }
-  return hash;
+  return static_cast<std::uint32_t>(hash >> 32) | 1;
 }
 
-struct Bound {
-  double value = kUnknown;  // On all values of a storage.
-  std::uint64_t fingerprint = 0;
+// One word, so that the table needs no lock.
+struct alignas(8) Bound {
+  float value;                // On all values of a storage.
+  std::uint32_t fingerprint;  // Never 0.
 };
 
-struct Table : TagTable<Bound, kSlotBits> {};
+std::atomic<Bound>& slot_of(const void* storage) {
+  static constinit std::array<std::atomic<Bound>, std::size_t{1} << kSlotBits> slots{};
+  return slots[hash_address<kSlotBits>(storage)];
+}
 
-double known_bound(const Memory& memory) {
+// The bound from which on a dtype may overflow. 0 for those that get no bounds.
+double limit_of(c10::ScalarType type) {
+  if (type == c10::kHalf) return 65504 / kHeadroom;
+  return type == c10::kFloat || type == c10::kBFloat16 || type == c10::kDouble ? 3e38 / kHeadroom
+                                                                               : 0;
+}
+
+// The storage of a tensor that can have a bound, else null.
+const c10::StorageImpl* boundable_storage(const at::Tensor& tensor) {
+  const c10::StorageImpl* storage = plain_storage_of(tensor);
   // Memory that NumPy shares can change at any time, and is known by not being resizable.
-  if (storage_in(memory).nbytes() < kMinBoundedBytes || !storage_in(memory).resizable())
-    return kUnknown;
-  const Bound bound = Locked<Table>()->get(memory.region.storage);
-  return bound.value < kUnknown && bound.fingerprint == fingerprint(memory) ? bound.value
-                                                                            : kUnknown;
+  return storage != nullptr && storage->nbytes() >= kMinBoundedBytes && storage->resizable() &&
+                 data_of(*storage) != nullptr && limit_of(tensor.scalar_type()) > 0
+             ? storage
+             : nullptr;
 }
 
-bool is_real(const Memory& memory) {
-  return memory.is_floating() && memory.layout.lanes == 1 && memory.layout.encoding->has_inf;
+double known_bound(const at::Tensor& tensor) {
+  const c10::StorageImpl* storage = boundable_storage(tensor);
+  if (storage == nullptr) return kUnknown;
+  const Bound bound = slot_of(storage).load(std::memory_order_relaxed);
+  return bound.fingerprint != 0 && bound.fingerprint == fingerprint(*storage, tensor.scalar_type())
+             ? bound.value
+             : kUnknown;
 }
 
-double bound_from(const Scan& scan, const Memory& memory) {
-  return scan.kinds == 0 && is_real(memory) ? decode(memory.type, scan.peak) : kUnknown;
-}
-
-std::int64_t bytes_in(const Memory& memory) {
-  return memory.region.end - memory.region.begin;
-}
-
-double bound_of(const Operand& operand, const Call& call, const Memory& result) {
-  const auto memory = memory_of(*operand.tensor);
-  if (!memory || !memory->on_cpu() || memory->impl != operand.tensor->unsafeGetTensorImpl()) {
-    return kUnknown;
+void remember_bound(const Call& call, const at::Tensor& result, double bound) {
+  const c10::StorageImpl* storage = boundable_storage(result);
+  if (storage != nullptr &&
+      !(result.is_non_overlapping_and_dense() && result.nbytes() == storage->nbytes())) {
+    bound = std::max(bound, call.overwritten_bound);
   }
-  if (memory->impl->is_wrapped_number()) return std::abs(element_at(*memory, 0));
-  if (memory->type == c10::kBool) return 1;
-  if (!memory->is_floating())
+  if (storage == nullptr || !(bound < limit_of(result.scalar_type()))) {
+    forget_bound(storage_of(result));
+    return;
+  }
+  slot_of(storage).store({static_cast<float>(bound), fingerprint(*storage, result.scalar_type())},
+                         std::memory_order_relaxed);
+}
+
+double bound_from(const Scan& scan, c10::ScalarType type) {
+  return scan.kinds == 0 && limit_of(type) > 0 ? decode(type, scan.peak) : kUnknown;
+}
+
+double bound_of(const Operand& operand, const Call& call, const at::Tensor& result) {
+  const at::Tensor& tensor = *operand.tensor;
+  const c10::StorageImpl* storage = plain_storage_of(tensor);
+  if (storage == nullptr) return kUnknown;
+  const c10::ScalarType type = tensor.scalar_type();
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    return std::abs(read_element(type, data_of(*storage)));
+  }
+  if (type == c10::kBool) return 1;
+  if (encoding_of(type) == nullptr) {
     return call.op.moves && call.op.special != Special::Transfer ? 0 : kUnknown;
+  }
   if (operand.access != Access::Read) return call.overwritten_bound;
-  if (const double known = known_bound(*memory); known < kUnknown) return known;
-  if (4 * bytes_in(*memory) > bytes_in(result)) return kUnknown;  // Not worth reading.
-  return bound_from(scan_memory(*memory), *memory);
+  if (const double known = known_bound(tensor); known < kUnknown) return known;
+  if (4 * tensor.numel() > result.numel()) return kUnknown;  // Not worth reading.
+  const auto memory = memory_of(tensor);
+  return memory ? bound_from(scan_memory(*memory), type) : kUnknown;
 }
 
 // At least the largest magnitude in the result and in what the op computes on the way.
-double predict(const Call& call, const Memory& result) {
+double predict(const Call& call, const at::Tensor& result) {
   double largest = 0;
   double total = 0;
   double product = 1;
@@ -103,8 +132,9 @@ double predict(const Call& call, const Memory& result) {
   }
   double factor = 1;
   for (const Number& number : call.numbers) {
-    if (!std::isfinite(number.value)) return kUnknown;
-    factor *= std::max(std::abs(number.value), 1.0);
+    const double size = std::abs(number.value());
+    if (!(size < kUnknown)) return kUnknown;
+    factor *= std::max(size, 1.0);
   }
   const bool ends_in_number =
       !call.operands.empty() &&
@@ -115,7 +145,9 @@ double predict(const Call& call, const Memory& result) {
     case Growth::Unit:
       return 1;
     case Growth::Sum:
-      return (total + 1) * (call.op.stem == "lerp" ? 2 * std::max(factor, last) : factor);
+      return (total + 1) * factor;
+    case Growth::Blend:
+      return (total + 1) * 2 * std::max(factor, last);
     case Growth::Product:
       return 2 * product * factor;
     case Growth::Cubic:
@@ -142,29 +174,28 @@ double predict(const Call& call, const Memory& result) {
 }  // namespace
 
 void recall_overwritten_bound(Call& call) {
-  if (call.results.size() != 1 || !is_large(*call.results[0].tensor)) return;
-  if (const auto memory = memory_of(*call.results[0].tensor))
-    call.overwritten_bound = known_bound(*memory);
+  call.overwritten_bound = known_bound(*call.results[0].tensor);
 }
 
-Kinds bound_or_scan(const Call& call, const Memory& result) {
-  const bool may_predict =
-      call.op.growth > Growth::Unrecorded && call.results.size() == 1 && is_real(result);
-  double bound = may_predict ? kRounding * predict(call, result) : kUnknown;
-  Kinds kinds = 0;
-  if (!(bound * kHeadroom < largest_of(result.type))) {
-    const Scan scan = scan_memory(result);
-    kinds = scan.kinds;
-    bound = call.op.growth == Growth::Unrecorded ? kUnknown : bound_from(scan, result);
+[[gnu::hot]] bool is_bounded(const Call& call, const at::Tensor& result) {
+  if (call.op.growth <= Growth::Unrecorded || call.results.size() != 1 ||
+      boundable_storage(result) == nullptr) {
+    return false;
   }
-  if (!covers_storage(result)) bound = std::max(bound, call.overwritten_bound);
-  const Bound entry{bound, fingerprint(result)};
-  Locked<Table>()->set(result.region.storage, entry);
-  return kinds;
+  const double bound = kRounding * predict(call, result);
+  if (!(bound < limit_of(result.scalar_type()))) return false;
+  remember_bound(call, result, bound);
+  return true;
+}
+
+[[gnu::hot]] void note_scan(const Call& call, const at::Tensor& result, const Scan& scan) {
+  remember_bound(
+      call, result,
+      call.op.growth == Growth::Unrecorded ? kUnknown : bound_from(scan, result.scalar_type()));
 }
 
 void forget_bound(const void* storage) {
-  Locked<Table>()->clear(storage);
+  slot_of(storage).store({}, std::memory_order_relaxed);
 }
 
 void forget_bounds() {

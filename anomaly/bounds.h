@@ -20,11 +20,14 @@ inline bool is_large(const at::Tensor& tensor) {
          storage->nbytes() >= kMinBoundedBytes;
 }
 
-/// Before an op that writes in place.
+/// Before an op that writes to one large tensor.
 void recall_overwritten_bound(Call& call);
 
-/// The kinds in a large result on the CPU, without reading it if its operands' bounds allow.
-Kinds bound_or_scan(const Call& call, const Memory& result);
+/// True if the operands' bounds prove a result finite. It then has a bound of its own.
+bool is_bounded(const Call& call, const at::Tensor& result);
+
+/// Takes a large result's bound from its scan.
+void note_scan(const Call& call, const at::Tensor& result, const Scan& scan);
 
 /// For a write that is not scanned.
 void forget_bound(const void* storage);

@@ -29,7 +29,7 @@ struct Tag {
 class Cuts {
  public:
   void track(const Call& call, const ThreadState& thread) {
-    if (call.op.special == Special::None) [[likely]] {
+    if (call.op.special == Special::None || call.op.special == Special::Transfer) [[likely]] {
       tag_results(call, tag_of_results(call, thread));
     } else {
       track_special(call, thread);
@@ -73,7 +73,8 @@ class Cuts {
     return id;
   }
 
-  CutId cut_here(CutKind kind, const Call& call, const ThreadState& thread) {
+  [[gnu::noinline, gnu::flatten]] CutId cut_here(CutKind kind, const Call& call,
+                                                 const ThreadState& thread) {
     if (torch::autograd::get_current_graph_task_id() != -1) return 0;  // An engine thread.
     Cut cut{kind, &call.op, Trace::capture(), thread.step, {}};
     for (const Operand& operand : call.operands) {
@@ -125,6 +126,10 @@ class Cuts {
       }
       return {cut_here(CutKind::Discrete, call, thread)};
     }
+    return inherited_tag(call, thread);
+  }
+
+  [[gnu::noinline, gnu::flatten]] Tag inherited_tag(const Call& call, const ThreadState& thread) {
     Tag tag;
     for (const Operand& operand : call.operands) {
       if (operand.access == Access::Overwrite) continue;
@@ -149,7 +154,7 @@ class Cuts {
     }
   }
 
-  void track_special(const Call& call, const ThreadState& thread) {
+  [[gnu::noinline]] void track_special(const Call& call, const ThreadState& thread) {
     if (call.operands.empty()) return;
     const at::Tensor& input = *call.operands[0].tensor;
     if (call.op.special == Special::Detach) {
@@ -195,7 +200,8 @@ class Cuts {
 
 }  // namespace
 
-void track_cuts(const Call& call, const ThreadState& thread) {
+[[gnu::hot, gnu::noinline, gnu::flatten]] void track_cuts(const Call& call,
+                                                          const ThreadState& thread) {
   per_thread<Cuts>().track(call, thread);
 }
 

@@ -89,15 +89,18 @@ class DeviceLog {
     entry.ticket = *ticket;
     entry.event.output.region = hold(memory.region);
     std::size_t index = 0;
-    for (const Operand& operand : call.operands) {
-      if (!call.feeds(operand, result)) continue;
-      const auto read = memory_of(*operand.tensor);
+    for (const Operand* operand : call.feeding(&result)) {
+      const auto read = memory_of(*operand->tensor);
       if (read && read->is_floating() && !read->impl->is_wrapped_number()) {
-        entry.inputs.push_back(log_input(operand, *read, index));
+        LoggedInput& input = entry.inputs.emplace_back(
+            LoggedInput{{hold(read->region), std::nullopt}, std::nullopt, index, std::nullopt});
+        if (operand->access == Access::Read && !is_sampled(call.op, *read, memory)) {
+          read_if_needed(input, *operand->tensor, *read);
+        }
       }
       ++index;
     }
-    if (covers_storage(memory)) learn(memory.region.storage);
+    if (covers_storage(memory)) known_.insert(memory.region.storage);
     if (entries_.empty()) pin_marks(1);
     entries_.push_back(std::move(entry));
     any_logged = true;
@@ -119,11 +122,8 @@ class DeviceLog {
     entries_.clear();
     any_logged = false;
     for (const void* storage : std::exchange(held_, {})) kStorageTraits.release(storage);
-    std::erase_if(known_, [](const void* storage) {
-      const bool dead = !kStorageTraits.is_alive(storage);
-      if (dead) kStorageTraits.release(storage);
-      return dead;
-    });
+    // A replayed graph or a Triton kernel writes without any op, so nothing stays known for long.
+    known_.clear();
     return answers;
   }
 
@@ -139,30 +139,23 @@ class DeviceLog {
     return region;
   }
 
-  void learn(const void* storage) {
-    if (known_.insert(storage).second) kStorageTraits.hold(storage);
-  }
-
   // The marks of a whole storage that was scanned before say what it holds. A part of one may be
   // clean although its storage is marked, and a collective fills its target unseen.
-  LoggedInput log_input(const Operand& operand, const Memory& memory, std::size_t index) {
-    LoggedInput logged{{hold(memory.region), std::nullopt}, std::nullopt, index, std::nullopt};
-    if (operand.access != Access::Read) return logged;
+  void read_if_needed(LoggedInput& logged, const at::Tensor& tensor, const Memory& memory) {
     const bool is_whole = covers_storage(memory);
     if (memory.on_cpu()) {
       logged.input.kinds = scan_memory(memory).kinds;
     } else if (!is_whole || !known_.contains(memory.region.storage) ||
                expected_delivery(memory.region).kinds() != 0) {
       logged.ticket = enqueue(memory, false);
-      logged.maker = custom_function_of(*operand.tensor);
-      if (is_whole) learn(memory.region.storage);
+      logged.maker = custom_function_of(tensor);
+      if (is_whole) known_.insert(memory.region.storage);
     }
-    return logged;
   }
 
   std::vector<LoggedOp> entries_;
   std::vector<const void*> held_;
-  std::unordered_set<const void*> known_;
+  std::unordered_set<const void*> known_;  // Among those held.
   Ticket tickets_ = 0;
 };
 
@@ -179,7 +172,8 @@ void log_device_result(const Call& call, const Operand& result, const Memory& me
 }
 
 std::vector<std::optional<DeviceScan>> settle_device_log(std::span<const Memory> extra) {
-  if (extra.empty() && !any_logged.load(std::memory_order_relaxed)) return {};
+  // A wait would spoil a graph that is being captured.
+  if (extra.empty() && (!any_logged || accelerator().is_capturing_anywhere())) return {};
   return Locked<DeviceLog>()->settle(extra);
 }
 

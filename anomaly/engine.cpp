@@ -24,7 +24,7 @@ autograd::Engine& real_engine() {
 // Must forward every public virtual of `Engine`. cmake/CheckEngine.cmake sees to that.
 class TracingEngine final : public autograd::Engine {
  public:
-  std::unique_ptr<autograd::AnomalyMetadata> make_anomaly_metadata() override {
+  [[gnu::hot]] std::unique_ptr<autograd::AnomalyMetadata> make_anomaly_metadata() override {
     return std::make_unique<NodeTrace>();
   }
 
@@ -78,7 +78,7 @@ class TracingEngine final : public autograd::Engine {
   }
 };
 
-autograd::Engine& tracing_engine() {
+[[gnu::hot]] autograd::Engine& tracing_engine() {
   return immortal<TracingEngine>();
 }
 

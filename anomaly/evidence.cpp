@@ -23,7 +23,6 @@ constexpr std::int64_t kSmallTensor = 256;
 constexpr std::size_t kMaxOperandFacts = 8;
 constexpr int kMaxWitnessTries = 256;
 constexpr std::size_t kMaxSightings = 8;
-// Picking a batch from a data set must not read the whole set.
 constexpr std::int64_t kMaxSelectionRatio = 8;
 
 using Coordinates = c10::SmallVector<std::int64_t, 8>;
@@ -70,10 +69,6 @@ std::optional<double> value_at(const Operand& operand, const Layout& result,
   return element_at(*memory, offset);
 }
 
-bool is_described(const Call& call, const Operand& operand, const Operand* result) {
-  return result == nullptr || call.feeds(operand, *result);
-}
-
 class CallEvidence final : public Evidence {
  public:
   CallEvidence(const Call& call, const Operand& result, const Memory& memory)
@@ -81,17 +76,16 @@ class CallEvidence final : public Evidence {
 
   // The floating-point operands that the result depends on.
   std::span<const Input> read_inputs() {
-    for (const Operand& operand : call_.operands) {
-      const auto memory = call_.feeds(operand, result_) ? memory_of(*operand.tensor) : std::nullopt;
+    for (const Operand* operand : call_.feeding(&result_)) {
+      const auto memory = memory_of(*operand->tensor);
       if (!memory || !memory->is_floating()) continue;
       if (memory->impl->is_wrapped_number() && !mark_if_from_item(*memory)) continue;
       Input input{memory->region, std::nullopt};
-      const bool is_vast =
-          call_.op.moves && memory->impl->numel() / kMaxSelectionRatio > memory_.impl->numel();
-      if (operand.access == Access::Read && !is_vast && memory->on_cpu()) {
+      if (operand->access == Access::Read && memory->on_cpu() &&
+          !is_sampled(call_.op, *memory, memory_)) {
         input.kinds = scan_memory(*memory).kinds;
       }
-      sources_.push_back(&operand);
+      sources_.push_back(operand);
       inputs_.push_back(input);
     }
     return inputs_;
@@ -106,9 +100,7 @@ class CallEvidence final : public Evidence {
 
   std::optional<std::vector<Kinds>> witness(Kind kind) override {
     position_.reset();
-    if (!call_.op.pointwise || memory_.impl != result_.tensor->unsafeGetTensorImpl()) {
-      return std::nullopt;
-    }
+    if (!positions_correspond()) return std::nullopt;
     std::vector<Kinds> held(inputs_.size());
     int tries = 0;
     find_each(memory_.layout, kind, [&](std::int64_t offset) {
@@ -122,13 +114,23 @@ class CallEvidence final : public Evidence {
     return position_ ? std::optional(held) : std::nullopt;
   }
 
+  bool may_pass_on(std::size_t input, Kind kind) override {
+    if (!positions_correspond()) return true;
+    bool passes = false;
+    int tries = 0;
+    find_each(memory_.layout, kind, [&](std::int64_t offset) {
+      passes = ++tries == kMaxWitnessTries ||
+               (kinds_at(input, coordinates_at(memory_.layout, offset)) & kind) != 0;
+      return !passes;
+    });
+    return passes;
+  }
+
   OpFacts facts(bool thorough) override {
     OpFacts facts = facts_of(call_, &result_, thorough ? kAnySize : kSmallTensor);
-    auto described = facts.operands.begin();
-    for (const Operand& operand : call_.operands) {
-      if (!is_described(call_, operand, &result_) || described == facts.operands.end()) continue;
-      if (position_) described->witness = value_at(operand, memory_.layout, *position_);
-      ++described;
+    const Selection operands = call_.feeding(&result_);
+    for (std::size_t i = 0; position_ && i < facts.operands.size(); ++i) {
+      facts.operands[i].witness = value_at(*operands[i], memory_.layout, *position_);
     }
     return facts;
   }
@@ -152,6 +154,10 @@ class CallEvidence final : public Evidence {
   }
 
  private:
+  bool positions_correspond() const {
+    return call_.op.pointwise && memory_.impl == result_.tensor->unsafeGetTensorImpl();
+  }
+
   // A NaN that comes back as a Python number is the one that `item()` took out.
   static bool mark_if_from_item(const Memory& number) {
     if (!std::isnan(element_at(number, 0))) return false;
@@ -191,17 +197,16 @@ Event event_of(const Call& call, const Operand& result) {
     // A norm's order and a clamp's bounds may be infinite, and do not become values.
     const std::string& name = call.op.arguments[number.argument].name;
     if (name != "ord" && name != "p" && name != "min" && name != "max") {
-      event.literals |= kinds_of(number.value);
+      event.literals |= kinds_of(number.value());
     }
-    event.narrows |= std::abs(number.value) > largest;
+    event.narrows |= std::abs(number.value()) > largest;
   }
-  for (const Operand& operand : call.operands) {
-    if (!call.feeds(operand, result)) continue;
-    const c10::ScalarType type = operand.tensor->scalar_type();
+  for (const Operand* operand : call.feeding(&result)) {
+    const c10::ScalarType type = operand->tensor->scalar_type();
     event.narrows |=
         call.op.stem == "copy" && (largest_of(type) == 0 || largest_of(type) > largest);
-    if (!operand.tensor->unsafeGetTensorImpl()->is_wrapped_number()) continue;
-    if (const auto memory = memory_of(*operand.tensor)) {
+    if (!operand->tensor->unsafeGetTensorImpl()->is_wrapped_number()) continue;
+    if (const auto memory = memory_of(*operand->tensor)) {
       event.literals |= kinds_of(element_at(*memory, 0));
     }
   }
@@ -211,8 +216,8 @@ Event event_of(const Call& call, const Operand& result) {
 
 OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_limit) {
   OpFacts facts;
-  for (const Operand& operand : call.operands) {
-    if (!is_described(call, operand, result)) continue;
+  for (const Operand* each : call.feeding(result)) {
+    const Operand& operand = *each;
     if (facts.operands.size() == kMaxOperandFacts && result != nullptr) break;
     std::string name(call.name_of(operand));
     if (operand.column != kNoColumn && !call.op.per_element) {
@@ -224,10 +229,14 @@ OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_li
     facts.operands.back().overwritten = overwritten;
   }
   for (const Number& number : call.numbers) {
-    facts.numbers.push_back({call.op.arguments[number.argument].name, number.value});
+    facts.numbers.push_back({call.op.arguments[number.argument].name, number.value()});
   }
   if (result != nullptr) facts.result = facts_of(*result->tensor, "result", census_limit);
   return facts;
+}
+
+bool is_sampled(const OpInfo& op, const Memory& operand, const Memory& result) {
+  return op.moves && operand.impl->numel() / kMaxSelectionRatio > result.impl->numel();
 }
 
 std::optional<Context> custom_function_of(const at::Tensor& tensor) {

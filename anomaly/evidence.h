@@ -20,6 +20,9 @@ Event event_of(const Call& call, const Operand& result);
 /// The operands that feed `result`, or all, with the values of those up to `census_limit`.
 OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_limit);
 
+/// True if the op picks a small part of `operand`, as a batch from a data set: not worth reading.
+bool is_sampled(const OpInfo& op, const Memory& operand, const Memory& result);
+
 /// The parameter that `tensor` is or views, if any.
 std::shared_ptr<const WeakTensor> parameter_behind(const at::Tensor& tensor);
 

@@ -22,7 +22,7 @@ namespace {
 constexpr std::size_t kMaxLivingNans = 3;
 
 bool is_same_line(const Trace& trace, Frames stack) {
-  const Place a = place_of(trace.resolve(), {});
+  const Place a = place_of(trace.resolve(Naming::LinesOnly), {});
   const Place b = place_of(stack, {});
   return a.file == b.file && a.line == b.line;
 }
@@ -160,7 +160,7 @@ Report explain_error(const Raised& raised) {
   report.blame.step = thread_state().step;
   report.blame.rank = host().rank();
 
-  settle_device_log();
+  if (accelerator().wait_briefly()) settle_device_log();
   const OpFailure* failure = failure_behind(raised);
   if (const OriginPtr origin = rejected_value(raised, failure)) {
     report = explain_rejection(raised, *origin);
@@ -199,11 +199,7 @@ Report explain_backward_error(const Raised& raised, const BackwardCall& call) {
     explain_node_error(report, raised, node);
     relate_living_nans(report);
   }
-  if (report.kind != "no_graph" && (!node || !node->lineage.trace)) {
-    report.notes.emplace_back(
-        "There is no forward information for this node: it was made while watching was off.");
-    report.help.emplace_back("run the forward pass inside torchblame.detect_anomaly() to get it");
-  }
+  if (report.kind != "no_graph" && (!node || !node->lineage.trace)) note_missing_trace(report);
   relate(report, brief(place_of(call.trace().resolve(), call.request().accumulates
                                                             ? "backward() was called here"
                                                             : "grad() was called here")));

@@ -49,9 +49,10 @@ bool is_in_unselected_branch(const Origin& origin, Edges roots) {
 }
 
 bool ran_in_compiled_graph(const Origin& birth) {
-  return std::ranges::any_of(birth.context.live.resolve(), [](const StackFrame& frame) {
-    return contains(frame.file, "/torch/_functorch/_aot_autograd/");
-  });
+  return std::ranges::any_of(birth.context.live.resolve(Naming::LinesOnly),
+                             [](const StackFrame& frame) {
+                               return contains(frame.file, "/torch/_functorch/_aot_autograd/");
+                             });
 }
 
 void describe_computed(Report& report, const Origin& birth) {
@@ -181,9 +182,7 @@ void describe_place(Report& report, const Origin& birth, Edges roots) {
     report.blame.label = fmt::format("{} was written here", kinds_text(birth.kind));
   }
   if (!report.blame.file && birth.context.in_backward && !birth.context.node.trace) {
-    report.notes.emplace_back(
-        "There is no forward information for this node: it was made while watching was off.");
-    report.help.emplace_back("run the forward pass inside torchblame.detect_anomaly() too");
+    note_missing_trace(report);
   }
 }
 

@@ -77,24 +77,29 @@ std::string bad_index_text(const IndexRule& rule, std::span<const std::int64_t> 
                      rule.bound, rule.low, rule.size - 1);
 }
 
-std::optional<std::string> find_bad_index(const Call& call) {
+std::optional<BadIndex> find_bad_index(const IndexRule& rule) {
+  const auto memory = memory_of(*rule.indices);
+  if (!memory || !memory->on_cpu()) return std::nullopt;
+  std::optional<BadIndex> found;
+  std::int64_t position = 0;
+  each_element(memory->layout, [&](std::int64_t offset) {
+    const auto* data = static_cast<const void*>(memory->layout.data);
+    const std::int64_t value = memory->type == c10::kLong
+                                   ? static_cast<const std::int64_t*>(data)[offset]
+                                   : static_cast<const std::int32_t*>(data)[offset];
+    if ((value < rule.low || value >= rule.size) && value != rule.ignored)
+      found = {position, value};
+    ++position;
+    return !found;
+  });
+  return found;
+}
+
+std::optional<std::string> describe_bad_index(const Call& call) {
   for (const IndexRule& rule : index_rules(call)) {
-    const auto memory = memory_of(*rule.indices);
-    if (!memory || !memory->on_cpu()) continue;
-    std::optional<std::string> found;
-    std::int64_t position = 0;
-    each_element(memory->layout, [&](std::int64_t offset) {
-      const auto* data = static_cast<const void*>(memory->layout.data);
-      const std::int64_t value = memory->type == c10::kLong
-                                     ? static_cast<const std::int64_t*>(data)[offset]
-                                     : static_cast<const std::int32_t*>(data)[offset];
-      if ((value < rule.low || value >= rule.size) && value != rule.ignored) {
-        found = bad_index_text(rule, memory->layout.sizes, position, value);
-      }
-      ++position;
-      return !found;
-    });
-    if (found) return found;
+    if (const auto bad = find_bad_index(rule)) {
+      return bad_index_text(rule, rule.indices->sizes(), bad->flat_position, bad->value);
+    }
   }
   return std::nullopt;
 }

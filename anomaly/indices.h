@@ -26,7 +26,15 @@ std::vector<IndexRule> index_rules(const Call& call);
 std::string bad_index_text(const IndexRule& rule, std::span<const std::int64_t> shape,
                            std::int64_t flat_position, std::int64_t value);
 
-/// The first index on the CPU that breaks its rule.
-std::optional<std::string> find_bad_index(const Call& call);
+struct BadIndex {
+  std::int64_t flat_position;
+  std::int64_t value;
+};
+
+/// The first index that breaks the rule, if the indices are on the CPU.
+std::optional<BadIndex> find_bad_index(const IndexRule& rule);
+
+/// The text for the first such index of a call.
+std::optional<std::string> describe_bad_index(const Call& call);
 
 }  // namespace torchblame::detail

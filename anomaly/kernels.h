@@ -24,7 +24,7 @@ inline bool has_new_ops() {
 
 /// Gives a kernel to each op that has none yet. Kernels stay for good, since removing one is not
 /// safe while other threads run ops.
-void register_kernels();
+[[gnu::cold]] void register_kernels();
 
 /// A kernel that needs no boxing, if the op is common enough to have one.
 std::optional<c10::KernelFunction> unboxed_kernel(const c10::OperatorName& name, const OpInfo& op);

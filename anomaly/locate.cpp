@@ -64,6 +64,12 @@ Place place_of(const Context& context, std::string label) {
   return static_cast<const Place&>(scratch.blame);
 }
 
+void note_missing_trace(Report& report) {
+  report.notes.emplace_back(
+      "There is no forward information for this node: it was made while watching was off.");
+  report.help.emplace_back("run the forward pass inside torchblame.detect_anomaly() to get it");
+}
+
 std::string position_text(const Blame& blame) {
   std::vector<std::string> parts;
   if (blame.rank) parts.push_back(fmt::format("rank {}", *blame.rank));

@@ -22,6 +22,9 @@ Place place_of(const Context& context, std::string label);
 /// that of its parent: always under checkpointing, and in double backward if `through_parents`.
 Stack forward_stack(const Lineage& node, bool through_parents);
 
+/// Says that the node at fault has no trace, and how to get one.
+void note_missing_trace(Report& report);
+
 /// " (step 41)", " (rank 1, step 41)" or nothing.
 std::string position_text(const Blame& blame);
 

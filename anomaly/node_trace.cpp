@@ -28,17 +28,17 @@ struct EngineThreadFailure : OwnFailure {};
 
 }  // namespace
 
-NodeTrace::NodeTrace() {
+[[gnu::hot, gnu::flatten]] NodeTrace::NodeTrace() {
   host().attach(slots);
   live_nodes.fetch_add(1, std::memory_order_relaxed);
 }
 
-NodeTrace::~NodeTrace() {
+[[gnu::hot, gnu::flatten]] NodeTrace::~NodeTrace() {
   live_nodes.fetch_sub(1, std::memory_order_relaxed);
   host().detach(slots);
 }
 
-void NodeTrace::store_stack() {
+[[gnu::hot, gnu::flatten]] void NodeTrace::store_stack() {
   lineage.trace = Trace::capture();
   ThreadState& thread = thread_state();
   step = thread.step;
@@ -47,8 +47,11 @@ void NodeTrace::store_stack() {
   if (torch_switch().enabled) host().mirror_stack(slots);
 }
 
-void NodeTrace::assign_parent(const NodePtr& parent) {
-  if (!parent) return;
+[[gnu::hot]] void NodeTrace::assign_parent(const NodePtr& parent) {
+  if (parent) descend_from(parent);
+}
+
+[[gnu::noinline]] void NodeTrace::descend_from(const NodePtr& parent) {
   if (!lineage.trace) lineage.trace = Locked<BackwardCaller>()->trace;
   if (const NodeTrace* known = of(*parent)) {
     lineage.parent = std::make_shared<const Lineage>(known->lineage);

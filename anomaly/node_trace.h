@@ -35,6 +35,9 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
   std::uint64_t writes_before = 0;
   std::atomic<bool> freed{false};
   Trace freed_by;
+
+ private:
+  void descend_from(const NodePtr& parent);
 };
 
 struct NodeFailure {

@@ -32,16 +32,22 @@ inline ThreadState* observing_thread() {
 class Observation {
  public:
   /// `call` has its operands.
-  Observation(Call& call, ThreadState& thread);
+  Observation(Call& call, ThreadState& thread)
+      : call_(call), thread_(thread), hides_(call.op.custom ? 0 : 1) {
+    thread.hidden += hides_;
+    if (call.op.written != 0 || call.op.indexes || call.op.special != Special::None) begin();
+  }
   ~Observation() { thread_.hidden -= hides_; }
   Observation(const Observation&) = delete;
   Observation& operator=(const Observation&) = delete;
 
   /// `call` now has its results too.
   void finish();
-  void fail(const std::exception& error);
+  [[gnu::cold]] void fail(const std::exception& error);
 
  private:
+  void begin();
+
   Call& call_;
   ThreadState& thread_;
   int hides_;

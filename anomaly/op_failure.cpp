@@ -26,7 +26,7 @@ OpFailure describe_failure(const Call& call, std::string_view message) {
                     std::string(message.substr(0, message.find('\n'))),
                     Trace::capture(),
                     facts_of(call, nullptr, kCensusLimit),
-                    find_bad_index(call),
+                    describe_bad_index(call),
                     nullptr};
   static const OpInfo& reader = pseudo_op("the op that failed");
   Origins all;

@@ -90,7 +90,8 @@ Growth growth_of(std::string_view stem) {
   if (is_one_of(stem, {"tanh", "sigmoid", "softmax", "safe_softmax", "sin", "cos", "bernoulli"})) {
     return Growth::Unit;
   }
-  if (is_one_of(stem, {"add", "sub", "rsub", "lerp"})) return Growth::Sum;
+  if (is_one_of(stem, {"add", "sub", "rsub"})) return Growth::Sum;
+  if (stem == "lerp") return Growth::Blend;
   if (is_one_of(stem, {"mul", "addcmul"})) return Growth::Product;
   if (is_one_of(stem,
                 {"gelu", "tanh_backward", "sigmoid_backward", "gelu_backward", "silu_backward"})) {
@@ -135,6 +136,7 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool p
       argument.access = Access::Update;
     }
     if (argument.access != Access::Read) op.written |= std::uint64_t{1} << i;
+    if (argument.access == Access::Overwrite) op.overwritten |= std::uint64_t{1} << i;
   }
   return op;
 }

@@ -36,6 +36,7 @@ enum class Growth : std::uint8_t {
   Same,
   Unit,
   Sum,
+  Blend,
   Product,
   Cubic,
   SumOfProducts,
@@ -47,11 +48,12 @@ enum class Growth : std::uint8_t {
 struct OpInfo {
   Access access(std::size_t argument) const {
     if (argument >= 64 || ((written >> argument) & 1) == 0) return Access::Read;
-    return arguments[argument].access;
+    return ((overwritten >> argument) & 1) == 0 ? Access::Update : Access::Overwrite;
   }
 
   // What each call reads comes first, in one cache line.
   std::uint64_t written = 0;  ///< A bit for each argument.
+  std::uint64_t overwritten = 0;
   Special special = Special::None;
   Growth growth = Growth::Unknown;
   bool pointwise = false;

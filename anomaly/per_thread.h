@@ -4,14 +4,13 @@
 
 namespace torchblame::detail {
 
-/// This thread's `T`, made on first use.
-///
 /// A `thread_local T` would be dead for ops that run in later destructors. A pthread key is
 /// destroyed after those, is made again if need be, and is left alone when the process exits.
 template <class T>
-T& per_thread() {
-  static thread_local T* instance = nullptr;
-  if (instance == nullptr) [[unlikely]] {
+struct PerThread {
+  static constinit inline thread_local T* instance = nullptr;
+
+  [[gnu::noinline, gnu::cold]] static T& make() {
     static const pthread_key_t key = [] {
       pthread_key_t created{};
       pthread_key_create(&created, [](void* value) {
@@ -22,8 +21,15 @@ T& per_thread() {
     }();
     instance = new T();
     pthread_setspecific(key, instance);
+    return *instance;
   }
-  return *instance;
+};
+
+/// This thread's `T`, made on first use.
+template <class T>
+[[gnu::always_inline]] inline T& per_thread() {
+  T* instance = PerThread<T>::instance;
+  return instance != nullptr ? *instance : PerThread<T>::make();
 }
 
 }  // namespace torchblame::detail

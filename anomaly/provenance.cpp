@@ -73,7 +73,7 @@ class Attribution {
   }
 
   OriginPtr origin_of(Kind kind) {
-    const OriginPtr& inherited = all_[kind];
+    const OriginPtr inherited = passed_on(kind);
     if (inherited) {
       // A harmless NaN elsewhere in an operand, say a missing label, must not hide a new one.
       if (kind != kNaN || op_.moves || is_prime_suspect(*inherited)) return inherited;
@@ -116,6 +116,19 @@ class Attribution {
   static bool is_prime_suspect(const Origin& origin) {
     const Origin& blamed = origin.blamed();
     return blamed.source == Source::Computed && (!blamed.site || blamed.site->healthy_steps == 0);
+  }
+
+  // Of rival origins, one whose values `where` or `fmax` has left out is not to blame.
+  OriginPtr passed_on(Kind kind) const {
+    const auto is_rival = [&](const Origins& held) {
+      return held[kind] && held[kind] != all_[kind];
+    };
+    if (std::ranges::none_of(held_, is_rival)) return all_[kind];
+    Origins passing;
+    for (std::size_t i = 0; i < held_.size(); ++i) {
+      if (held_[i][kind] && evidence_.may_pass_on(i, kind)) passing.offer(kind, held_[i][kind]);
+    }
+    return passing[kind] ? passing[kind] : all_[kind];
   }
 
   bool is_softmax() const { return contains_any(op_.stem, {"softmax", "attention"}); }

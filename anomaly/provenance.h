@@ -42,6 +42,8 @@ class Evidence {
   /// What each input holds at a position where the result is `kind` and no input is. Empty if
   /// there is none, or if positions do not correspond.
   virtual std::optional<std::vector<Kinds>> witness(Kind kind) = 0;
+  /// False if the result is known to be `kind` only at positions where this input is not.
+  virtual bool may_pass_on(std::size_t /*input*/, Kind /*kind*/) { return true; }
   /// With the values at the latest witness. Large tensors are measured only if `thorough`.
   virtual OpFacts facts(bool thorough) = 0;
   virtual TensorFacts input_facts(std::size_t input, bool thorough) = 0;

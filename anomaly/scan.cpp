@@ -140,13 +140,64 @@ template <std::size_t Bytes>
   return scan_as<std::uint8_t, Bytes>(data, count, encoding);
 }
 
-using Kernel = Scan (*)(const std::byte*, std::int64_t, const Encoding&);
+// Adding one to an exponent of all ones carries into the sign bit, whatever the format.
+template <std::size_t Bytes>
+[[gnu::always_inline]] inline bool test_with(std::span<const std::byte> bytes,
+                                             std::uint64_t exponents) {
+  using Vector = typename Vectors<std::uint64_t, Bytes>::Vector;
+  const std::uint64_t ones = exponents & ~(exponents << 1);
+  const std::byte* at = bytes.data();
+  std::size_t left = bytes.size();
+  std::uint64_t carries = 0;
+  if (left >= 2 * Bytes) {
+    Vector wide{};
+    for (; left >= 2 * Bytes; left -= 2 * Bytes, at += 2 * Bytes) {
+      Vector a;
+      Vector b;
+      load(a, at);
+      load(b, at + Bytes);
+      wide |= ((a & exponents) + ones) | ((b & exponents) + ones);
+    }
+    std::array<std::uint64_t, Bytes / 8> lanes;
+    std::memcpy(lanes.data(), &wide, Bytes);
+    for (const std::uint64_t lane : lanes) carries |= lane;
+  }
+  const auto take = [&](auto word) {
+    for (; left >= sizeof(word); left -= sizeof(word), at += sizeof(word)) {
+      load(word, at);
+      carries |= (word & exponents) + ones;
+    }
+  };
+  take(std::uint64_t{});
+  take(std::uint32_t{});
+  take(std::uint16_t{});
+  return (carries & (exponents + ones)) == 0;
+}
+
+struct Kernels {
+  Scan (*scan)(const std::byte*, std::int64_t, const Encoding&);
+  bool (*test)(std::span<const std::byte>, std::uint64_t);
+};
+
+bool test_portable(std::span<const std::byte> bytes, std::uint64_t exponents) {
+  return test_with<16>(bytes, exponents);
+}
 
 Scan scan_portable(const std::byte* data, std::int64_t count, const Encoding& encoding) {
   return scan_with<16>(data, count, encoding);
 }
 
 #ifdef __x86_64__
+[[gnu::target("avx2"), gnu::hot]] bool test_avx2(std::span<const std::byte> bytes,
+                                                 std::uint64_t exponents) {
+  return test_with<32>(bytes, exponents);
+}
+
+[[gnu::target("avx512f"), gnu::hot]] bool test_avx512(std::span<const std::byte> bytes,
+                                                      std::uint64_t exponents) {
+  return test_with<64>(bytes, exponents);
+}
+
 [[gnu::target("avx2")]] Scan scan_avx2(const std::byte* data, std::int64_t count,
                                        const Encoding& encoding) {
   return scan_with<32>(data, count, encoding);
@@ -158,15 +209,15 @@ Scan scan_portable(const std::byte* data, std::int64_t count, const Encoding& en
 }
 #endif
 
-Kernel kernel_for([[maybe_unused]] Isa isa) noexcept {
+Kernels kernels_for([[maybe_unused]] Isa isa) noexcept {
 #ifdef __x86_64__
-  if (isa == Isa::Avx512) return scan_avx512;
-  if (isa == Isa::Avx2) return scan_avx2;
+  if (isa == Isa::Avx512) return {scan_avx512, test_avx512};
+  if (isa == Isa::Avx2) return {scan_avx2, test_avx2};
 #endif
-  return scan_portable;
+  return {scan_portable, test_portable};
 }
 
-const Kernel best_kernel = kernel_for(best_isa());
+const Kernels best_kernels = kernels_for(best_isa());
 
 struct Dim {
   std::int64_t size;
@@ -228,11 +279,19 @@ Isa best_isa() {
 }
 
 Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encoding) {
-  return best_kernel(data, count, encoding);
+  return best_kernels.scan(data, count, encoding);
 }
 
 Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encoding, Isa isa) {
-  return kernel_for(isa)(data, count, encoding);
+  return kernels_for(isa).scan(data, count, encoding);
+}
+
+[[gnu::hot]] bool is_all_finite(std::span<const std::byte> bytes, std::uint64_t exponents) {
+  return best_kernels.test(bytes, exponents);
+}
+
+bool is_all_finite(std::span<const std::byte> bytes, std::uint64_t exponents, Isa isa) {
+  return kernels_for(isa).test(bytes, exponents);
 }
 
 Scan scan(const Layout& layout) {

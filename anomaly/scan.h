@@ -58,6 +58,18 @@ Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encod
 
 Scan scan(const Layout& layout);
 
+/// The exponent bits of each value in eight bytes, for a format of two bytes or more.
+constexpr std::uint64_t exponents_of(const Encoding& encoding) {
+  std::uint64_t exponents = encoding.threshold;
+  for (int bits = 8 * encoding.width; bits < 64; bits *= 2) exponents |= exponents << bits;
+  return exponents;
+}
+
+/// Answers only yes or no, and so is a fraction of the code of a scan. For small tensors, fetching
+/// the code costs more than reading the values.
+bool is_all_finite(std::span<const std::byte> bytes, std::uint64_t exponents);
+bool is_all_finite(std::span<const std::byte> bytes, std::uint64_t exponents, Isa isa);
+
 /// Calls `visit` with the offset, in elements, of each value of `kinds`, until it returns false.
 void find_each(const Layout& layout, Kinds kinds, const std::function<bool(std::int64_t)>& visit);
 

@@ -103,7 +103,7 @@ TypeFacts facts_of_type(c10::ScalarType type) {
 
 Census take_census(const Memory& memory, bool has_rows) {
   Census census;
-  const auto read_element = facts_of_type(memory.type).read;
+  const auto reader = facts_of_type(memory.type).read;
   const auto width = static_cast<std::int64_t>(c10::elementSize(memory.type));
   const std::int64_t row_length = has_rows ? memory.impl->numel() / memory.layout.sizes[0] : 0;
   double low = std::numeric_limits<double>::infinity();
@@ -111,7 +111,7 @@ Census take_census(const Memory& memory, bool has_rows) {
   std::int64_t index = 0;
   std::int64_t last_row = -1;
   each_element(memory.layout, [&](std::int64_t offset) {
-    const double value = read_element(memory.layout.data + (offset * width));
+    const double value = reader(memory.layout.data + (offset * width));
     if (const Kinds kind = kinds_of(value); kind == 0) {
       low = std::min(low, value);
       high = std::max(high, value);
@@ -148,15 +148,14 @@ double largest_of(c10::ScalarType type) {
   return facts_of_type(type).largest;
 }
 
-std::optional<Memory> memory_of(const at::Tensor& tensor) {
+[[gnu::hot, gnu::flatten]] std::optional<Memory> memory_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return std::nullopt;
   const c10::TensorImpl* impl = strided_part(tensor.unsafeGetTensorImpl());
   if (impl == nullptr || impl->has_symbolic_sizes_strides()) return std::nullopt;
   // Subclasses that wrap other tensors, and fake ones, have a storage without data.
   const c10::StorageImpl* storage = impl->unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr || storage->device_type() == c10::kMeta) return std::nullopt;
-  const auto* base =
-      static_cast<const std::byte*>(as_storage(storage)->_mutable_data_ptr_no_checks().get());
+  const std::byte* base = data_of(*storage);
   if (base == nullptr || impl->numel() == 0) return std::nullopt;
 
   const c10::IntArrayRef sizes = impl->sizes();
@@ -216,16 +215,19 @@ Scan scan_memory(const Memory& memory) {
       });
 }
 
+double read_element(c10::ScalarType type, const std::byte* at) {
+  const auto reader = facts_of_type(type).read;
+  return reader == nullptr ? 0 : reader(at);
+}
+
 double element_at(const Memory& memory, std::int64_t offset) {
-  const auto read_element = facts_of_type(memory.type).read;
   const auto width = static_cast<std::int64_t>(c10::elementSize(memory.type));
-  return read_element == nullptr ? 0 : read_element(memory.layout.data + (offset * width));
+  return read_element(memory.type, memory.layout.data + (offset * width));
 }
 
 double decode(c10::ScalarType type, std::uint64_t bits) {
   static_assert(std::endian::native == std::endian::little);
-  const auto read_element = facts_of_type(type).read;
-  return read_element == nullptr ? 0 : read_element(reinterpret_cast<const std::byte*>(&bits));
+  return read_element(type, reinterpret_cast<const std::byte*>(&bits));
 }
 
 std::vector<std::int64_t> unravel(std::int64_t index, std::span<const std::int64_t> sizes) {

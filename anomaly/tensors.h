@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 #include <utility>
@@ -27,7 +28,7 @@ struct WeakTensor {
 extern const StorageTraits kStorageTraits;
 
 /// Null for a dtype that cannot be non-finite.
-inline const Encoding* encoding_of(c10::ScalarType type) {
+constexpr const Encoding* encoding_of(c10::ScalarType type) {
   switch (type) {
     case c10::kFloat:
     case c10::kComplexFloat:
@@ -62,6 +63,23 @@ inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
+/// The storage of an ordinary strided tensor on the CPU, else null.
+inline const c10::StorageImpl* plain_storage_of(const at::Tensor& tensor) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain({DispatchKey::CPU, DispatchKey::AutogradCPU,
+                                        DispatchKey::ADInplaceOrView, DispatchKey::AutocastCPU});
+  return kPlain.isSupersetOf(tensor.key_set()) &&
+                 !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()
+             ? storage_of(tensor)
+             : nullptr;
+}
+
+/// Unlike `data()`, this neither throws nor copies a lazily cloned storage.
+inline const std::byte* data_of(const c10::StorageImpl& storage) {
+  return static_cast<const std::byte*>(
+      const_cast<c10::StorageImpl&>(storage)._mutable_data_ptr_no_checks().get());
+}
+
 /// The elements of a tensor on any device. Valid while the tensor lives and keeps its shape.
 struct Memory {
   const c10::TensorImpl* impl;  ///< The strided tensor that holds them: a sparse tensor's values.
@@ -88,7 +106,10 @@ std::vector<at::Tensor> unwrapped(const at::Tensor& tensor);
 /// Scans floating-point memory on the CPU, on torch's threads if it is large.
 Scan scan_memory(const Memory& memory);
 
-/// The element at `offset` on the CPU. Of a complex number, a part that is not finite, or its size.
+/// Of a complex number this gives a part that is not finite, or else its size.
+double read_element(c10::ScalarType type, const std::byte* at);
+
+/// The element at `offset` on the CPU.
 double element_at(const Memory& memory, std::int64_t offset);
 
 /// The value of an element whose bytes are the low ones of `bits`.

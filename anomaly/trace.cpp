@@ -137,7 +137,7 @@ class TraceTree {
 class TraceCache {
  public:
   const Trace* find(std::uint64_t hash) {
-    auto& [trace, known_hash, deaths_seen] = slots_[slot(hash)];
+    auto& [trace, known_hash, deaths_seen] = slot_for(hash);
     if (known_hash != hash || !trace) return nullptr;
     const std::uint32_t deaths = module_deaths.load(std::memory_order_acquire);
     if (deaths_seen == deaths) return &trace;
@@ -154,10 +154,12 @@ class TraceCache {
       sweeps_seen_ = now;
       clear();  // So that the next sweep can free what only this cache holds.
     }
-    slots_[slot(trace.hash())] = {trace, trace.hash(), module_deaths - 1};
+    Pair& pair = pair_for(trace.hash());
+    if (pair[0].hash != trace.hash()) std::swap(pair[0], pair[1]);
+    pair[0] = {trace, trace.hash(), module_deaths - 1};
   }
 
-  void clear() { std::ranges::fill(slots_, Slot()); }
+  void clear() { std::ranges::fill(pairs_, Pair()); }
 
  private:
   struct Slot {
@@ -166,16 +168,23 @@ class TraceCache {
     std::uint32_t deaths_seen = 0;  // When its modules were last found alive.
   };
 
-  static constexpr int kSlotBits = 13;
-  static std::size_t slot(std::uint64_t hash) { return hash >> (64 - kSlotBits); }
+  struct alignas(64) Pair : std::array<Slot, 2> {};
 
-  std::array<Slot, std::size_t{1} << kSlotBits> slots_;
+  static constexpr int kPairBits = 12;
+  Pair& pair_for(std::uint64_t hash) { return pairs_[hash >> (64 - kPairBits)]; }
+
+  Slot& slot_for(std::uint64_t hash) {
+    Pair& pair = pair_for(hash);
+    return pair[pair[0].hash == hash ? 0 : 1];
+  }
+
+  std::array<Pair, std::size_t{1} << kPairBits> pairs_;
   std::uint32_t sweeps_seen_ = 0;
 };
 
 namespace {
 
-[[gnu::noinline]] Trace intern(std::span<const RawFrame> frames, FrameSource& source) {
+Trace intern(std::span<const RawFrame> frames, FrameSource& source) {
   Trace trace = Locked<TraceTree>()->find(frames);
   if (frames.empty()) return trace;
   std::vector<KeptFrame> fresh;
@@ -185,6 +194,13 @@ namespace {
   trace = Locked<TraceTree>()->extend(trace, fresh, &source);
   const bool crowded = Locked<TraceTree>()->is_crowded();
   if (crowded) sweep_traces();
+  return trace;
+}
+
+[[gnu::noinline, gnu::cold]] Trace intern_and_cache(std::span<const RawFrame> frames,
+                                                    FrameSource& source, TraceCache& cache) {
+  Trace trace = intern(frames, source);
+  cache.insert(trace);
   return trace;
 }
 
@@ -202,7 +218,7 @@ bool has_frame_source() {
   return frame_source != nullptr;
 }
 
-Trace Trace::capture() {
+[[gnu::hot, gnu::flatten]] Trace Trace::capture() {
   FrameSource* source = frame_source.load(std::memory_order_acquire);
   if (source == nullptr) return {};
   std::array<RawFrame, kMaxFrames> buffer;
@@ -214,16 +230,14 @@ Trace Trace::capture() {
   }
   auto& cache = per_thread<TraceCache>();
   if (const Trace* known = cache.find(hash)) return *known;
-  Trace trace = intern(frames, *source);
-  cache.insert(trace);
-  return trace;
+  return intern_and_cache(frames, *source, cache);
 }
 
-Stack Trace::resolve() const {
+Stack Trace::resolve(Naming naming) const {
   if (node_ == nullptr) return {};
   std::vector<KeptFrame> frames;
   for (const TraceNode* node = node_; node != nullptr; node = node->parent) {
-    frames.push_back(node->frame);
+    frames.push_back(naming == Naming::LinesOnly ? KeptFrame{node->frame.raw} : node->frame);
   }
   std::ranges::reverse(frames);
   return node_->source->resolve(frames);

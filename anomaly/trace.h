@@ -61,6 +61,9 @@ struct TraceNode {
   std::uint32_t children = 0;
 };
 
+/// To name a module takes a search of the heap for its owner.
+enum class Naming : std::uint8_t { WithModules, LinesOnly };
+
 /// A counted handle to an interned stack.
 class Trace {
  public:
@@ -81,7 +84,7 @@ class Trace {
   explicit operator bool() const { return node_ != nullptr; }
   bool operator==(const Trace&) const = default;
   std::uint64_t hash() const { return node_ == nullptr ? 0 : node_->hash; }
-  Stack resolve() const;
+  Stack resolve(Naming naming = Naming::WithModules) const;
   /// A line for each frame, innermost first. See `FrameSource::sketch`.
   std::string sketch() const;
 

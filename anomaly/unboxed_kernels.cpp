@@ -59,6 +59,13 @@ class UnboxedKernel<Result(Args...)> final : public c10::OperatorKernel {
   UnboxedKernel(const OpInfo& op, Redispatch redispatch) : op_(op), redispatch_(redispatch) {}
 
   Result operator()(c10::DispatchKeySet keys, Args... args) {
+    if (is_observing()) return observe(keys, std::forward<Args>(args)...);
+    return redispatch_(keys & kBelowObserver, std::forward<Args>(args)...);
+  }
+
+ private:
+  // Apart, so that the idle kernel is one test and a jump.
+  [[gnu::noinline, gnu::flatten]] Result observe(c10::DispatchKeySet keys, Args... args) {
     ThreadState* thread = observing_thread();
     if (thread == nullptr) return redispatch_(keys & kBelowObserver, std::forward<Args>(args)...);
     Call call(op_);
@@ -76,7 +83,6 @@ class UnboxedKernel<Result(Args...)> final : public c10::OperatorKernel {
     }
   }
 
- private:
   const OpInfo& op_;
   Redispatch redispatch_;
 };

@@ -19,9 +19,28 @@ struct WriteLog {
 std::atomic<std::uint64_t> writes_logged{0};
 
 // Saving a tensor takes a reference to it, or to its version counter.
-bool may_be_saved(const at::Tensor& tensor) {
+bool may_be_saved(const Operand& written) {
+  const at::Tensor& tensor = *written.tensor;
   const c10::VariableVersion& version = tensor.unsafeGetTensorImpl()->version_counter();
   return version.enabled() && (tensor.use_count() > 1 || !version.unique());
+}
+
+[[gnu::hot, gnu::noinline, gnu::flatten]] void log_writes(const Call& call,
+                                                          const ThreadState& thread) {
+  Trace trace = Trace::capture();
+  const Locked<WriteLog> log;
+  std::uint64_t number = write_count();
+  for (const Operand& written : call.results) {
+    if (call.results.size() > 1 && !may_be_saved(written)) continue;
+    const c10::TensorImpl& impl = *written.tensor->unsafeGetTensorImpl();
+    InPlaceWrite& entry = log->ring[number++ % kMaxWrites];
+    entry.version_counter = version_counter_of(impl);
+    entry.version = impl.version_counter().current_version();
+    entry.op = &call.op;
+    entry.step = thread.step;
+    entry.trace = call.results.size() > 1 ? trace : std::exchange(trace, {});
+  }
+  writes_logged.store(number, std::memory_order_relaxed);
 }
 
 }  // namespace
@@ -32,18 +51,7 @@ std::uint64_t write_count() {
 
 void record_writes(const Call& call, const ThreadState& thread) {
   if (NodeTrace::live_count() == 0 || call.op.special == Special::BatchNorm) return;
-  std::optional<Trace> trace;
-  for (const Operand& written : call.results) {
-    if (!may_be_saved(*written.tensor)) continue;
-    if (!trace) trace = Trace::capture();
-    const c10::TensorImpl& impl = *written.tensor->unsafeGetTensorImpl();
-    const Locked<WriteLog> log;
-    const std::uint64_t number = write_count();
-    log->ring[number % kMaxWrites] = {version_counter_of(impl),
-                                      impl.version_counter().current_version(), &call.op, *trace,
-                                      thread.step};
-    writes_logged.store(number + 1, std::memory_order_relaxed);
-  }
+  if (std::ranges::any_of(call.results, may_be_saved)) log_writes(call, thread);
 }
 
 std::vector<InPlaceWrite> writes_since(std::uint64_t first) {

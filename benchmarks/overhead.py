@@ -21,8 +21,8 @@ _PLOTTED = {
 
 def _time_step(load: Load, mode: Mode) -> float:
     with mode(load) as step:
-        step()  # The caches are warm in a long run too.
-        return seconds(step)
+        # As in a long run, the step before has come from the same line and warmed the caches.
+        return [seconds(step) for _ in range(2)][-1]
 
 
 def ratio(load: Load, name: str, budget: float) -> float:

@@ -79,9 +79,9 @@ void bind_checks(py::module_& module) {
     return detail::PredicateSource(std::move(source), std::move(defaults))
         .program(std::array{c10::kHalf, c10::kLong}, c10::kHalf);
   });
-  module.def("wait_before_exit", [] {
+  module.def("wait_briefly", [] {
     bool finished = false;
-    without_gil([&] { finished = detail::accelerator().wait_before_exit(); });
+    without_gil([&] { finished = detail::accelerator().wait_briefly(); });
     return finished;
   });
 }

@@ -33,23 +33,39 @@ struct SpareDicts {
 void* interpreter = nullptr;
 PyObject* last_resort = nullptr;  // For when no new dictionary can be had.
 
+// Makes a batch, and returns one of it.
+[[gnu::noinline, gnu::cold]] PyObject* restock() {
+  const Gil gil;
+  if (!gil) return last_resort;
+  const py::error_scope pending;
+  std::vector<PyObject*> fresh;
+  for (std::size_t i = 0; i < kBatch; ++i) {
+    if (PyObject* dict = PyDict_New()) fresh.push_back(dict);
+  }
+  if (fresh.empty()) return last_resort;
+  const detail::Locked<SpareDicts> spare;
+  spare->empty.insert(spare->empty.end(), fresh.begin() + 1, fresh.end());
+  return fresh.front();
+}
+
 PyObject* take_dict() {
-  for (;;) {
-    if (const detail::Locked<SpareDicts> spare; !spare->empty.empty()) {
-      PyObject* dict = spare->empty.back();
-      spare->empty.pop_back();
-      return dict;
-    }
-    const Gil gil;
-    if (!gil) return last_resort;
-    const py::error_scope pending;
-    std::vector<PyObject*> fresh;
-    for (std::size_t i = 0; i < kBatch; ++i) {
-      if (PyObject* dict = PyDict_New()) fresh.push_back(dict);
-    }
-    if (fresh.empty()) return last_resort;
-    const detail::Locked<SpareDicts> spare;
-    spare->empty.insert(spare->empty.end(), fresh.begin(), fresh.end());
+  if (const detail::Locked<SpareDicts> spare; !spare->empty.empty()) {
+    PyObject* dict = spare->empty.back();
+    spare->empty.pop_back();
+    return dict;
+  }
+  return restock();
+}
+
+// Also frees a batch of spare ones if there are too many, now that the GIL is held anyway.
+[[gnu::noinline, gnu::cold]] void release(PyObject* dict) {
+  std::vector<PyObject*> surplus{dict};
+  if (const detail::Locked<SpareDicts> spare; spare->empty.size() >= kMaxSpare) {
+    surplus.insert(surplus.end(), spare->empty.end() - kBatch, spare->empty.end());
+    spare->empty.resize(spare->empty.size() - kBatch);
+  }
+  if (const Gil gil; gil) {
+    for (PyObject* each : surplus) Py_DECREF(each);
   }
 }
 
@@ -75,20 +91,12 @@ void attach_dict(detail::NodeSlots& slots) {
 void detach_dict(detail::NodeSlots& slots) {
   auto* dict = static_cast<PyObject*>(slots[0]);
   if (dict == nullptr || dict == last_resort || is_shut_down()) return;
-  std::vector<PyObject*> surplus;
   // If ours is the only reference, no other thread can be touching the dictionary.
   if (Py_REFCNT(dict) == 1 && PyDict_GET_SIZE(dict) == 0) {
     const detail::Locked<SpareDicts> spare;
-    spare->empty.push_back(dict);
-    if (spare->empty.size() < kMaxSpare) return;
-    surplus.assign(spare->empty.end() - kBatch, spare->empty.end());
-    spare->empty.resize(kMaxSpare - kBatch);
-  } else {
-    surplus = {dict};
+    if (spare->empty.size() < kMaxSpare) return spare->empty.push_back(dict);
   }
-  if (const Gil gil; gil) {
-    for (PyObject* each : surplus) Py_DECREF(each);
-  }
+  release(dict);
 }
 
 }  // namespace torchblame::python

@@ -35,7 +35,7 @@ py::object trace_of(py::handle node) {
   const auto* metadata = native ? detail::NodeTrace::of(*native) : nullptr;
   if (metadata == nullptr || !metadata->lineage.trace) return py::none();
   Report report;
-  detail::blame_stack(report, metadata->lineage.trace.resolve());
+  detail::blame_stack(report, metadata->lineage.trace.resolve(detail::Naming::LinesOnly));
   return to_dict(report)["blame"]["stack"];
 }
 

@@ -32,8 +32,8 @@ py::handle dict_in(const NodeSlots& slots) {
 
 class PythonHost final : public detail::Host {
  public:
-  void attach(NodeSlots& slots) override { attach_dict(slots); }
-  void detach(NodeSlots& slots) override { detach_dict(slots); }
+  [[gnu::hot, gnu::flatten]] void attach(NodeSlots& slots) override { attach_dict(slots); }
+  [[gnu::hot, gnu::flatten]] void detach(NodeSlots& slots) override { detach_dict(slots); }
 
   void mirror_stack(NodeSlots& slots) override {
     if (const Gil gil; gil) ask_glue("mirror_stack", dict_in(slots));

@@ -56,7 +56,7 @@ class KnownModules {
   std::size_t limit_ = kSpare;
 };
 
-std::size_t walk_public(std::span<RawFrame, kMaxFrames> frames) {
+[[gnu::noinline]] std::size_t walk_public(std::span<RawFrame, kMaxFrames> frames) {
   const Gil gil;
   if (!gil) return 0;
   const py::error_scope pending;
@@ -84,7 +84,7 @@ void append_frame(py::list& rows, const RawFrame& frame, py::object module) {
 
 class PythonFrames final : public detail::FrameSource {
  public:
-  std::size_t walk(std::span<RawFrame, kMaxFrames> frames) override {
+  [[gnu::hot, gnu::flatten]] std::size_t walk(std::span<RawFrame, kMaxFrames> frames) override {
     const PyThreadState* thread = is_shut_down() ? nullptr : PyGILState_GetThisThreadState();
     if (thread == nullptr) return 0;
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT

@@ -109,11 +109,6 @@ Report explain_check(const CheckInfo& check, const CheckFailure& failure) {
     report.notes.emplace_back(
         "It failed in a CUDA graph, so the trace is from the time of capture.");
   }
-  if (check.device.is_cuda() && !check.rule && check.on_fail == OnFail::Raise) {
-    report.notes.push_back(
-        fmt::format("It ran on {}, which is still usable. Work queued after it has run too.",
-                    check.device.str()));
-  }
   return report;
 }
 

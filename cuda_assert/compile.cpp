@@ -167,8 +167,11 @@ std::string compile_for_device(const std::string& source, int architecture) {
     if (stored.starts_with(c10::sha1(cubin).str())) return cubin;
   }
   std::string cubin = run_nvrtc(source, architecture);
-  if (!entry.cached().empty() && write_file(entry.draft(), c10::sha1(cubin).str() + cubin)) {
-    entry.commit();
+  try {
+    if (!entry.cached().empty() && write_file(entry.draft(), c10::sha1(cubin).str() + cubin)) {
+      entry.commit();
+    }
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): a full disk only costs time
   }
   return cubin;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <initializer_list>
 
 // The parts of the CUDA driver and of NVRTC that we use, declared here so that building needs no
 // toolkit. Enums are ints. A test compares all of this with `cuda.h` and `nvrtc.h`.
@@ -55,8 +56,10 @@ inline constexpr unsigned kPortableAndMapped = 0x1 | 0x2;
 
 /// The errors after which a context is of no more use.
 constexpr bool is_fatal_result(int result) {
-  return result == 214 || result == 700 || result == 702 || result == 709 || result == 710 ||
-         (result >= 714 && result <= 719);
+  for (const int fatal : {214, 226, 700, 702, 709, 710, 721, 810, 911}) {
+    if (result == fatal) return true;
+  }
+  return result >= 714 && result <= 719;
 }
 
 #define TORCHBLAME_DECLARE(name, ...) int (*name)(__VA_ARGS__) = nullptr;  // NOLINT(*-parentheses)

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "anomaly/tensors.h"
 #include "cuda_assert/kernel_abi.h"

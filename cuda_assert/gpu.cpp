@@ -1,6 +1,8 @@
 #include "cuda_assert/gpu.h"
 
 #include <c10/util/Exception.h>
+#include <fmt/format.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <array>
@@ -11,6 +13,7 @@
 #include <exception>
 #include <future>
 #include <memory>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -27,7 +30,7 @@
 namespace torchblame::detail {
 namespace {
 
-constexpr auto kWaitAtExit = std::chrono::seconds(10);
+constexpr auto kBriefWait = std::chrono::seconds(10);
 constexpr std::string_view kMustRestart =
     "The CUDA context is dead: every later CUDA call fails, and the process must restart.";
 
@@ -36,21 +39,32 @@ struct Card {
   Device device;
   Mailbox mailbox;
   std::unique_ptr<ScanTable> scans;  // Guarded by the device log, which waits while it uses this.
+  std::set<Stream> scanning;
 };
 
 struct Cards {
   std::vector<std::unique_ptr<Card>> by_index;
   std::vector<Arrival> unexplained;  // Collected, and waiting for a thread that may take the GIL.
   std::optional<Arrival> fatal;      // A trap, or a bad index that torch's own assert will meet.
+  bool is_dead = false;              // A wait has found the context so.
+  bool is_death_explained = false;
 };
 
 std::atomic<bool> in_use{false};
+std::atomic<bool> inherited{false};  // From a parent process, and so not to be touched.
 std::atomic<bool> broken{false};
 std::atomic<Cards*> cards_for_abort{nullptr};
 std::terminate_handler previous_terminate = nullptr;
 
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork(nullptr, nullptr, [] { inherited = in_use.load(); });
+
 bool is_usable() {
-  return !broken.load(std::memory_order_relaxed) && !(in_use && in_forked_child());
+  return !broken && !inherited;
+}
+
+bool has_cards() {
+  return in_use && !inherited;
 }
 
 // Runs `work`, and returns false if our own GPU path failed in it.
@@ -84,7 +98,7 @@ void gather(Cards& cards, bool thorough) {
 
 // Freeing a tensor in a dead context can throw from a destructor. Locks are of no use by then.
 [[noreturn]] void report_and_terminate() {
-  if (Cards* cards = in_forked_child() ? nullptr : cards_for_abort.load()) {
+  if (Cards* cards = inherited ? nullptr : cards_for_abort.load()) {
     gather(*cards, true);
     if (cards->fatal) cards->unexplained.push_back(*cards->fatal);
     for (const Arrival& arrival : cards->unexplained) {
@@ -99,7 +113,7 @@ void gather(Cards& cards, bool thorough) {
 // In a Python program, the interpreter's own exit hook has done this.
 void report_at_exit() {
   if (!has_native_host()) return;
-  accelerator().wait_before_exit();
+  accelerator().wait_briefly();
   accelerator().collect_checks(false);
   bool failed = false;
   while (const auto failure = take_failed_check()) {
@@ -126,35 +140,52 @@ Card& warm_card(Cards& cards, c10::Device device) {
   return *(cards.by_index[static_cast<unsigned char>(device.index())] = std::move(card));
 }
 
-// Waits without the lock, so that other threads go on launching.
-void wait_for_checks() {
-  struct Busy {
-    const Device* device;
-    std::vector<Stream> streams;
-    bool has_graphs;
-  };
+struct Busy {
+  const Device* device;
+  std::vector<Stream> streams;
+  bool has_graphs;
+};
+
+std::vector<Busy> busy_cards(bool with_scans) {
   std::vector<Busy> all;
-  {
-    const Locked<Cards> cards;
-    for (const auto& card : cards->by_index) {
-      if (card)
-        all.push_back(
-            {&card->device, card->mailbox.busy_streams(), card->mailbox.has_captured_checks()});
-    }
+  const Locked<Cards> cards;
+  for (const auto& card : cards->by_index) {
+    if (!card) continue;
+    Busy busy{&card->device, card->mailbox.busy_streams(), card->mailbox.has_captured_checks()};
+    if (with_scans) std::ranges::copy(card->scanning, std::back_inserter(busy.streams));
+    if (busy.has_graphs || !busy.streams.empty()) all.push_back(std::move(busy));
   }
+  return all;
+}
+
+// Without the lock, so that other threads go on launching.
+void wait_for(const std::vector<Busy>& all) {
   for (const Busy& busy : all) {
-    attempt([&] {
-      if (is_capturing(current_stream(c10::Device(c10::kCUDA, busy.device->index())))) return;
+    const bool has_finished = attempt([&] {
       if (busy.has_graphs) busy.device->wait_for_all();
       for (Stream stream : busy.streams) busy.device->wait_for(stream);
     });
+    if (!has_finished && !broken) Locked<Cards>()->is_dead = true;
   }
 }
 
-Report explain_arrival(const Arrival& arrival) {
+Report explain_arrival(const Arrival& arrival, bool is_dead) {
   Report report = explain_check(arrival.check, arrival.failure);
-  if (arrival.ring != abi::kOrdinary) report.notes.emplace_back(kMustRestart);
+  if (arrival.ring != abi::kOrdinary) {
+    report.notes.emplace_back(kMustRestart);
+  } else if (arrival.check.on_fail == OnFail::Raise && !is_dead) {
+    report.notes.push_back(
+        fmt::format("It ran on {}, which is still usable. Work queued after it has run too.",
+                    arrival.check.device.str()));
+  }
   return report;
+}
+
+void explain_unknown_fault(Report& report) {
+  report.kind = "device_fault";
+  report.message = "a kernel that was launched earlier has failed" + position_text(report.blame);
+  report.notes.emplace_back(kMustRestart);
+  report.help.emplace_back("run again with CUDA_LAUNCH_BLOCKING=1 to stop at the launch itself");
 }
 
 class Cuda final : public Accelerator {
@@ -166,13 +197,24 @@ class Cuda final : public Accelerator {
     return capturing;
   }
 
+  bool is_capturing_anywhere() override {
+    if (!has_cards()) return false;
+    const Locked<Cards> cards;
+    return std::ranges::any_of(cards->by_index, [&](const auto& card) {
+      return card && is_capturing(c10::Device(c10::kCUDA, card->device.index()));
+    });
+  }
+
   bool enqueue_scan(const Memory& memory, bool reads_value) override {
     bool queued = false;
     if (!memory.impl->is_cuda() || !is_usable()) return false;
     attempt([&] {
-      Card& card = warm_card(*Locked<Cards>(), memory.impl->device());
+      Stream stream = current_stream(memory.impl->device());
+      const Locked<Cards> cards;
+      Card& card = warm_card(*cards, memory.impl->device());
+      card.scanning.insert(stream);
       if (!card.scans) card.scans = std::make_unique<ScanTable>(card.device);
-      queued = card.scans->enqueue(memory, reads_value, current_stream(memory.impl->device()));
+      queued = card.scans->enqueue(memory, reads_value, stream);
       if (queued) scan_order_.push_back(card.scans.get());
     });
     return queued;
@@ -181,12 +223,14 @@ class Cuda final : public Accelerator {
   std::vector<DeviceScan> collect_scans() override {
     const auto order = std::exchange(scan_order_, {});
     std::unordered_map<ScanTable*, std::pair<std::vector<DeviceScan>, std::size_t>> tables;
-    bool complete = !in_forked_child();
+    if (inherited) return {};
+    bool complete = true;
     for (ScanTable* table : order) {
-      if (in_forked_child() || tables.contains(table)) continue;
+      if (tables.contains(table)) continue;
       auto& results = tables[table].first;
       complete &= attempt([&] { results = table->collect(); });
     }
+    end_scans(complete);
     std::vector<DeviceScan> scans;
     for (ScanTable* table : complete ? order : std::vector<ScanTable*>()) {
       auto& [results, next] = tables[table];
@@ -198,6 +242,7 @@ class Cuda final : public Accelerator {
   void check_indices(const Call& call) override {
     for (const IndexRule& rule : index_rules(call)) {
       const auto memory = memory_of(*rule.indices);
+      if (memory && memory->on_cpu()) check_host_indices(call, rule);
       abi::ConditionArgs args{};
       if (!memory || !rule.indices->is_cuda() || is_capturing(rule.indices->device()) ||
           !describe_elements({&*memory, 1}, memory->layout.sizes, args.shape, args.operands)) {
@@ -205,16 +250,11 @@ class Cuda final : public Accelerator {
       }
       args.scalars[0].integer = rule.low;
       args.scalars[1].integer = rule.size;
-      args.scalars[2].integer = rule.ignored.value_or(rule.low);
-      if (rule.size == 0) args.scalars[2].integer = std::numeric_limits<abi::Index>::min();
-      CheckInfo check = describe_check({}, {rule.indices, 1}, rule.indices->sizes());
-      check.operands = {{rule.name, memory->type}};
-      check.op = &call.op;
-      check.rule = rule;
-      check.rule->indices = nullptr;
+      args.scalars[2].integer = rule.ignored.value_or(std::numeric_limits<abi::Index>::min());
       launch_check(
-          std::move(check), [](const Device& device, bool) { return device.check_indices; },
-          args.shape.numel, args.launch, &args);
+          describe_index_check(call, rule),
+          [](const Device& device, bool) { return device.check_indices; }, args.shape.numel,
+          args.launch, &args);
     }
   }
 
@@ -236,53 +276,115 @@ class Cuda final : public Accelerator {
   }
 
   void collect_checks(bool wait) override {
-    if (!in_use.load(std::memory_order_relaxed) || in_forked_child()) return;
-    if (wait) wait_for_checks();
-    for (const Arrival& arrival : take_arrivals(wait)) {
-      queue_failed_check({explain_arrival(arrival), arrival.check.on_fail == OnFail::Warn});
+    if (!has_cards()) return;
+    if (wait && !is_capturing_anywhere()) wait_for(busy_cards(false));
+    const std::vector<Arrival> arrivals = take_arrivals(wait);
+    const bool is_dead = Locked<Cards>()->is_dead;
+    for (const Arrival& arrival : arrivals) {
+      queue_failed_check(
+          {explain_arrival(arrival, is_dead), arrival.check.on_fail == OnFail::Warn});
     }
+    // Checks that never ran must not seem to have passed.
+    if (!is_dead || std::exchange(Locked<Cards>()->is_death_explained, true)) return;
+    Report report;
+    report.blame.rank = host().rank();
+    explain_death(report, true);
+    queue_failed_check({std::move(report)});
   }
 
-  bool wait_before_exit() override {
-    if (!in_use || in_forked_child()) return true;
-    std::packaged_task<void()> task(wait_for_checks);
+  bool wait_briefly() override {
+    if (!has_cards() || is_capturing_anywhere()) return true;
+    std::vector<Busy> busy = busy_cards(true);
+    if (busy.empty()) return true;
+    if (is_stuck_) return false;
+    std::packaged_task<void()> task([this, busy = std::move(busy)] {
+      wait_for(busy);
+      is_stuck_ = false;
+    });
     const std::future<void> done = task.get_future();
     std::thread(std::move(task)).detach();
-    if (done.wait_for(kWaitAtExit) == std::future_status::ready) return true;
-    std::fputs("torchblame: warning: some checks had not run when the program ended.\n", stderr);
+    if (done.wait_for(kBriefWait) == std::future_status::ready) return true;
+    is_stuck_ = true;
+    std::fputs("torchblame: warning: the GPU is still busy, so some checks have not run.\n",
+               stderr);
     return false;
   }
 
   bool explain_fault(Report& report, std::string_view message) override {
-    if (!contains_any(message, {"CUDA error", "CUDA_ERROR", "CUBLAS_STATUS", "cuDNN error"}))
+    if (!contains_any(message, {"CUDA error", "CUDA_ERROR", "CUDA driver error", "CUBLAS_STATUS",
+                                "cuDNN error", "Triton Error [CUDA]"})) {
       return false;
+    }
     const bool is_fatal =
         contains_any(message, {"device-side assert", "illegal memory access", "illegal instruction",
                                "unspecified launch failure", "misaligned address",
                                "uncorrectable ECC", "timed out"});
-    // Our own trap is known by its record, as the error that it causes differs between cards.
-    if (const auto fatal = take_fatal()) {
-      report = explain_arrival(*fatal);
-    } else if (is_fatal) {
-      report.kind = "device_fault";
-      report.message =
-          "a kernel that was launched earlier has failed" + position_text(report.blame);
-      report.notes.emplace_back(kMustRestart);
-      report.help.emplace_back(
-          "run again with CUDA_LAUNCH_BLOCKING=1 to stop at the launch itself");
-    }
-    return !report.kind.empty();
+    return explain_death(report, is_fatal);
   }
 
  private:
+  static bool explain_death(Report& report, bool is_certain) {
+    // Our own trap is known by its record, as the error that it causes differs between cards.
+    const auto fatal = take_fatal();
+    if (!fatal && !is_certain) return false;
+    if (fatal) {
+      report = explain_arrival(*fatal, true);
+    } else {
+      explain_unknown_fault(report);
+    }
+    const Locked<Cards> cards;
+    cards->is_dead = cards->is_death_explained = true;
+    return true;
+  }
+
+  static CheckInfo describe_index_check(const Call& call, const IndexRule& rule) {
+    CheckInfo check = describe_check({}, {rule.indices, 1}, rule.indices->sizes());
+    check.operands = {{rule.name, rule.indices->scalar_type()}};
+    check.op = &call.op;
+    check.rule = rule;
+    check.rule->indices = nullptr;
+    return check;
+  }
+
+  // Indexing, alone among the ops, takes these and moves them to the device itself.
+  static void check_host_indices(const Call& call, const IndexRule& rule) {
+    const auto bad = call.tensor("indices") != nullptr && call.tensor("self") != nullptr
+                         ? find_bad_index(rule)
+                         : std::nullopt;
+    if (!bad || !is_usable()) return;
+    Arrival arrival{abi::kBadIndex,
+                    describe_index_check(call, rule),
+                    {1, bad->flat_position, {static_cast<abi::Word>(bad->value)}}};
+    arrival.check.device = call.tensor("self")->device();
+    attempt([&] {
+      const Locked<Cards> cards;
+      warm_card(*cards, arrival.check.device);
+      if (!cards->fatal) cards->fatal = std::move(arrival);
+    });
+  }
+
+  // A bad index that the context has outlived was refused on the host, or is legal on this device.
+  static void end_scans(bool is_alive) {
+    const Locked<Cards> cards;
+    for (const auto& card : cards->by_index) {
+      if (card) card->scanning.clear();
+    }
+    if (!is_alive) return;
+    gather(*cards, false);
+    if (cards->fatal && cards->fatal->ring == abi::kBadIndex) cards->fatal.reset();
+  }
+
   static std::vector<Arrival> take_arrivals(bool thorough) {
     const Locked<Cards> cards;
     gather(*cards, thorough);
+    if (cards->fatal && cards->fatal->ring == abi::kTrap) {
+      cards->is_dead = cards->is_death_explained = true;
+    }
     return std::exchange(cards->unexplained, {});
   }
 
   static std::optional<Arrival> take_fatal() {
-    if (!in_use || in_forked_child()) return std::nullopt;
+    if (!has_cards()) return std::nullopt;
     const Locked<Cards> cards;
     gather(*cards, true);
     // torch's exception carries the trap's report, so it is not raised a second time.
@@ -291,6 +393,7 @@ class Cuda final : public Accelerator {
   }
 
   std::vector<ScanTable*> scan_order_;  // Guarded by the device log.
+  std::atomic<bool> is_stuck_{false};   // A brief wait has timed out, and is still waiting.
 };
 
 [[maybe_unused]] const bool installed = (set_accelerator(&immortal<Cuda>()), true);

@@ -60,7 +60,7 @@ Mismatch layer_mismatch(std::string_view op, const OpFacts& facts) {
 }
 
 Mismatch pair_mismatch(std::string_view op, const OpFacts& facts, const TensorFacts& a,
-                    const TensorFacts& b) {
+                       const TensorFacts& b) {
   const std::int64_t rank = std::min(std::ssize(a.shape), std::ssize(b.shape));
   const auto size = [](const TensorFacts& tensor, std::int64_t dim) {
     return tensor.shape[static_cast<std::size_t>(dim + std::ssize(tensor.shape))];

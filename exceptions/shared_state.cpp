@@ -55,6 +55,14 @@ Mutex::Mutex() {
   registry.members.push_back(this);
 }
 
+void Mutex::wait_and_lock() {
+  while (state_.exchange(kWanted, std::memory_order_acquire) != kFree) state_.wait(kWanted);
+}
+
+void Mutex::wake_one() {
+  state_.notify_one();
+}
+
 bool in_forked_child() {
   return forked.load(std::memory_order_relaxed);
 }

@@ -20,15 +20,17 @@ class Mutex {
   }
 
   void lock() {
-    if (try_lock()) return;
-    while (state_.exchange(kWanted, std::memory_order_acquire) != kFree) state_.wait(kWanted);
+    if (!try_lock()) wait_and_lock();
   }
 
   void unlock() {
-    if (state_.exchange(kFree, std::memory_order_release) == kWanted) state_.notify_one();
+    if (state_.exchange(kFree, std::memory_order_release) == kWanted) wake_one();
   }
 
  private:
+  [[gnu::noinline, gnu::cold]] void wait_and_lock();
+  [[gnu::noinline, gnu::cold]] void wake_one();
+
   static constexpr int kFree = 0;
   static constexpr int kHeld = 1;
   static constexpr int kWanted = 2;
@@ -38,10 +40,15 @@ class Mutex {
 /// True in a process that was forked after this library was loaded.
 bool in_forked_child();
 
+template <class T>
+[[gnu::noinline, gnu::cold]] T* make_immortal() {
+  return new T();
+}
+
 /// The one `T` of the process. It is never destroyed, because daemon threads outlive `main`.
 template <class T>
-T& immortal() {
-  static T* const instance = new T();
+[[gnu::always_inline]] inline T& immortal() {
+  static T* const instance = make_immortal<T>();
   return *instance;
 }
 

@@ -141,7 +141,7 @@ def annotate_backward(error: BaseException, traceback: TracebackType | None, cal
 
 def at_exit() -> None:
     """A failure that is still pending is shown, and fails the process."""
-    may_wait = _C.wait_before_exit()
+    may_wait = _C.wait_briefly()
     while True:
         try:
             _C.deliver_queued(may_wait)

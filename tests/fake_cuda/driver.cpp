@@ -113,6 +113,12 @@ Stream& stream_at(const void* handle) {
   return state().streams.at(reinterpret_cast<std::uintptr_t>(handle));
 }
 
+// torch captures in the global mode, which forbids a wait on any stream.
+bool is_any_capturing() {
+  const std::lock_guard lock(state().mutex);
+  return std::ranges::any_of(state().streams, &Stream::capturing);
+}
+
 void serve(Stream& stream) {
   State& all = state();
   for (std::unique_lock lock(all.mutex);;) {
@@ -294,6 +300,7 @@ int cuCtxPopCurrent_v2(void** context) {
 
 int cuStreamSynchronize(void* stream) {
   ++state().waits;
+  if (is_any_capturing()) return kCaptureUnsupported;
   return contexts.empty() ? kInvalidContext
                           : drain(static_cast<int>(reinterpret_cast<std::uintptr_t>(stream)));
 }

@@ -183,12 +183,71 @@ def bad_index(call, label):
 for op, (call, label) in {
     "embedding": (lambda x, i: F.embedding(i, x), "indices[2] is 5, but the embedding has 3 rows"),
     "index": (lambda x, i: x[:, i], "index[2] is 5, but dimension 1 of [3, 4] has size 4"),
+    "host_index": (lambda x, i: x[:, i.cpu()], "index[2] is 5, but dimension 1 of [3, 4]"),
     "index_select": (lambda x, i: x.index_select(0, i), "index[2] is 5"),
     "gather": (lambda x, i: x.gather(1, i[:, None]), "index[2, 0] is 5"),
     "scatter": (lambda x, i: x.scatter(1, i[None], 2.0), "index[0, 2] is 5"),
     "nll_loss": (lambda x, i: F.nll_loss(x, i), "target[2] is 5, but the input has 4 classes"),
 }.items():
     SCENARIOS[f"bad_index_in_{op}"] = lambda call=call, label=label: bad_index(call, label)
+
+
+@scenario
+def a_flush_does_not_pass_checks_that_never_ran():
+    good, _ = warm()
+    hold(), check(good), driver.fake_cuda_kill(700), release()
+    with pytest.raises(AnomalyError, match="launched earlier has failed"):
+        flush()
+    assert failures() == []
+
+
+@scenario
+def a_bad_index_that_did_no_harm_is_forgotten():
+    def program():
+        x, index = torch.ones(3, 4).to("cuda"), torch.tensor([[5]]).to("cuda")
+        with pytest.raises(RuntimeError, match="vector"):
+            x.index_select(0, index.expand(2, 2))
+        x.exp(), flush()
+        raise RuntimeError("Triton Error [CUDA]: out of memory")  # <- blame
+
+    report = failure_of(program, raises=RuntimeError)
+    assert (report["kind"], mark_at(report["blame"])) == ("exception", "blame")
+
+
+@scenario
+def nothing_waits_while_a_graph_is_captured():
+    with torchblame.detect_anomaly():
+        torch.ones(2).to("cuda").exp()
+        drain(0), use_stream(1), driver.fake_cuda_begin_capture(1)
+        before = waits()
+        flush()
+        assert waits() == before
+        driver.fake_cuda_end_capture(1), use_stream(0)
+
+
+@scenario
+def what_a_replayed_graph_has_written_is_read_again():
+    def program():
+        static, w = torch.ones(2).to("cuda"), torch.ones(2).to("cuda").requires_grad_()
+        drain(0), use_stream(1), driver.fake_cuda_begin_capture(1)
+        static.fill_(torch.nan)
+        graph = driver.fake_cuda_end_capture(1)
+        use_stream(0)
+        for _ in range(2):
+            (static.tanh() * w).sum().backward()
+            driver.fake_cuda_replay(graph, 0)
+
+    assert "arrived from outside" in failure_of(program, raises=AnomalyError)["message"]
+
+
+@scenario
+def a_child_that_is_the_first_to_use_the_card_has_its_checks():
+    flush()
+    if os.fork() == 0:
+        with pytest.raises(CheckError):
+            check(flags(1, 0)), flush()
+        os._exit(0)
+    assert os.wait()[1] == 0
 
 
 @scenario

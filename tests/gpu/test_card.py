@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchblame
-from support import ROOT, failure_of, python
+from support import ROOT, alarms_of, failure_of, python
 from support.faults import FAULTS, HEALTHY
 from torchblame import AnomalyError, CheckError, Report, check, flush
 
@@ -19,14 +19,14 @@ below = torchblame.predicate(
 )
 
 
-def in_process(source):
+def in_process(source, launcher=("-m", "torchblame")):
     prelude = """
         import torch, torchblame, torch.nn.functional as F
         x, i = torch.ones(3, 4, device="cuda"), torch.tensor([0, 1, 5], device="cuda")
         good, bad = x > 0, x < 0
         torchblame.check(good); torchblame.flush()
     """
-    done = python("-m", "torchblame", "/dev/stdin", input=textwrap.dedent(prelude) + source)
+    done = python(*launcher, "/dev/stdin", input=textwrap.dedent(prelude) + source)
     assert done.returncode != 0 and "GPU path has failed" not in done.stderr, done.stderr
     return done.stderr
 
@@ -48,11 +48,35 @@ def no_fallback(capfd):
             "a check failed: mine",
         ),
         ("torch._assert_async(bad[0, 0]); x.cpu()", "may be innocent"),
-        ("torch.cuda._sleep(10**9); torchblame.check(bad, 'at exit')", "a check failed: at exit"),
+        ("x[i]; torchblame.check(good); torchblame.flush()", "] is 5, but"),
     ],
 )
 def test_the_mailbox_outlives_the_context_and_the_program(source, says):
     assert says in in_process(source)
+
+
+def test_a_pending_failure_fails_the_process_at_exit():
+    source = "torch.cuda._sleep(10**9); torchblame.check(bad, 'at exit')"
+    assert "a check failed: at exit" in in_process(source, launcher=())
+
+
+def test_a_graph_is_captured_while_ops_are_watched():
+    x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torchblame.detect_anomaly():
+        x.exp()
+        with torch.cuda.graph(graph), torchblame.detect_anomaly():
+            doubled = x * 2
+            flush()
+        graph.replay()
+    assert doubled.tolist() == [2] * 8
+
+
+def test_the_indices_that_the_cpu_allows_pass():
+    x, ends = torch.ones(3, 4, device="cuda"), torch.tensor([0, -1], device="cuda")
+    with torchblame.detect_anomaly():
+        picked = x[ends].sum() + x.take(ends).sum() + x.index_fill(0, ends, 0).sum()
+        loss = torch.nn.functional.nll_loss(x[:2], ends, ignore_index=-1)
+    assert (picked.item(), loss.item()) == (14, -1)
 
 
 def test_a_trap_stops_the_work_queued_behind_it():
@@ -94,6 +118,7 @@ def test_no_wait_behind_a_long_kernel_and_the_card_stays_usable():
     [
         "F.embedding(i, x)",
         "x[:, i]",
+        "x[:, i.cpu()]",
         "x.index_select(0, i)",
         "x.gather(1, i[:, None])",
         "x.scatter(1, i[None], 2.0)",
@@ -113,10 +138,7 @@ def test_provenance(name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_no_false_alarm(name):
-    reports = []
-    with torchblame.detect_anomaly(on_anomaly=reports.append):
-        HEALTHY[name]("cuda")
-    assert reports == []
+    assert alarms_of(HEALTHY[name], "cuda") == []
 
 
 def test_show_costs(capfd):

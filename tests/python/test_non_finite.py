@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchblame
-from support import failure_of, mark_at, related_marks
+from support import alarms_of, failure_of, mark_at, related_marks
 from support.faults import FAULTS, HEALTHY
 from torchblame import _C, AnomalyError, Report
 
@@ -35,10 +35,7 @@ def test_fault(name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy(name):
-    reports = []
-    with torchblame.detect_anomaly(on_anomaly=reports.append):
-        HEALTHY[name]("cpu")
-    assert reports == []
+    assert alarms_of(HEALTHY[name], "cpu") == []
 
 
 def test_across_threads_inference_mode_and_autocast():
@@ -82,6 +79,16 @@ def test_a_missing_label_does_not_hide_a_new_nan_in_the_same_op():
         labels = torch.tensor([math.nan, -1.0, 1.0]) * 2
         logs = labels.log()  # <- blame
         torchblame.check_finite(logs[~labels.isnan()])
+
+    assert blamed(program) == "blame"
+
+
+def test_a_nan_that_where_leaves_out_is_not_blamed_for_one_that_it_picks():
+    def program():
+        counts = torch.tensor([2.0, 0.0, 1.0])
+        means = counts / counts
+        fallback = (counts - 3).sqrt()  # <- blame
+        torchblame.check_finite(torch.where(counts > 0, means, fallback))
 
     assert blamed(program) == "blame"
 

@@ -38,6 +38,15 @@ def failure_of(program, *args, raises=Exception, **options):
     return report_of(caught.value)
 
 
+def alarms_of(program, *args):
+    import torchblame
+
+    reports = []
+    with torchblame.detect_anomaly(on_anomaly=reports.append):
+        program(*args)
+    return reports
+
+
 def python(*arguments, cwd=None, env=None, input=None, timeout=300):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],

@@ -37,6 +37,7 @@ TEST(Scan, FindsOneValueAtEveryPositionWithEveryInstructionSet) {
                                    {&kFloat32, 0xff7fffff, 0},
                                    {&kFloat64, 0x7ff0000000000001, kNaN},
                                    {&kFloat64, 0xfff0000000000000, kNegInf},
+                                   {&kFloat64, 0xffefffff7fc07c00, 0},
                                    {&kFloat16, 0x7c00, kPosInf},
                                    {&kFloat16, 0x7bff, 0},
                                    {&kBFloat16, 0xff80, kNegInf},
@@ -54,6 +55,9 @@ TEST(Scan, FindsOneValueAtEveryPositionWithEveryInstructionSet) {
           std::vector<std::byte> data(static_cast<std::size_t>(count * encoding->width));
           std::memcpy(data.data() + (position * encoding->width), &bits, encoding->width);
           ASSERT_EQ(scan_dense(data.data(), count, *encoding, isa).kinds, expected)
+              << std::hex << bits << std::dec << " at " << position << " of " << count;
+          if (encoding->width == 1) continue;
+          ASSERT_EQ(is_all_finite(data, exponents_of(*encoding), isa), expected == 0)
               << std::hex << bits << std::dec << " at " << position << " of " << count;
         }
       }

@@ -1,0 +1,167 @@
+"""No crash, hang or leak, whatever else the process does. Each case has a process of its own."""
+
+import sys
+import textwrap
+
+import pytest
+
+from support import python
+
+PRELUDE = """
+import gc, os, signal, sys, threading, time, torch, torchblame
+def train(steps=1, model=None):
+    model = model or torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Softplus())
+    optimizer = torch.optim.SGD(model.parameters(), foreach=True)
+    for _ in range(steps):
+        (model(torch.ones(4)) + torch.tensor([1.0, 0, 1, 1]).log()).softmax(0)[0].backward()
+        optimizer.step()
+def still_watches():
+    try:
+        torch.zeros(1, requires_grad=True).sqrt().sum().backward()
+    except torchblame.AnomalyError as error:
+        return "sqrt at zero" in str(error)
+train()
+"""
+
+NOTHING_LEFT = """
+gc.collect()
+assert torchblame._C.live_nodes() == 0 and not torchblame._C.is_watching()
+assert not torch.is_anomaly_enabled() and not still_watches()
+"""
+
+STRESSES = {
+    "scopes come and go while threads train": """
+        sys.setswitchinterval(1e-5)
+        threads = [threading.Thread(target=train, args=(400,)) for _ in range(3)]
+        for thread in threads: thread.start()
+        while any(thread.is_alive() for thread in threads):
+            with torchblame.detect_anomaly(): time.sleep(0.001)
+    """,
+    "fork while a thread is watched": """
+        import warnings; warnings.simplefilter("ignore")
+        torchblame.set_detect_anomaly(True)
+        def work():
+            while True: torch.zeros(4, requires_grad=True).log() * 2
+        threading.Thread(target=work, daemon=True).start()
+        for _ in range(25):
+            if os.fork() == 0:
+                signal.alarm(30)
+                os._exit(0 if still_watches() else 1)
+            assert os.wait()[1] == 0
+        os._exit(0)
+    """,
+    "short-lived threads": """
+        with torchblame.detect_anomaly():
+            for _ in range(200):
+                thread = threading.Thread(target=train)
+                thread.start(), thread.join()
+            assert still_watches()
+    """,
+    "a handler that trains, opens a scope and raises": """
+        def handler(report):
+            with torchblame.detect_anomaly():
+                train()
+                assert not still_watches()
+            raise LookupError(report)
+        with torchblame.detect_anomaly(on_anomaly=handler):
+            for _ in range(5):
+                try:
+                    still_watches()
+                    assert False
+                except LookupError as error:
+                    assert "sqrt at zero" in str(error.args[0])
+    """,
+    "Ctrl-C at any moment of a step": """
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None
+        with torchblame.detect_anomaly():
+            for attempt in range(300):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + 7 * attempt))
+                    train(3)
+                    time.sleep(0.01)
+                except KeyboardInterrupt:
+                    torch.set_grad_enabled(True)
+            assert still_watches()
+    """,
+    "a graph far deeper than the stack": """
+        def descend():
+            x = torch.zeros(1, requires_grad=True).sqrt()
+            for _ in range(100_000):
+                x = x + 1
+            x.backward()
+        try:
+            torchblame.detect_anomaly()(descend)()
+            assert False
+        except torchblame.AnomalyError as error:
+            assert "sqrt at zero" in str(error)
+    """,
+    "Ctrl-C in backward": """
+        with torchblame.detect_anomaly():
+            loss = torch.ones(1, requires_grad=True) * 2
+            loss.register_hook(lambda grad: signal.raise_signal(signal.SIGINT))
+            try:
+                loss.backward()
+                assert False
+            except KeyboardInterrupt as error:
+                assert not vars(error)
+            del loss
+            assert still_watches()
+    """,
+    "recursion near the limit": """
+        def descend():
+            try:
+                still_watches()
+                descend()
+            except RecursionError:
+                pass
+        sys.setrecursionlimit(120)
+        with torchblame.detect_anomaly():
+            descend()
+            assert still_watches()
+    """,
+    "beside the profiler, pdb and coverage": """
+        import coverage, io, pdb
+        with torchblame.detect_anomaly():
+            with torch.autograd.profiler.profile(with_stack=True, record_shapes=True):
+                assert still_watches()
+            commands = io.StringIO("next\\n" * 3 + "continue\\n")
+            debugger = pdb.Pdb(stdin=commands, stdout=io.StringIO())
+            assert debugger.runcall(still_watches)
+            with coverage.Coverage(data_file=None).collect():
+                assert still_watches()
+    """,
+}
+
+
+def assert_survives(source):
+    done = python("-c", PRELUDE + source)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("name", STRESSES)
+def test_stress(name):
+    assert_survives(textwrap.dedent(STRESSES[name]) + NOTHING_LEFT)
+
+
+def test_exit_with_a_daemon_thread_inside_an_op():
+    assert_survives("""
+torchblame.set_detect_anomaly(True)
+entered = threading.Event()
+@torch.library.custom_op("stress::wait", mutates_args=())
+def wait(x: torch.Tensor) -> torch.Tensor:
+    entered.set()
+    time.sleep(600)
+threading.Thread(target=wait, args=(torch.ones(1),), daemon=True).start()
+entered.wait()
+""")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="torch itself aborts on an older CPython")
+def test_exit_with_daemon_threads_that_train():
+    assert_survives("""
+torchblame.set_detect_anomaly(True)
+for _ in range(3):
+    threading.Thread(target=train, args=(10**9,), daemon=True).start()
+time.sleep(0.5)
+""")
