@@ -152,8 +152,12 @@ void log_once(Policy& policy, const Harm& harm, LogLevel level) {
 
 void mark_reported(const Origin& origin) {
   const Origin& birth = origin.blamed();
-  birth.reported = true;
+  birth.reported_in = progress().round.load();
   if (birth.site) birth.site->births = 0;  // Its next birth is measured in full again.
+}
+
+bool was_just_reported(const Origin& origin) {
+  return origin.blamed().reported_in == progress().round;
 }
 
 void mark_reported(const Inspection& inspection) {

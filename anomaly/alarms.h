@@ -40,9 +40,10 @@ void sound_alarm(Policy& policy, const Harm& harm);
 /// Logs harm that the loop deals with itself, once for each line.
 void log_once(Policy& policy, const Harm& harm, LogLevel level);
 
-/// No later alarm is about these same values spreading.
+/// Until the next backward call, no other alarm is about these same values spreading.
 void mark_reported(const Origin& origin);
 void mark_reported(const Inspection& inspection);
+bool was_just_reported(const Origin& origin);
 
 /// Warns of the device checks that have failed, up to the first that throws `CheckError`.
 void deliver_failed_checks(bool wait);

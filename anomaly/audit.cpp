@@ -37,6 +37,17 @@ struct Hit {
   StateRole role;
 };
 
+// Damage that spreads is no news. It is if it is written anew to a storage that had been restored.
+bool is_known_damage(const Origin& origin, const Inspection& inspection,
+                     std::span<const Hit> hits) {
+  const void* damaged = origin.blamed().damaged;
+  if (damaged == nullptr) return was_just_reported(origin);
+  return std::ranges::none_of(inspection.findings, [&](const Finding& finding) {
+    const Suspect& suspect = *hits[finding.index].suspect;
+    return suspect.write && suspect.storage == damaged;
+  });
+}
+
 Harm harm_of(const Hit& hit, const Finding& finding, std::size_t count) {
   static constexpr std::array kRoles{"parameter", "buffer", "optimizer state"};
   const char* role = kRoles.at(static_cast<std::size_t>(hit.role));
@@ -92,7 +103,12 @@ std::optional<Harm> audit_state() {
   const Finding& worst = *std::ranges::min_element(
       inspection.findings, [](const auto& a, const auto& b) { return is_likelier(*a, *b); },
       origin_of);
-  if (origin_of(worst)->blamed().reported) return std::nullopt;
+  const bool is_known = is_known_damage(*origin_of(worst), inspection, hits);
+  for (const Finding& finding : inspection.findings) {
+    const void* none = nullptr;
+    origin_of(finding)->blamed().damaged.compare_exchange_strong(none, storage_of(finding.part));
+  }
+  if (is_known) return std::nullopt;
   mark_reported(inspection);
   std::unordered_set<const void*> damaged;
   for (const Finding& finding : inspection.findings) damaged.insert(storage_of(finding.part));
@@ -142,7 +158,7 @@ void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded)
   static const OpInfo& reader = pseudo_op("the optimizer");
   const Inspection inspection = inspect(gradients, reader);
   const Finding* worst = inspection.worst();
-  if (worst == nullptr || worst->origins.best()->blamed().reported) return;
+  if (worst == nullptr || was_just_reported(*worst->origins.best())) return;
   Harm harm = harm_of(*worst, "the gradient", "the optimizer was about to use it");
   harm.named = storage_of(unwrapped(*owners[worst->index]).front());
   harm.weights = parameters;

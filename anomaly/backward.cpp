@@ -12,6 +12,7 @@
 #include "anomaly/cuts.h"
 #include "anomaly/evidence.h"
 #include "anomaly/explain_non_finite.h"
+#include "anomaly/loss_scaling.h"
 #include "anomaly/node_trace.h"
 #include "anomaly/observer.h"
 #include "anomaly/progress.h"
@@ -19,19 +20,6 @@
 
 namespace torchblame::detail {
 namespace {
-
-// A scaler cannot recover once its scale is this small, or from what is no overflow.
-constexpr double kHopelessScale = 1.0 / 64;
-constexpr int kHopelessSteps = 5;
-constexpr int kHopelessStepsWithoutOverflow = 10;
-constexpr std::size_t kMaxScaledLosses = 64;
-
-struct Scaling {
-  std::optional<WeakTensor> scale;  // Set from `scale()` until `update()`.
-  std::vector<at::Tensor> losses;   // Aliases without a graph.
-  bool is_bad = false;
-  int bad_steps = 0;
-};
 
 // Reentrant checkpointing runs backward passes of its own, also for leaves that soon die.
 struct NestedLeaves {
@@ -47,23 +35,6 @@ const OpInfo& reader() {
   return op;
 }
 
-bool is_scalar(const at::Tensor& tensor) {
-  return !tensor.is_nested() && !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
-         tensor.numel() == 1;
-}
-
-bool is_scaler_hopeless(const Scaling& scaling, const at::Tensor& scale, const Origin& origin) {
-  const int steps = scaling.bad_steps + 1;
-  if (steps < kHopelessSteps) return false;
-  return inspect({&scale, 1}, reader()).scalars[0].value_or(1) < kHopelessScale ||
-         (steps >= kHopelessStepsWithoutOverflow && !may_be_overflow(origin));
-}
-
-at::Tensor current_scale() {
-  const Scaling& scaling = per_thread<Scaling>();
-  return scaling.scale ? scaling.scale->lock() : at::Tensor();
-}
-
 }  // namespace
 
 void BackwardCall::enter() {
@@ -73,10 +44,15 @@ void BackwardCall::enter() {
   policy_ = active_policy();
   trace_ = Trace::capture();
   if (!is_nested_) Locked<BackwardCaller>()->trace = trace_;
-  if (!is_nested_ && request_.accumulates && policy_) ++progress().backward_calls;
+  if (!is_nested_ && request_.accumulates && policy_) {
+    ++progress().backward_calls;
+    ++progress().round;
+  }
   if (!is_nested_) deliver_failed_checks(false);
   if (policy_ && !is_nested_) {
-    if (request_.accumulates) find_losses();
+    LossScaling scaling = find_loss_scaling(request_.roots, request_.keep_graph);
+    scale_ = std::move(scaling.scale);
+    if (request_.accumulates) find_losses(std::move(scaling.losses));
     // A GPU is waited for once, at the end. Peers must not be left alone in a collective.
     if (!losses_.empty() && !has_peers() &&
         std::ranges::all_of(losses_, [](const at::Tensor& loss) { return loss.is_cpu(); })) {
@@ -119,11 +95,11 @@ void BackwardCall::leave(std::span<const at::Tensor> results) {
   deliver_queued(false);
 }
 
-void BackwardCall::find_losses() {
+void BackwardCall::find_losses(std::vector<at::Tensor> unscaled) {
   if (request_.outputs.empty()) {
     find_loss_of_native_call();
-  } else if (current_scale().defined() && !per_thread<Scaling>().losses.empty()) {
-    losses_ = std::exchange(per_thread<Scaling>().losses, {});
+  } else if (!unscaled.empty()) {
+    losses_ = std::move(unscaled);
   } else {
     std::ranges::copy_if(
         request_.outputs, std::back_inserter(losses_),
@@ -170,7 +146,7 @@ void BackwardCall::judge_losses(const Inspection& inspection) {
   const Finding* worst = inspection.worst(0, count);
   if (worst == nullptr) return;
   // A gradient penalty is made of scaled gradients, and overflows with them.
-  if (current_scale().defined() && worst->origins.best()->blamed().context.in_backward) return;
+  if (scale_.defined() && worst->origins.best()->blamed().context.in_backward) return;
   Harm harm = harm_of(*worst, "the loss", "the loss reached backward()");
   if (forgives(harm)) return;
   if (inspection.scalars.size() == count) {
@@ -215,15 +191,15 @@ void BackwardCall::judge_gradients(std::span<const at::Tensor> results) {
     harm.notes = {fmt::format("{} of {} gradients are not usable: clear them with zero_grad().",
                               inspection.findings.size(), tensors.size() - first)};
   }
-  if (const at::Tensor scale = current_scale(); scale.defined()) {
-    Scaling& scaling = per_thread<Scaling>();
-    is_bad_ = scaling.is_bad = true;
-    if (!is_scaler_hopeless(scaling, scale, *harm.origin)) {
+  if (scale_.defined()) {
+    is_bad_ = true;
+    const auto hopeless_steps = count_bad_scaled_step(scale_, *harm.origin);
+    if (!hopeless_steps) {
       log_once(*policy_, harm, LogLevel::Info);
       return;
     }
     harm.notes.push_back(fmt::format("GradScaler has met {} bad steps in a row and cannot recover.",
-                                     std::exchange(scaling.bad_steps, 0) + 1));
+                                     *hopeless_steps));
   } else if (forgives(harm)) {
     return;
   } else if (policy_->options.max_skips == 0) {
@@ -274,23 +250,6 @@ void check_pending_loss(const at::Tensor& loss) {
   if (const Finding* worst = inspection.worst()) {
     sound_alarm(*policy, harm_of(*worst, "the loss", "the step returned it"));
   }
-}
-
-void note_scaled_losses(std::span<const at::Tensor> losses, const at::Tensor& scale) {
-  Scaling& scaling = per_thread<Scaling>();
-  scaling.scale.emplace(scale);
-  if (!active_policy()) return;
-  for (const at::Tensor& loss : losses) {
-    if (!is_scalar(loss) || scaling.losses.size() >= kMaxScaledLosses) continue;
-    for (const at::Tensor& part : unwrapped(loss)) {
-      if (memory_of(part)) scaling.losses.push_back(part.tensor_data());
-    }
-  }
-}
-
-void note_scaler_update() {
-  Scaling& scaling = per_thread<Scaling>();
-  scaling = {.bad_steps = scaling.is_bad ? scaling.bad_steps + 1 : 0};
 }
 
 }  // namespace torchblame::detail

@@ -38,7 +38,7 @@ class BackwardCall {
 
  private:
   void stop_running();
-  void find_losses();
+  void find_losses(std::vector<at::Tensor> unscaled);
   void find_loss_of_native_call();
   void walk_graph();
   void judge_losses(const Inspection& inspection);
@@ -52,6 +52,7 @@ class BackwardCall {
   bool is_nested_ = false;
   bool is_bad_ = false;
   bool has_sounded_ = false;
+  at::Tensor scale_;                ///< A `GradScaler`'s, if the gradients are scaled.
   std::vector<at::Tensor> losses_;  ///< Not judged yet.
   std::vector<at::Tensor> leaves_;
   std::vector<at::Tensor> spoiled_;  ///< The leaves whose gradient is not finite.
@@ -60,10 +61,5 @@ class BackwardCall {
 
 /// Judges a loss that a replayed step returns, unless a backward pass has been run from it.
 void check_pending_loss(const at::Tensor& loss);
-
-/// A `GradScaler` has multiplied `losses` by `scale`. Until its update, bad gradients are its
-/// affair.
-void note_scaled_losses(std::span<const at::Tensor> losses, const at::Tensor& scale);
-void note_scaler_update();
 
 }  // namespace torchblame::detail

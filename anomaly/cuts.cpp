@@ -86,7 +86,8 @@ class Cuts {
   // `detach` shares its storage with a tensor that still has a graph, so it is also tagged itself.
   Tag lookup(const at::Tensor& tensor) const {
     const c10::StorageImpl* storage = storage_of(tensor);
-    if (storage == nullptr) return {};
+    // No op makes a wrapped number, so a tag at its address is a dead storage's.
+    if (storage == nullptr || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return {};
     const Tag shared = storages_.get(storage);
     // A backward pass has put its gradients at the addresses of the graph that it freed.
     if (shared.first == 0 || (shared.first == kInGraph && shared.second != backward_calls_))
@@ -146,6 +147,8 @@ class Cuts {
 
   void tag_results(const Call& call, Tag tag) {
     for (const Operand& result : call.results) {
+      // A dead tensor and its storage often leave both their addresses to the next.
+      if (result.access != Access::Update) detached_.clear(result.tensor->unsafeGetTensorImpl());
       if (tag.first != 0) {
         storages_.set(storage_of(*result.tensor), tag);
       } else if (result.access != Access::Update) {

@@ -119,8 +119,9 @@ class CallEvidence final : public Evidence {
     bool passes = false;
     int tries = 0;
     find_each(memory_.layout, kind, [&](std::int64_t offset) {
+      const Coordinates position = coordinates_at(memory_.layout, offset);
       passes = ++tries == kMaxWitnessTries ||
-               (kinds_at(input, coordinates_at(memory_.layout, offset)) & kind) != 0;
+               ((kinds_at(input, position) & kind) != 0 && !is_left_out(input, position));
       return !passes;
     });
     return passes;
@@ -158,11 +159,18 @@ class CallEvidence final : public Evidence {
     return call_.op.pointwise && memory_.impl == result_.tensor->unsafeGetTensorImpl();
   }
 
+  bool is_left_out(std::size_t input, const Coordinates& position) const {
+    if (call_.op.stem != "where") return false;
+    const auto condition = value_at(call_.operands[0], memory_.layout, position);
+    return condition && (*condition != 0) != (call_.name_of(*sources_[input]) == "self");
+  }
+
   // A NaN that comes back as a Python number is the one that `item()` took out.
   static bool mark_if_from_item(const Memory& number) {
     if (!std::isnan(element_at(number, 0))) return false;
     for (const Sighting& sighting : per_thread<Sightings>().newest_first) {
-      if (!sighting.trace || !std::isnan(sighting.value) || sighting.origin->blamed().reported)
+      if (!sighting.trace || !std::isnan(sighting.value) ||
+          sighting.origin->blamed().reported_in != 0)
         continue;
       add_mark(number.region, kNaN, sighting.origin);
       return true;
@@ -275,12 +283,12 @@ void attribute_result(const Call& call, const Operand& result, Kinds kinds) {
   event.inputs = evidence.read_inputs();
   event.output.region = memory->region;
   event.output.kinds = kinds;
-  const bool is_scalar = memory->impl->numel() == 1 && c10::GradMode::is_enabled() &&
-                         std::ranges::any_of(call.operands, [](const auto& each) {
-                           return each.tensor->requires_grad();
-                         });
+  const bool may_be_loss = memory->impl->numel() == 1 && c10::GradMode::is_enabled() &&
+                           std::ranges::any_of(call.operands, [](const auto& each) {
+                             return each.tensor->requires_grad();
+                           });
   Sighting sighting{attribute(event, evidence).best(),
-                    is_scalar,
+                    may_be_loss,
                     element_at(*memory, 0),
                     at::sequence_number::peek() - 1,
                     {}};

@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 
+#include <algorithm>
+#include <limits>
 #include <unordered_map>
 #include <utility>
 
@@ -12,32 +14,12 @@ namespace {
 
 constexpr int kMaxDistance = 4;
 
-void each_reachable(Edges roots, const std::function<void(const NodePtr&)>& visit) {
-  ska::flat_hash_set<const Node*> seen;
-  std::vector<const NodePtr*> pending;
-  const auto reach = [&](Edges edges) {
-    for (const Edge& edge : edges) {
-      // A node with one owner is reached once, and most nodes have one.
-      if (edge.function &&
-          (edge.function.use_count() == 1 || seen.insert(edge.function.get()).second)) {
-        pending.push_back(&edge.function);
-      }
-    }
-  };
-  for (reach(roots); !pending.empty();) {
-    const NodePtr& node = *pending.back();
-    pending.pop_back();
-    visit(node);
-    reach(node->next_edges());
-  }
-}
-
-using Consumers = std::unordered_multimap<const Node*, const NodePtr*>;
+using Senders = std::unordered_multimap<const Node*, const NodePtr*>;
 
 // For each node, those that send it a gradient.
-Consumers senders_in(Edges roots) {
-  Consumers senders;
-  each_reachable(roots, [&](const NodePtr& node) {
+Senders senders_in(Edges roots, std::uint64_t height) {
+  Senders senders;
+  each_node_above(roots, height, [&](const NodePtr& node) {
     for (const Edge& edge : node->next_edges()) senders.emplace(edge.function.get(), &node);
   });
   return senders;
@@ -45,7 +27,7 @@ Consumers senders_in(Edges roots) {
 
 // Visits the senders of `level`, then theirs, until `visit` returns false.
 template <class Visit>
-void climb(const Consumers& senders, std::vector<const Node*> level, int distance, Visit visit) {
+void climb(const Senders& senders, std::vector<const Node*> level, int distance, Visit visit) {
   ska::flat_hash_set<const Node*> seen;
   for (; !level.empty() && distance > 0; --distance) {
     for (const Node* node : std::exchange(level, {})) {
@@ -60,18 +42,42 @@ void climb(const Consumers& senders, std::vector<const Node*> level, int distanc
 
 }  // namespace
 
+void each_node_above(Edges roots, std::uint64_t height,
+                     const std::function<void(const NodePtr&)>& visit) {
+  ska::flat_hash_set<const Node*> seen;
+  std::vector<const NodePtr*> pending;
+  const auto reach = [&](Edges edges) {
+    for (const Edge& edge : edges) {
+      // A node with one owner is reached once, and most nodes have one.
+      if (edge.function && (height == 0 || edge.function->topological_nr() >= height) &&
+          (edge.function.use_count() == 1 || seen.insert(edge.function.get()).second)) {
+        pending.push_back(&edge.function);
+      }
+    }
+  };
+  for (reach(roots); !pending.empty();) {
+    const NodePtr& node = *pending.back();
+    pending.pop_back();
+    visit(node);
+    reach(node->next_edges());
+  }
+}
+
 void each_node(Edges roots, Edges wanted, const std::function<void(const NodePtr&)>& visit) {
   if (wanted.empty()) {
-    each_reachable(roots, visit);
+    each_node_above(roots, 0, visit);
     return;
   }
   std::vector<const Node*> targets;
+  // What lies lower cannot lead to them, and may be the whole history of an inner loop.
+  auto lowest = std::numeric_limits<std::uint64_t>::max();
   for (const Edge& edge : wanted) {
     if (!edge.function) continue;
+    lowest = std::min(lowest, edge.function->topological_nr());
     targets.push_back(edge.function.get());
     if (leaf_of(*edge.function) != nullptr) visit(edge.function);
   }
-  climb(senders_in(roots), std::move(targets), std::numeric_limits<int>::max(),
+  climb(senders_in(roots, lowest), std::move(targets), std::numeric_limits<int>::max(),
         [&](const NodePtr& node) {
           visit(node);
           return true;
@@ -87,11 +93,11 @@ const at::Tensor* leaf_of(const Node& node) {
 NodePtr find_upstream(Edges roots, const std::function<bool(const Node&)>& is_target,
                       const std::function<bool(const Node&)>& matches) {
   std::vector<const Node*> targets;
-  each_reachable(roots, [&](const NodePtr& node) {
+  each_node_above(roots, 0, [&](const NodePtr& node) {
     if (is_target(*node)) targets.push_back(node.get());
   });
   NodePtr found;
-  climb(senders_in(roots), std::move(targets), kMaxDistance, [&](const NodePtr& node) {
+  climb(senders_in(roots, 0), std::move(targets), kMaxDistance, [&](const NodePtr& node) {
     if (matches(*node)) found = node;
     return !found;
   });

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <functional>
 #include <span>
 #include <vector>
@@ -16,6 +17,10 @@ using Edges = std::span<const Edge>;
 
 /// Visits each node that a backward pass from `roots` runs, given the `wanted` inputs if any.
 void each_node(Edges roots, Edges wanted, const std::function<void(const NodePtr&)>& visit);
+
+/// Visits each node behind `roots` whose topological number is at least `height`.
+void each_node_above(Edges roots, std::uint64_t height,
+                     const std::function<void(const NodePtr&)>& visit);
 
 /// The leaf that a node accumulates into, or null.
 const at::Tensor* leaf_of(const Node& node);

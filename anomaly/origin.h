@@ -78,7 +78,10 @@ struct Origin {
   bool looks_like_mask = false;
   std::shared_ptr<Site> site;
   std::shared_ptr<const LoaderNote> loader;
-  mutable std::atomic<bool> reported{false};
+  mutable std::atomic<std::uint64_t> reported_in{
+      0};  ///< The `Progress::round` of its latest alarm.
+  mutable std::atomic<const void*> damaged{
+      nullptr};  ///< A storage of lasting state that it has reached.
 
   const Origin& blamed() const { return cause && !cause_is_mask ? cause->blamed() : *this; }
 };

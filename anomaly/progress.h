@@ -11,6 +11,7 @@ namespace torchblame::detail {
 struct Progress {
   std::atomic<std::int64_t> backward_calls{0};
   std::atomic<std::int64_t> optimizer_steps{0};
+  std::atomic<std::uint64_t> round{1};  ///< Grows with each backward call, and is never reset.
 };
 
 Progress& progress();

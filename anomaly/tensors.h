@@ -138,6 +138,11 @@ TensorFacts facts_of(const at::Tensor& tensor, std::string name, std::int64_t ce
 
 inline constexpr std::int64_t kAnySize = std::numeric_limits<std::int64_t>::max();
 
+inline bool is_scalar(const at::Tensor& tensor) {
+  return !tensor.is_nested() && !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
+         tensor.numel() == 1;
+}
+
 /// True for a leaf that requires grad.
 bool is_parameter(const at::TensorBase& tensor);
 

@@ -47,7 +47,11 @@ def _run_phases(name: str) -> None:
 
 
 def count(name: str, folder: Path) -> list[int]:
-    options = ["--instr-atstart=no", "--collect-atstart=no", f"--callgrind-out-file={folder / name}"]
+    options = [
+        "--instr-atstart=no",
+        "--collect-atstart=no",
+        f"--callgrind-out-file={folder / name}",
+    ]
     command = [sys.executable, __file__, "--inside", name]
     subprocess.run(
         ["valgrind", "--quiet", "--tool=callgrind", *options, *command],

@@ -46,6 +46,20 @@ void set_glue(py::handle module) {
   glue_module = module.inc_ref().ptr();
 }
 
+void pass_on_if_interruption(const py::error_already_set& error) {
+  const auto answer = py::reinterpret_steal<py::object>(
+      PyObject_CallMethod(glue_module, "is_interruption", "OO", error.value().ptr(),
+                          error.trace() ? error.trace().ptr() : Py_None));
+  PyErr_Clear();
+  if (answer ? answer.ptr() != Py_True : error.matches(PyExc_Exception)) return;
+  const auto raise = [](void* owned) {
+    const auto value = py::reinterpret_steal<py::object>(static_cast<PyObject*>(owned));
+    PyErr_SetObject(py::type::handle_of(value).ptr(), value.ptr());
+    return -1;
+  };
+  Py_AddPendingCall(raise, error.value().inc_ref().ptr());
+}
+
 std::string to_utf8(py::handle text) {
   const auto bytes = py::reinterpret_steal<py::bytes>(
       PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));

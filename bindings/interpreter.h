@@ -47,6 +47,9 @@ void without_gil(Work work) {
 py::handle glue();
 void set_glue(py::handle module);
 
+/// A signal handler can run in the glue. What it raises is raised again when Python next runs.
+void pass_on_if_interruption(const py::error_already_set& error);
+
 /// Calls the glue where a failure must not reach the program. Returns None if it fails.
 template <class... Args>
 py::object ask_glue(const char* function, Args&&... args) {
@@ -54,7 +57,7 @@ py::object ask_glue(const char* function, Args&&... args) {
   try {
     return glue().attr(function)(std::forward<Args>(args)...);
   } catch (const py::error_already_set& error) {
-    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+    pass_on_if_interruption(error);
     return py::none();
   }
 }

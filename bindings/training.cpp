@@ -10,6 +10,7 @@
 #include "anomaly/backward.h"
 #include "anomaly/batches.h"
 #include "anomaly/evidence.h"
+#include "anomaly/loss_scaling.h"
 #include "anomaly/observer.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
@@ -154,10 +155,10 @@ void bind_training(py::module_& module) {
     detail::thread_state().is_updating = true;
   });
   module.def("after_optimizer_step", [] { without_gil(detail::after_optimizer_step); });
-  module.def("note_scaled_losses", [](py::handle losses, py::handle scale) {
-    detail::note_scaled_losses(tensors_in(losses), to_tensor(scale));
+  module.def("note_scaled_loss", [](py::handle loss, py::handle scaled, py::handle scale) {
+    if (!detail::active_policy()) return;
+    detail::note_scaled_loss(to_tensor(loss), to_tensor(scaled), to_tensor(scale));
   });
-  module.def("note_scaler_update", detail::note_scaler_update);
 }
 
 }  // namespace torchblame::python

@@ -7,6 +7,7 @@ from torch.nn import Module
 
 
 class OpenStep(NamedTuple):
+    owner: object
     model: Module | None
     batch: object
     outer_index: int | None

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import signal
 import sys
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -137,6 +139,18 @@ def log(is_warning: bool, data: dict[str, Any]) -> None:
 @uncompiled
 def annotate_backward(error: BaseException, traceback: TracebackType | None, call: object) -> None:
     annotate(error.with_traceback(traceback), backward_call=call)
+
+
+@uncompiled
+def is_interruption(error: BaseException, traceback: TracebackType | None) -> bool:
+    """Whether an exception that came out of this module is a signal handler's, and not ours."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    handlers = {
+        getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()
+    }
+    unwound = (frame.f_code for frame, _ in _frames.walk_traceback(traceback))
+    return not isinstance(error, Exception) or not handlers.isdisjoint(unwound)
 
 
 def at_exit() -> None:

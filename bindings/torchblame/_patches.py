@@ -87,20 +87,12 @@ def _scale(original: Function) -> Function:
     def scale(self: Any, outputs: Any) -> Any:
         scaled = original(self, outputs)
         if self._enabled and self._scale is not None and not torch.compiler.is_compiling():
-            C.note_scaled_losses([loss for _, loss in tensors_in(outputs)], self._scale)
+            pairs = zip(tensors_in(outputs), tensors_in(scaled), strict=False)
+            for (_, loss), (_, product) in pairs:
+                C.note_scaled_loss(loss, product, self._scale)
         return scaled
 
     return scale
-
-
-@_wrapping
-def _update(original: Function) -> Function:
-    @transparent
-    def update(*args: object, **kwargs: object) -> Any:
-        C.note_scaler_update()
-        return original(*args, **kwargs)
-
-    return update
 
 
 @_wrapping
@@ -188,13 +180,16 @@ class _Patch:
         self._missing = False
 
     def apply(self) -> None:
-        if self._applied or self._missing:
+        if self._missing:
             return
         *parents, name = self._path.split(".")
         try:
             self._owner = functools.reduce(getattr, parents[1:], torch)
             original = getattr(self._owner, name)
+            # The flag alone would not do: Ctrl-C can come between setting it and the attribute.
             if original is not self._original:
+                if self._applied:
+                    return
                 self._original, self._replacement = original, self._make(original)
         except AttributeError:
             self._missing = True
@@ -204,8 +199,8 @@ class _Patch:
                 stacklevel=2,
             )
             return
-        setattr(self._owner, name, self._replacement)
         self._applied = True
+        setattr(self._owner, name, self._replacement)
 
     def undo(self) -> None:
         name = self._path.rpartition(".")[2]
@@ -219,7 +214,6 @@ _DATA = "torch.utils.data._utils"
 _ALARM_PATCHES = [
     _Patch("torch.autograd.Variable._execution_engine", _engine, "alarms in backward"),
     _Patch("torch.amp.GradScaler.scale", _scale, "knowing of loss scaling"),
-    _Patch("torch.amp.GradScaler.update", _update, "knowing of loss scaling"),
 ]
 _WATCH_PATCHES = [
     _Patch("torch.set_anomaly_enabled", _set_anomaly_enabled, "torch's own switch"),

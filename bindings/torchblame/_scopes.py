@@ -72,12 +72,17 @@ class detect_anomaly(Decorator):
     """
 
     __module__ = "torchblame"
+    _is_per_thread = False
 
     def __init__(
         self, check_nan: bool = True, on_anomaly: OnAnomaly = "raise", max_skips: int = 0
     ) -> None:
         self._policy = _make_policy(check_nan, on_anomaly, max_skips)
+        self._options = check_nan, on_anomaly, max_skips
         self._open: list[tuple[int, _Scope]] = []
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        return type(self), self._options
 
     @uncompiled
     def __enter__(self) -> Self:

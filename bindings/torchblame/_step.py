@@ -47,8 +47,20 @@ class step(Decorator):
     @uncompiled
     def __enter__(self) -> Self:
         outer_index = C.swap_step(self._index)
-        steps.open.append(OpenStep(self._model, self._batch, outer_index, C.next_scope_id()))
+        steps.open.append(OpenStep(self, self._model, self._batch, outer_index, C.next_scope_id()))
         return self
+
+    def _make_innermost(self) -> bool:
+        """Tasks and generators that share a thread may close their steps in any order."""
+        entries = steps.open
+        if entries and entries[-1].owner is self:
+            return True
+        own = [position for position, entry in enumerate(entries) if entry.owner is self]
+        if own:
+            entry = entries.pop(own[-1])
+            entries[own[-1]] = entries[own[-1]]._replace(outer_index=entry.outer_index)
+            entries.append(entry._replace(outer_index=C.swap_step(self._index)))
+        return bool(own)
 
     @uncompiled
     def __exit__(
@@ -57,7 +69,7 @@ class step(Decorator):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if not steps.open:  # A generator that is finalised on another thread.
+        if not self._make_innermost():  # A generator that is finalised on another thread.
             return
         try:
             if error is None:

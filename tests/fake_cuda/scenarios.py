@@ -205,7 +205,7 @@ def a_flush_does_not_pass_checks_that_never_ran():
 def a_bad_index_that_did_no_harm_is_forgotten():
     def program():
         x, index = torch.ones(3, 4).to("cuda"), torch.tensor([[5]]).to("cuda")
-        with pytest.raises(RuntimeError, match="vector"):
+        with pytest.raises(IndexError, match="vector"):
             x.index_select(0, index.expand(2, 2))
         x.exp(), flush()
         raise RuntimeError("Triton Error [CUDA]: out of memory")  # <- blame

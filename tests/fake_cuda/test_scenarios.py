@@ -23,7 +23,15 @@ PLAIN = [
     ),
     *(
         f"bad_index_in_{op}"
-        for op in ("embedding", "index", "host_index", "index_select", "gather", "scatter", "nll_loss")
+        for op in (
+            "embedding",
+            "index",
+            "host_index",
+            "index_select",
+            "gather",
+            "scatter",
+            "nll_loss",
+        )
     ),
 ]
 

@@ -218,6 +218,20 @@ def test_no_graph_blames_the_cut(cut):
     assert (kind, blame) == ("no_graph", "blame") and "call" in related
 
 
+def test_no_graph_does_not_blame_a_dead_tensor_that_had_the_same_address():
+    def program():
+        layer = nn.Linear(2, 2)
+        dead = [layer(torch.ones(2)).detach() for _ in range(300)]
+        scores = layer(torch.ones(2))
+        dead.clear()
+        choice = scores.argmax()  # <- blame
+        for _ in range(50):
+            choice = choice * 2 + torch.zeros(())
+        choice.backward()
+
+    assert summary(failure_of(program))[:2] == ("no_graph", "blame")
+
+
 def test_no_graph_says_when_nothing_was_trainable():
     def program():
         layer = nn.Linear(2, 2)

@@ -1,5 +1,7 @@
 """What happens to an alarm: raising, warning, handlers, skips, ignoring and loss scaling."""
 
+import asyncio
+import copy
 import logging
 import math
 import threading
@@ -9,7 +11,7 @@ import torch
 from torch import nn
 
 import torchblame
-from support import failure_of, mark_at
+from support import alarms_of, failure_of, mark_at, report_of
 from torchblame import AnomalyError, AnomalyWarning
 
 
@@ -88,6 +90,72 @@ def test_max_skips_still_stops_an_optimizer(model):
     assert model.weight.isfinite().all()
 
 
+def test_the_same_bad_sample_stops_the_optimizer_in_every_epoch(model):
+    optimizer = torch.optim.SGD(model.parameters())
+    with torchblame.detect_anomaly(max_skips=5):
+        label = torch.tensor([-1.0]).log()
+        for _ in range(3):
+            optimizer.zero_grad()
+            (model(torch.ones(2)) - label).square().backward()
+            with pytest.raises(AnomalyError, match="about to use it"):
+                optimizer.step()
+    assert model.weight.isfinite().all()
+
+
+@pytest.mark.parametrize(("restores", "alarms"), [(False, 1), (True, 3)])
+def test_damaged_state_is_news_again_only_after_it_was_restored(restores, alarms):
+    def program():
+        norm, rows = nn.BatchNorm1d(1), torch.tensor([[1.0], [-1.0]]).log()
+        checkpoint = copy.deepcopy(norm.state_dict())
+        for _ in range(3):
+            norm(rows), torchblame.flush()
+            if restores:
+                norm.load_state_dict(checkpoint)
+
+    assert len(alarms_of(program)) == alarms
+
+
+def test_ignore_on_a_generator_does_not_silence_its_consumer(model):
+    @torchblame.ignore()
+    def produce():
+        backward(model, bad=True)
+        try:
+            yield 1
+        except KeyError:
+            yield (yield 2)
+
+    with torchblame.detect_anomaly():
+        items = produce()
+        assert next(items) == 1
+        with pytest.raises(AnomalyError):
+            backward(model, bad=True)
+        assert (items.throw(KeyError()), items.send(3), list(items)) == (2, 3, [])
+
+
+@pytest.mark.parametrize("as_decorator", [False, True])
+def test_tasks_on_one_thread_keep_their_own_steps(as_decorator):
+    async def fail():
+        await asyncio.sleep(0)
+        raise ValueError
+
+    async def task(index):
+        if as_decorator:
+            await torchblame.step(index=index)(fail)()
+        with torchblame.step(index=index):
+            await fail()
+
+    async def both():
+        return await asyncio.gather(task(1), task(2), return_exceptions=True)
+
+    assert [report_of(error)["blame"]["step"] for error in asyncio.run(both())] == [1, 2]
+    assert failure_of(lambda: 1 / 0)["blame"]["step"] is None
+
+
+def test_a_scope_can_be_copied_with_its_options(model):
+    with copy.deepcopy(torchblame.detect_anomaly(on_anomaly="warn")), pytest.warns(AnomalyWarning):
+        backward(model, bad=True)
+
+
 def test_ignore_holds_for_its_own_thread_only(model):
     def other_thread(outcome):
         outcome.append(failure_of(backward, nn.Linear(2, 1), True)["kind"])
@@ -135,3 +203,37 @@ def test_loss_scaling_hides_neither_a_bad_loss_nor_a_hopeless_gradient(model):
     assert "the loss is" in failure_of(train_scaled, model, lambda y: y / 0, 1)["message"]
     report = failure_of(train_scaled, model, lambda y: (y * 0).sqrt(), 12)
     assert "cannot recover" in " ".join(report["notes"])
+
+
+def test_a_scope_around_each_backward_knows_of_the_updates_outside_it():
+    weight, scaler = nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu")
+    optimizer, reports = torch.optim.SGD([weight]), []
+    for _ in range(10):
+        optimizer.zero_grad()
+        reports += alarms_of(lambda: scaler.scale(weight.sqrt()).backward())
+        scaler.step(optimizer), scaler.update()
+    assert len(reports) == 1 and "10 bad steps in a row" in str(reports[0])
+    assert len(alarms_of(lambda: torch.autograd.grad(weight.sqrt(), weight))) == 1
+
+
+def test_a_scaled_loss_that_the_loop_drops_is_no_harm(model):
+    def program():
+        scaler = torch.amp.GradScaler("cpu")
+        for factor in (math.nan, 1.0):
+            loss = scaler.scale(model(torch.ones(2)) * factor)
+            if loss.isfinite():
+                (loss / 2).backward()
+
+    assert alarms_of(program) == []
+
+
+def test_each_of_two_scalers_may_overflow():
+    def program():
+        weights = [nn.Parameter(torch.ones(1)) for _ in range(2)]
+        scalers = [torch.amp.GradScaler("cpu", 2.0**20) for _ in weights]
+        losses = [s.scale(w.half().float()) for s, w in zip(scalers, weights, strict=True)]
+        for loss, scaler, weight in zip(losses, scalers, weights, strict=True):
+            loss.backward(), scaler.step(torch.optim.SGD([weight])), scaler.update()
+            assert scaler.get_scale() == 2.0**19
+
+    assert alarms_of(program) == []

@@ -79,10 +79,50 @@ STRESSES = {
                 try:
                     signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + 7 * attempt))
                     train(3)
-                    time.sleep(0.01)
+                    time.sleep(60)
                 except KeyboardInterrupt:
                     torch.set_grad_enabled(True)
             assert still_watches()
+    """,
+    "what a signal handler raises in our own Python is passed on, once": """
+        from torchblame import _glue
+        state, fired = _glue.state, []
+        _glue.state = lambda: (signal.raise_signal(signal.SIGUSR1), state())[1]
+        for kind in (SystemExit, TimeoutError, KeyboardInterrupt):
+            def stop(*_):
+                fired.append(kind)
+                raise kind(7)
+            signal.signal(signal.SIGUSR1, stop)
+            with torchblame.detect_anomaly():
+                try:
+                    mask = torch.zeros(1).log()
+                    torchblame.flush()
+                    time.sleep(0), train()
+                    assert False
+                except kind as error:
+                    assert error.args == (7,)
+        assert len(fired) == 3
+    """,
+    "Ctrl-C at each line of closing a scope leaves later scopes whole": """
+        import warnings; warnings.simplefilter("ignore")
+        def survives(lines):
+            def trace(frame, event, _):
+                nonlocal lines
+                if frame.f_code.co_filename.endswith("_patches.py") and (lines := lines - 1) == 0:
+                    raise KeyboardInterrupt
+                return trace
+            try:
+                with torchblame.detect_anomaly():
+                    sys.settrace(trace)
+            except KeyboardInterrupt:
+                pass
+            sys.settrace(None)
+            with torchblame.detect_anomaly():
+                return still_watches()
+        for lines in range(1, 130):
+            if os.fork() == 0:
+                os._exit(0 if survives(lines) else 1)
+            assert os.wait()[1] == 0, lines
     """,
     "a graph far deeper than the stack": """
         def descend():
@@ -126,8 +166,9 @@ STRESSES = {
             with torch.autograd.profiler.profile(with_stack=True, record_shapes=True):
                 assert still_watches()
             commands = io.StringIO("next\\n" * 3 + "continue\\n")
-            debugger = pdb.Pdb(stdin=commands, stdout=io.StringIO())
+            debugger = pdb.Pdb(stdin=commands, stdout=io.StringIO(), nosigint=True)
             assert debugger.runcall(still_watches)
+            del debugger
             with coverage.Coverage(data_file=None).collect():
                 assert still_watches()
     """,

@@ -46,6 +46,8 @@ def outcomes(op, dtype):
     torch.manual_seed(0)
     samples = op.sample_inputs("cpu", dtype, requires_grad=requires_grad)
     for sample in itertools.islice(samples, SAMPLED_INPUTS):
+        if sample.kwargs.get("driver") == "gelsy":  # It differs between two unwatched runs too.
+            continue
         for variant in variants:
             torch.default_generator.manual_seed(0)
             try:

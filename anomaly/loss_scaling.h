@@ -1,0 +1,29 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "anomaly/graph.h"
+#include "anomaly/origin.h"
+
+// What each `GradScaler` has scaled. Until its next update, bad gradients are its own affair.
+// A scaler is known by its scale, whose version counts the updates.
+
+namespace torchblame::detail {
+
+void note_scaled_loss(const at::Tensor& loss, const at::Tensor& scaled, const at::Tensor& scale);
+
+struct LossScaling {
+  at::Tensor scale;                ///< Undefined if the gradients are not scaled.
+  std::vector<at::Tensor> losses;  ///< As they were before scaling.
+};
+
+/// The scaling of a backward pass from `roots`.
+LossScaling find_loss_scaling(Edges roots, bool keeps_graph);
+
+/// Counts this step as bad. Gives the number of those in a row, if the scaler cannot recover.
+std::optional<int> count_bad_scaled_step(const at::Tensor& scale, const Origin& origin);
+
+}  // namespace torchblame::detail
