@@ -50,7 +50,9 @@ void BackwardCall::enter() {
   }
   if (!is_nested_) deliver_failed_checks(false);
   if (policy_ && !is_nested_) {
-    LossScaling scaling = find_loss_scaling(request_.roots, request_.keep_graph);
+    LossScaling scaling = find_loss_scaling(
+        request_.roots, request_.keep_graph,
+        request_.outputs.empty() || !std::ranges::all_of(request_.outputs, is_scalar));
     scale_ = std::move(scaling.scale);
     if (request_.accumulates) find_losses(std::move(scaling.losses));
     // A GPU is waited for once, at the end. Peers must not be left alone in a collective.

@@ -26,7 +26,7 @@ struct ScaledLoss {
   const Node* node;  // Of the product. An identity only, with its sequence number.
   std::uint64_t sequence;
   std::uint64_t height;
-  at::Tensor loss;  // An alias without a graph.
+  std::vector<at::Tensor> parts;  // Aliases of a scalar loss, without its graph.
 };
 
 struct Scaler {
@@ -35,6 +35,8 @@ struct Scaler {
   std::int64_t updates_when_bad = 0;
   int bad_steps = 0;
   std::vector<ScaledLoss> losses;
+  bool has_lost_track =
+      false;  // Since its last update, it has scaled something that is not listed.
 };
 
 struct Scalers {
@@ -51,18 +53,18 @@ struct Scalers {
 };
 
 // Takes those that `roots` come from. A loop may scale a loss, and then drop it.
-std::vector<at::Tensor> losses_behind(Edges roots, std::vector<ScaledLoss>& scaled, bool keeps) {
-  std::vector<at::Tensor> losses;
-  if (scaled.empty()) return losses;
+std::vector<ScaledLoss> take_behind(Edges roots, std::vector<ScaledLoss>& scaled, bool keeps) {
+  std::vector<ScaledLoss> found;
+  if (scaled.empty()) return found;
   const std::uint64_t lowest = std::ranges::min_element(scaled, {}, &ScaledLoss::height)->height;
   each_node_above(roots, lowest, [&](const NodePtr& node) {
     std::erase_if(scaled, [&](const ScaledLoss& each) {
       if (each.node != node.get() || each.sequence != node->sequence_nr()) return false;
-      losses.push_back(each.loss);
+      found.push_back(each);
       return !keeps;
     });
   });
-  return losses;
+  return found;
 }
 
 }  // namespace
@@ -71,25 +73,29 @@ void note_scaled_loss(const at::Tensor& loss, const at::Tensor& scaled, const at
   Scaler& scaler = per_thread<Scalers>().use(scale);
   if (std::exchange(scaler.updates_when_used, updates_of(scale)) != updates_of(scale)) {
     scaler.losses.clear();
+    scaler.has_lost_track = false;
   }
   const NodePtr& node = scaled.grad_fn();
-  if (!node || !is_scalar(loss)) return;
-  for (const at::Tensor& part : unwrapped(loss)) {
-    if (!memory_of(part)) continue;
-    if (scaler.losses.size() == kMaxScaledLosses) scaler.losses.erase(scaler.losses.begin());
-    scaler.losses.push_back(
-        {node.get(), node->sequence_nr(), node->topological_nr(), part.tensor_data()});
+  if (!node || scaler.losses.size() == kMaxScaledLosses) {
+    scaler.has_lost_track = true;
+    return;
+  }
+  scaler.losses.push_back({node.get(), node->sequence_nr(), node->topological_nr()});
+  for (const at::Tensor& part : is_scalar(loss) ? unwrapped(loss) : std::vector<at::Tensor>()) {
+    if (memory_of(part)) scaler.losses.back().parts.push_back(part.tensor_data());
   }
 }
 
-// With no scaled loss behind it, a pass may still carry scaled gradients on, as in a pipeline.
-LossScaling find_loss_scaling(Edges roots, bool keeps_graph) {
+LossScaling find_loss_scaling(Edges roots, bool keeps_graph, bool starts_from_gradients) {
   LossScaling found;
   for (Scaler& scaler : per_thread<Scalers>().latest_last) {
-    at::Tensor scale = scaler.scale.lock();
+    const at::Tensor scale = scaler.scale.lock();
     if (!scale.defined() || updates_of(scale) != scaler.updates_when_used) continue;
-    found = {std::move(scale), losses_behind(roots, scaler.losses, keeps_graph)};
-    if (!found.losses.empty()) break;
+    const std::vector<ScaledLoss> behind = take_behind(roots, scaler.losses, keeps_graph);
+    if (!behind.empty() || starts_from_gradients || scaler.has_lost_track) found.scale = scale;
+    for (const ScaledLoss& each : behind)
+      std::ranges::copy(each.parts, std::back_inserter(found.losses));
+    if (!behind.empty()) break;
   }
   return found;
 }

@@ -20,8 +20,9 @@ struct LossScaling {
   std::vector<at::Tensor> losses;  ///< As they were before scaling.
 };
 
-/// The scaling of a backward pass from `roots`.
-LossScaling find_loss_scaling(Edges roots, bool keeps_graph);
+/// The scaling of a backward pass from `roots`. One that starts from gradients rather than from a
+/// loss, as a pipeline's stage does, may carry scaled ones on.
+LossScaling find_loss_scaling(Edges roots, bool keeps_graph, bool starts_from_gradients);
 
 /// Counts this step as bad. Gives the number of those in a row, if the scaler cannot recover.
 std::optional<int> count_bad_scaled_step(const at::Tensor& scale, const Origin& origin);

@@ -73,7 +73,7 @@ class Attribution {
   }
 
   OriginPtr origin_of(Kind kind) {
-    const OriginPtr inherited = passed_on(kind);
+    OriginPtr inherited = passed_on(kind);
     if (inherited) {
       // A harmless NaN elsewhere in an operand, say a missing label, must not hide a new one.
       if (kind != kNaN || op_.moves || is_prime_suspect(*inherited)) return inherited;

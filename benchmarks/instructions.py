@@ -34,7 +34,9 @@ def _run_phases(name: str) -> None:
     load.step()
     gc.disable()  # A collection would fall into one phase by chance.
     switch = subprocess.Popen(
-        ["callgrind_control", "--instr=on", str(os.getpid())], stdout=subprocess.DEVNULL
+        ["callgrind_control", "--instr=on", str(os.getpid())],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
     )
     while switch.poll() is None:  # Valgrind answers only while the program runs.
         pass

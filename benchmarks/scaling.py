@@ -1,15 +1,31 @@
 """Whether time and memory stay flat in long runs, large graphs and deep stacks."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from measure import median_ratio, seconds
+from torch import Tensor
 
 import torchblame
 
 weight = torch.ones(4, requires_grad=True)
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 7),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def heap_bytes() -> int:
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = _Mallinfo
+    return int(mallinfo2().in_use)
 
 
 def resident_megabytes() -> float:
@@ -27,36 +43,55 @@ def growth(steps: int) -> float:
         return resident_megabytes() - start
 
 
-def chain(nodes: int, depth: int) -> None:
+def chain(nodes: int, depth: int) -> Tensor:
     if depth > 0:
         return chain(nodes, depth - 1)
     x = weight + 0
     for _ in range(nodes):
         x = x.tanh()
-    x.sum().backward()
-    return None
+    return x.sum()
 
 
-def cost(work: Callable[[], None]) -> float:
-    def watched() -> float:
-        with torchblame.detect_anomaly():
-            return seconds(work, 2)
+def time_ratio(build: Callable[[], Tensor]) -> float:
+    def unwatched() -> float:
+        return seconds(lambda: build().backward(), 2)
 
-    return median_ratio(watched, functools.partial(seconds, work, 2), 1.5)
+    return median_ratio(torchblame.detect_anomaly()(unwatched), unwatched, 3)
 
 
-def with_living_nans(count: int) -> float:
+def added_bytes(build: Callable[[], Tensor]) -> int:
+    def held() -> int:
+        before, graph = heap_bytes(), build()
+        size = heap_bytes() - before
+        graph.backward()
+        return size
+
     with torchblame.detect_anomaly():
-        living = [torch.zeros(2) / 0 for _ in range(count)]
-    ratio = cost(lambda: chain(1000, 20))
-    living.clear()
-    return ratio
+        watched = [held() for _ in range(2)][-1]
+    return watched - held()
+
+
+def print_row(nodes: int, depth: int, nans: int) -> None:
+    with torchblame.detect_anomaly():
+        living = [torch.zeros(2) / 0 for _ in range(nans)]
+    build = functools.partial(chain, nodes, depth)
+    cost = f"{time_ratio(build):.2f} | {added_bytes(build) / nodes:.0f}"
+    print(f"| {nodes} | {depth} | {len(living)} | {cost} |")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    print(
+        "| nodes | stack depth | living NaN tensors | time | added bytes a node |",
+        "|---" * 5 + "|",
+        sep="\n",
+    )
+    for row in (
+        (1000, 20, 100),
+        (10_000, 20, 100),
+        (1000, 200, 100),
+        (1000, 20, 1000),
+        (1000, 20, 10_000),
+    ):
+        print_row(*row)
     print(f"growth over 100,000 steps of generated code: {growth(100_000):.1f} MB")
-    for nodes, depth in ((1000, 20), (10_000, 20), (1000, 200)):
-        print(f"{nodes} nodes at depth {depth}: {cost(functools.partial(chain, nodes, depth)):.2f}")
-    for count in (1000, 10_000):
-        print(f"1000 nodes beside {count} living NaN tensors: {with_living_nans(count):.2f}")

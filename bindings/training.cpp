@@ -96,8 +96,11 @@ py::object run_compiled(const py::object& original, const py::object& graph,
   }
   static const detail::OpInfo& op = detail::pseudo_op("compiled code");
   detail::Call call(op);
-  std::ranges::stable_partition(held, [](const auto& input) { return input.first == 0; });
-  for (const auto& [argument, tensor] : held) call.add(argument, tensor);
+  for (const std::size_t wanted : {0, 1}) {
+    for (const auto& [argument, tensor] : held) {
+      if (argument == wanted) call.add(argument, tensor);
+    }
+  }
   detail::Observation observation(call, *thread);
   py::object outputs = original(graph, inputs);
   const auto results =

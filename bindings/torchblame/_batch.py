@@ -6,6 +6,7 @@ import sys
 from collections import UserDict, deque
 from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import Any
 
 from torch import Tensor
 
@@ -20,19 +21,19 @@ MAX_VISITS = 512
 Entries = Iterator[tuple[object, object]]
 
 
-def _entries(value: object) -> tuple[Entries, int] | None:
+def _entries(value: Any) -> tuple[Entries, int] | None:
     """The keys and values of a container that is safe to read, and their number."""
     kind = type(value)  # `isinstance` may run a `__class__` property.
     if issubclass(kind, UserDict):
         return _entries(vars(value).get("data"))
     if issubclass(kind, SimpleNamespace):
         return _entries(vars(value))
-    if isinstance(value, dict) if issubclass(kind, dict) else False:
-        return iter(dict.items(value)), dict.__len__(value)  # type: ignore[arg-type]
+    if issubclass(kind, dict):
+        return iter(dict.items(value)), dict.__len__(value)
     for base in (list, tuple, deque, set, frozenset):
         if issubclass(kind, base):
             keys = getattr(kind, "_fields", None) or itertools.count()
-            return zip(keys, base.__iter__(value), strict=False), base.__len__(value)  # type: ignore[arg-type]
+            return zip(keys, base.__iter__(value), strict=False), base.__len__(value)
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind)]
         return ((name, getattr(value, name, None)) for name in names), len(names)
@@ -41,12 +42,12 @@ def _entries(value: object) -> tuple[Entries, int] | None:
 
 def tensors_in(batch: object) -> Iterator[tuple[str, Tensor]]:
     """Each tensor among the batch's first values, with a path such as "batch['image']"."""
-    pending: deque[tuple[str, object]] = deque([("batch", batch)])
+    pending: deque[tuple[str, Any]] = deque([("batch", batch)])
     budget = MAX_VISITS
     while pending:
         path, value = pending.popleft()
         if issubclass(type(value), Tensor):
-            yield path, value  # type: ignore[misc]
+            yield path, value
         elif budget > 0 and (found := _entries(value)):
             for key, item in itertools.islice(found[0], MAX_VISITS // 8):
                 budget -= 1
@@ -54,13 +55,13 @@ def tensors_in(batch: object) -> Iterator[tuple[str, Tensor]]:
                     pending.append((f"{path}[{_scalar_text(key)}]", item))
 
 
-def _scalar_text(value: object) -> str:
+def _scalar_text(value: Any) -> str:
     kind = type(value)
     for base in (str, bytes):
         if issubclass(kind, base):
-            text = base.__getitem__(value, slice(MAX_STRING + 1))  # type: ignore[index, call-overload]
+            text = base.__getitem__(value, slice(MAX_STRING + 1))
             return repr(text[:MAX_STRING]) + ("..." if len(text) > MAX_STRING else "")
-    if kind is int and abs(value) >= 10**MAX_STRING:  # type: ignore[arg-type]
+    if kind is int and abs(value) >= 10**MAX_STRING:
         return "<a huge int>"
     # The `repr` of any other class may be slow, or fail, or have effects.
     if value is None or kind in (bool, int, float, complex, range):
@@ -73,13 +74,13 @@ def _scalar_text(value: object) -> str:
     return f"<{kind.__qualname__}>"
 
 
-def _array_text(value: object) -> str | None:
+def _array_text(value: Any) -> str | None:
     numpy = sys.modules.get("numpy")
     if numpy and type(value) is numpy.ndarray:
-        text = f"ndarray {value.dtype}{list(value.shape)}"  # type: ignore[attr-defined]
-        has_ids = value.ndim == 1 and value.dtype.kind in "iuU"  # type: ignore[attr-defined]
-    elif isinstance(value, Tensor) if issubclass(type(value), Tensor) else False:
-        text = _C.tensor_text(value)  # type: ignore[arg-type]
+        text = f"ndarray {value.dtype}{list(value.shape)}"
+        has_ids = value.ndim == 1 and value.dtype.kind in "iuU"
+    elif issubclass(type(value), Tensor):
+        text = _C.tensor_text(value)
         has_ids = (
             type(value) is Tensor
             and text.startswith(("int", "uint"))
@@ -88,12 +89,12 @@ def _array_text(value: object) -> str | None:
         )
     else:
         return None
-    if has_ids and max(value.shape, default=1) <= 2 * MAX_ITEMS:  # type: ignore[attr-defined]
-        text += f" = {value.tolist()}"[: 4 * MAX_STRING]  # type: ignore[attr-defined]
+    if has_ids and max(value.shape, default=1) <= 2 * MAX_ITEMS:
+        text += f" = {value.tolist()}"[: 4 * MAX_STRING]
     return text
 
 
-def _pieces(value: object, enclosing: tuple[int, ...]) -> Iterator[str]:
+def _pieces(value: Any, enclosing: tuple[int, ...]) -> Iterator[str]:
     found = _entries(value)
     if found is None:
         yield _array_text(value) or _scalar_text(value)
@@ -102,15 +103,12 @@ def _pieces(value: object, enclosing: tuple[int, ...]) -> Iterator[str]:
     kind = type(value)
     is_mapping = issubclass(kind, dict | UserDict)
     is_record = not is_mapping and (hasattr(kind, "_fields") or not hasattr(kind, "__len__"))
-    opening, closing = (
-        "{}"
-        if is_mapping
-        else (kind.__name__ + "(", ")")
-        if is_record
-        else "()"
-        if kind is tuple
-        else "[]"
-    )
+    if is_mapping:
+        opening, closing = "{", "}"
+    elif is_record:
+        opening, closing = kind.__name__ + "(", ")"
+    else:
+        opening, closing = ("(", ")") if kind is tuple else ("[", "]")
     yield opening
     if id(value) in enclosing or (count and len(enclosing) >= MAX_DEPTH):
         yield "..."

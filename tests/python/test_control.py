@@ -213,7 +213,19 @@ def test_a_scope_around_each_backward_knows_of_the_updates_outside_it():
         reports += alarms_of(lambda: scaler.scale(weight.sqrt()).backward())
         scaler.step(optimizer), scaler.update()
     assert len(reports) == 1 and "10 bad steps in a row" in str(reports[0])
-    assert len(alarms_of(lambda: torch.autograd.grad(weight.sqrt(), weight))) == 1
+
+
+def test_only_what_was_scaled_may_overflow():
+    weight, scaler = nn.Parameter(torch.ones(2)), torch.amp.GradScaler("cpu", 2.0**20)
+
+    def two_stages():
+        first = weight.half().float()
+        boundary = first.detach().requires_grad_()
+        scaler.scale(boundary.sum()).backward()
+        first.backward(boundary.grad)
+
+    assert alarms_of(two_stages) == [] and weight.grad.isinf().all()
+    assert len(alarms_of(lambda: torch.autograd.grad((weight - 1).sqrt().sum(), weight))) == 1
 
 
 def test_a_scaled_loss_that_the_loop_drops_is_no_harm(model):

@@ -137,6 +137,7 @@ STRESSES = {
             assert "sqrt at zero" in str(error)
     """,
     "Ctrl-C in backward": """
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         with torchblame.detect_anomaly():
             loss = torch.ones(1, requires_grad=True) * 2
             loss.register_hook(lambda grad: signal.raise_signal(signal.SIGINT))

@@ -16,8 +16,9 @@ def load(target: str, arguments: list[str], is_module: bool) -> Callable[[], Non
     """Returns the function that runs the program. Raises OSError if it cannot be read."""
     path = os.path.abspath(target)
     is_file = not is_module and pkgutil.get_importer(path) is None
-    source = b""
+    source, home = b"", os.getcwd() if is_module else path
     if is_file:
+        home = os.path.dirname(os.path.realpath(path))
         with open(target, "rb") as file:
             source = file.read()
 
@@ -26,13 +27,6 @@ def load(target: str, arguments: list[str], is_module: bool) -> Callable[[], Non
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.argv[:] = ["-m" if is_module else target, *arguments]
-        home = (
-            os.path.dirname(os.path.realpath(path))
-            if is_file
-            else os.getcwd()
-            if is_module
-            else path
-        )
         if not sys.flags.safe_path:
             sys.path[0] = home
         elif not is_file and not is_module:
