@@ -68,6 +68,7 @@ void BackwardCall::enter() {
 }
 
 void BackwardCall::stop_running() {
+  NodeTrace::count_freed(std::exchange(freed_nodes_, 0));
   if (!running_) return;
   running_.reset();
   thread_state().is_updating = is_nested_;
@@ -132,11 +133,11 @@ void BackwardCall::walk_graph() {
   if (!marks_freed && !needs_leaves) return;
   leaves_.clear();
   each_node(request_.roots, request_.wanted, [&](const NodePtr& node) {
-    if (const at::Tensor* leaf = leaf_of(*node)) {
-      if (needs_leaves) leaves_.push_back(*leaf);
-    } else if (NodeTrace* metadata = marks_freed ? NodeTrace::of(*node) : nullptr) {
-      if (!metadata->freed.exchange(true, std::memory_order_relaxed)) metadata->freed_by = trace_;
-    }
+    if (const at::Tensor* leaf = needs_leaves ? leaf_of(*node) : nullptr) leaves_.push_back(*leaf);
+    NodeTrace* metadata = marks_freed ? NodeTrace::of(*node) : nullptr;
+    if (metadata == nullptr || metadata->freed.exchange(true, std::memory_order_relaxed)) return;
+    metadata->freed_by = trace_;
+    ++freed_nodes_;
   });
 }
 

@@ -52,6 +52,7 @@ class BackwardCall {
   bool is_nested_ = false;
   bool is_bad_ = false;
   bool has_sounded_ = false;
+  std::int64_t freed_nodes_ = 0;
   at::Tensor scale_;                ///< A `GradScaler`'s, if the gradients are scaled.
   std::vector<at::Tensor> losses_;  ///< Not judged yet.
   std::vector<at::Tensor> leaves_;

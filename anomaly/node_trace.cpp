@@ -5,6 +5,7 @@
 
 #include <typeinfo>
 #include <utility>
+#include <vector>
 
 #include "anomaly/backward_caller.h"
 #include "anomaly/progress.h"
@@ -17,7 +18,17 @@
 namespace torchblame::detail {
 namespace {
 
-std::atomic<std::int64_t> live_nodes{0};
+constexpr std::size_t kMaxSpareBlocks = 8192;
+constexpr std::int64_t kOneFreed = std::int64_t{1} << 32;
+
+// The living nodes in the low half, and the freed ones among them in the high half.
+std::atomic<std::int64_t> node_counts{0};
+
+struct SpareBlocks : std::vector<void*> {
+  ~SpareBlocks() {
+    for (void* block : *this) ::operator delete(block);
+  }
+};
 
 struct OwnFailure {
   std::optional<NodeFailure> failure;
@@ -30,12 +41,27 @@ struct EngineThreadFailure : OwnFailure {};
 
 [[gnu::hot, gnu::flatten]] NodeTrace::NodeTrace() {
   host().attach(slots);
-  live_nodes.fetch_add(1, std::memory_order_relaxed);
+  node_counts.fetch_add(1, std::memory_order_relaxed);
 }
 
 [[gnu::hot, gnu::flatten]] NodeTrace::~NodeTrace() {
-  live_nodes.fetch_sub(1, std::memory_order_relaxed);
+  node_counts.fetch_sub(freed.load(std::memory_order_relaxed) ? kOneFreed + 1 : 1,
+                        std::memory_order_relaxed);
   host().detach(slots);
+}
+
+[[gnu::hot]] void* NodeTrace::operator new(std::size_t size) {
+  auto& spare = per_thread<SpareBlocks>();
+  if (spare.empty()) return ::operator new(size);
+  void* block = spare.back();
+  spare.pop_back();
+  return block;
+}
+
+[[gnu::hot]] void NodeTrace::operator delete(void* block) {
+  auto& spare = per_thread<SpareBlocks>();
+  if (spare.size() < kMaxSpareBlocks) return spare.push_back(block);
+  ::operator delete(block);
 }
 
 [[gnu::hot, gnu::flatten]] void NodeTrace::store_stack() {
@@ -83,7 +109,16 @@ NodeTrace* NodeTrace::of(const Node& node) {
 }
 
 std::int64_t NodeTrace::live_count() {
-  return live_nodes.load(std::memory_order_relaxed);
+  return node_counts.load(std::memory_order_relaxed) & (kOneFreed - 1);
+}
+
+void NodeTrace::count_freed(std::int64_t nodes) {
+  node_counts.fetch_add(nodes * kOneFreed, std::memory_order_relaxed);
+}
+
+bool NodeTrace::are_all_freed() {
+  const std::int64_t counts = node_counts.load(std::memory_order_relaxed);
+  return (counts >> 32) == (counts & (kOneFreed - 1));
 }
 
 std::optional<NodeFailure> take_node_failure() {

@@ -19,6 +19,10 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
   NodeTrace(const NodeTrace&) = delete;
   NodeTrace& operator=(const NodeTrace&) = delete;
 
+  /// Pooled: taking these from the heap between torch's own blocks costs more than the trace does.
+  static void* operator new(std::size_t size);
+  static void operator delete(void* block);
+
   void store_stack() override;
   void assign_parent(const NodePtr& parent) override;
   /// torch calls this for a node that has failed.
@@ -27,6 +31,9 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
   /// Null for a node that was made while watching was off.
   static NodeTrace* of(const Node& node);
   static std::int64_t live_count();
+  /// Counts nodes whose `freed` has been set, once their backward pass is over.
+  static void count_freed(std::int64_t nodes);
+  static bool are_all_freed();
 
   /// Must stay first: `node.metadata` reads these words as if this were torch's own class.
   NodeSlots slots{};

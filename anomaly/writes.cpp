@@ -50,7 +50,7 @@ std::uint64_t write_count() {
 }
 
 void record_writes(const Call& call, const ThreadState& thread) {
-  if (NodeTrace::live_count() == 0 || call.op.special == Special::BatchNorm) return;
+  if (NodeTrace::are_all_freed() || call.op.special == Special::BatchNorm) return;
   if (std::ranges::any_of(call.results, may_be_saved)) log_writes(call, thread);
 }
 

@@ -7,7 +7,8 @@
 #include "anomaly/call.h"
 #include "anomaly/thread_state.h"
 
-// The latest in-place writes to tensors that autograd may have saved.
+// The latest in-place writes to tensors that autograd may have saved. None is kept while no node
+// that could have saved one is left, as in most optimizer steps.
 
 namespace torchblame::detail {
 

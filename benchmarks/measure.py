@@ -17,12 +17,12 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def median_ratio(measured: Timer, baseline: Timer, budget: float) -> float:
-    """The median over as many pairs as fit in ``budget`` seconds, and at least six."""
+def median_ratio(measured: Timer, baseline: Timer, budget: float, pairs: int = 8) -> float:
+    """The median over as many pairs as fit in ``budget`` seconds, and at least ``pairs``."""
     measured(), baseline()
     ratios: list[float] = []
     deadline = time.perf_counter() + budget
-    while len(ratios) < 6 or time.perf_counter() < deadline:
+    while len(ratios) < pairs or time.perf_counter() < deadline:
         ratios.append(measured() / baseline())
         ratios.append(1 / (baseline() / measured()))
     return statistics.median(ratios)

@@ -21,14 +21,19 @@ _PLOTTED = {
 
 def _time_step(load: Load, mode: Mode) -> float:
     with mode(load) as step:
-        # As in a long run, the step before has come from the same line and warmed the caches.
-        return [seconds(step) for _ in range(2)][-1]
+        # As in a long run, a step from the same line warms the caches. A long one needs none.
+        for _ in range(2):
+            if (taken := seconds(step)) > 0.2:
+                break
+        return taken
 
 
 def ratio(load: Load, name: str, budget: float) -> float:
     timer = functools.partial(_time_step, load)
-    budget /= 4 if name in PEERS else 1  # Their cost needs no fine measure.
-    return median_ratio(lambda: timer(MODES[name]), lambda: timer(unwatched), budget)
+    share = 0.25 if name in PEERS else 5 if name == "full" else 1  # By how fine a measure it needs.
+    return median_ratio(
+        lambda: timer(MODES[name]), lambda: timer(unwatched), budget * share, int(10 * share)
+    )
 
 
 def closed_ratio(name: str, budget: float) -> float:
@@ -62,13 +67,18 @@ def print_table(loads: list[str], modes: list[str], budget: float) -> None:
 def draw_plot(path: Path, budget: float) -> None:
     from matplotlib.figure import Figure
 
-    loads = [gpt2(width, 2, 64) for width in (32, 64, 128, 256, 512)]
+    loads = [gpt2(width, 2, 64) for width in (32, 64, 128, 256, 384)]
     sizes = [sum(each.numel() for each in load.model.parameters()) for load in loads]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name, label in _PLOTTED.items():
-        axes.plot(sizes, [ratio(load, name, budget) for load in loads], marker="o", label=label)
-    axes.set(xscale="log", ylim=(0.9, None), ylabel="step time over an unwatched step")
+        ratios = [ratio(load, name, budget) for load in loads]
+        axes.plot(sizes, ratios, marker="o", label=label)
+    for size, value in zip(sizes, ratios, strict=True):  # Ours lie too close to 1 to read off.
+        axes.annotate(
+            f"{value:.2f}", (size, value), (0, -14), textcoords="offset points", ha="center"
+        )
+    axes.set(xscale="log", ylim=(0.5, None), ylabel="step time over an unwatched step")
     axes.set_xlabel("parameters (GPT-2, 4 layers, 2 x 64 tokens, CPU)")
     axes.axhline(1, color="grey", linewidth=0.5)
     axes.legend(frameon=False)
@@ -82,7 +92,7 @@ def main() -> None:
         "--modes", nargs="+", choices=[*MODES, "closed"], default=[*MODES, "closed"]
     )
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=6, help="for each ratio")
+    parser.add_argument("--seconds", type=float, default=4, help="for most ratios")
     parser.add_argument("--plot", type=Path, help="draw cost against model size instead")
     options = parser.parse_args()
     # Otherwise glibc returns and refetches large blocks by chance, which moves a step by 20%.
