@@ -114,7 +114,8 @@ template <class T, std::size_t Bytes>
     return result;
   }
   const auto mask = static_cast<T>(encoding.mask);
-  for (std::int64_t at = 0; at < size; at += kBlockBytes) {
+  // From the end, which the op has left in the cache, to the start, which the next op reads first.
+  for (std::int64_t at = (size - 1) / kBlockBytes * kBlockBytes; at >= 0; at -= kBlockBytes) {
     const std::byte* block = data + std::min(at, size - Loops::kStep);
     const std::int64_t length = std::min<std::int64_t>(kBlockBytes, data + size - block);
     Scan found{

@@ -61,10 +61,10 @@ def time_ratio(build: Callable[[], Tensor]) -> float:
 
 def added_bytes(build: Callable[[], Tensor]) -> int:
     def held() -> int:
-        before, graph = heap_bytes(), build()
-        size = heap_bytes() - before
-        graph.backward()
-        return size
+        graphs = [chain(10_000, 0)]  # Takes up the spare records, which would hide the cost.
+        before = heap_bytes()
+        graphs.append(build())
+        return heap_bytes() - before
 
     with torchblame.detect_anomaly():
         watched = [held() for _ in range(2)][-1]
