@@ -39,7 +39,7 @@ void shielded(const Call& call, Work work) {
 }
 
 // 0 for a dtype that is always finite, and all ones for one that needs a proper scan.
-constexpr auto kExponents = [] {
+const auto kExponents = [] {
   std::array<std::uint64_t, c10::NumScalarTypes> exponents{};
   for (std::size_t type = 0; type < exponents.size(); ++type) {
     const Encoding* encoding = encoding_of(static_cast<c10::ScalarType>(type));
