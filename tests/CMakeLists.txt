@@ -13,14 +13,14 @@ target_link_libraries(core_tests PRIVATE torchblame_core GTest::gtest_main)
 add_test(NAME core_tests COMMAND core_tests)
 
 # With line tables, which is all that a report needs.
-file(GLOB _with_torch CONFIGURE_DEPENDS cpp/torch/*.cpp)
+file(GLOB _with_torch CONFIGURE_DEPENDS cpp/torch/*.cpp released/*.cpp)
 add_executable(torch_tests ${_with_torch})
 target_compile_options(torch_tests PRIVATE -g1 -O0)
 target_link_libraries(torch_tests PRIVATE torchblame GTest::gtest_main)
 add_test(NAME torch_tests COMMAND torch_tests)
 
 # Built by its own project in a test. This only tells clang-tidy how to read it.
-add_library(consumer_for_lint OBJECT EXCLUDE_FROM_ALL consumer/train.cpp)
+add_library(consumer_for_lint OBJECT EXCLUDE_FROM_ALL released/consumer/train.cpp)
 target_link_libraries(consumer_for_lint PRIVATE torchblame)
 
 # The test-only driver. Nothing here is installed.

@@ -1,4 +1,4 @@
-"""Notebooks, pytest, lintrunner, CMake and the manual."""
+"""Notebooks, pytest, lintrunner and the manual."""
 
 import json
 import re
@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-import torchblame
-from support import ROOT, mark_at, python, run_watched
+from support import ROOT, python, run_watched
 from torchblame import Report
 
 EXAMPLES = ROOT / "examples"
@@ -66,19 +65,6 @@ def test_the_real_lintrunner_reads_our_lines(tmp_path):
     assert (EXAMPLES / ".lintrunner.toml").read_text() in (
         ROOT / "docs/integrations.md"
     ).read_text()
-
-
-def test_a_cpp_project_builds_against_the_installed_package(tmp_path):
-    prefix = f"-DCMAKE_PREFIX_PATH={Path(torchblame.__file__).parent}"
-    subprocess.run(["cmake", "-S", ROOT / "tests/consumer", "-B", tmp_path, prefix], check=True)
-    subprocess.run(["cmake", "--build", tmp_path], check=True)
-    done = subprocess.run([tmp_path / "train"], capture_output=True, text=True)
-    file, line = done.stdout.splitlines()
-    assert mark_at({"file": file, "line": int(line)}) == "blame", done.stderr
-    assert (
-        "the gradient of weight is NaN, from the gradient of sqrt at zero (step 3)" in done.stderr
-    )
-    assert "libpython" not in subprocess.check_output(["ldd", tmp_path / "train"], text=True)
 
 
 def without_line_numbers_of_torch(text):
