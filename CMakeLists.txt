@@ -44,13 +44,32 @@ if(TORCHBLAME_SANITIZE)
   add_link_options(-fsanitize=${TORCHBLAME_SANITIZE})
 endif()
 
-# The part that needs no torch. Only its headers are on the path, for fmt.
-file(GLOB _exceptions CONFIGURE_DEPENDS exceptions/*.cpp)
-set(_torch_free marks op_info origin progress provenance scan trace)
-list(TRANSFORM _torch_free REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/anomaly/\\1.cpp")
-add_library(torchblame_core OBJECT ${_exceptions} ${_torch_free})
-set_source_files_properties(${_exceptions} PROPERTIES UNITY_GROUP exceptions)
-set_source_files_properties(${_torch_free} PROPERTIES UNITY_GROUP provenance)
+# Compiles the files that match the patterns as one unit, and adds them to the list named `sources`.
+# A file that is in several groups belongs to the last.
+function(compile_together sources group)
+  file(GLOB_RECURSE _files CONFIGURE_DEPENDS ${ARGN})
+  set_source_files_properties(${_files} PROPERTIES UNITY_GROUP ${group})
+  list(APPEND ${sources} ${_files})
+  list(REMOVE_DUPLICATES ${sources})
+  set(${sources} ${${sources}} PARENT_SCOPE)
+endfunction()
+
+compile_together(_sources anomaly anomaly/*.cpp)
+compile_together(_sources cuda cuda_assert/*.cpp)
+# What runs for each op and each node is compiled together, so that it is inlined.
+compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/frontend.cpp
+  anomaly/observer/cuts.cpp anomaly/observer/observer.cpp anomaly/observer/writes.cpp
+  anomaly/session/engine.cpp anomaly/session/scope.cpp)
+compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/batches.cpp
+  anomaly/observer/results.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
+
+# This part needs no torch. Its headers are on the path only for fmt.
+compile_together(_torch_free exceptions exceptions/*.cpp)
+compile_together(_torch_free provenance anomaly/base/progress.cpp anomaly/ops/op_info.cpp
+  anomaly/provenance/marks.cpp anomaly/provenance/origin.cpp anomaly/provenance/provenance.cpp
+  anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp)
+list(REMOVE_ITEM _sources ${_torch_free})
+add_library(torchblame_core OBJECT ${_torch_free})
 target_include_directories(torchblame_core SYSTEM PUBLIC "${TORCHBLAME_TORCH_DIR}/include")
 target_compile_definitions(torchblame_core PUBLIC _GLIBCXX_USE_CXX11_ABI=${TORCHBLAME_CXX11_ABI})
 target_link_libraries(torchblame_core PUBLIC Threads::Threads)
@@ -58,24 +77,12 @@ target_link_libraries(torchblame_core PUBLIC Threads::Threads)
 # The build tree holds a whole package, which is importable with build/python on the path.
 set(TORCHBLAME_PACKAGE_DIR "${PROJECT_BINARY_DIR}/python/torchblame")
 
-file(GLOB _anomaly CONFIGURE_DEPENDS anomaly/*.cpp)
-file(GLOB _cuda CONFIGURE_DEPENDS cuda_assert/*.cpp)
-list(REMOVE_ITEM _anomaly ${_torch_free})
-set_source_files_properties(${_anomaly} PROPERTIES UNITY_GROUP anomaly)
-set_source_files_properties(${_cuda} PROPERTIES UNITY_GROUP cuda)
-# What runs for each op and each node is one group, so that it is inlined and lies together.
-set(_hot cuts engine graph host node_trace observer scope writes)
-list(TRANSFORM _hot REPLACE "(.+)" "anomaly/\\1.cpp")
-set_source_files_properties(${_hot} PROPERTIES UNITY_GROUP hot)
-set(_kernels batches bounds kernels results tensors unboxed_kernels)
-list(TRANSFORM _kernels REPLACE "(.+)" "anomaly/\\1.cpp")
-set_source_files_properties(${_kernels} PROPERTIES UNITY_GROUP kernels)
 foreach(_file kernel_abi.h elementwise.cuh kernels.cu predicate_prelude.cuh)
-  file(READ cuda_assert/${_file} _${_file})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda_assert/${_file})
+  file(READ cuda_assert/kernels/${_file} _${_file})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda_assert/kernels/${_file})
 endforeach()
 configure_file(cmake/kernel_sources.cpp.in kernel_sources.cpp @ONLY)
-add_library(torchblame SHARED ${_anomaly} ${_cuda} kernel_sources.cpp)
+add_library(torchblame SHARED ${_sources} kernel_sources.cpp)
 set_target_properties(torchblame torchblame_core PROPERTIES UNITY_BUILD_MODE GROUP)
 target_link_libraries(torchblame PUBLIC torchblame::torch PRIVATE torchblame_core ${CMAKE_DL_LIBS})
 target_link_options(torchblame PRIVATE

@@ -4,15 +4,15 @@
 #include <memory>
 #include <utility>
 
-#include "anomaly/accelerator.h"
-#include "anomaly/audit.h"
-#include "anomaly/backward.h"
+#include "anomaly/alarms/audit.h"
+#include "anomaly/ops/accelerator.h"
+#include "anomaly/session/backward.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
 #include "bindings/stack.h"
-#include "cuda_assert/check.h"
-#include "cuda_assert/predicate.h"
+#include "cuda_assert/checks/check.h"
+#include "cuda_assert/checks/predicate.h"
 
 namespace torchblame::python {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "anomaly/torch_compat.h"
+#include "anomaly/base/torch_compat.h"
 #include "bindings/interpreter.h"
 
 // Tensors and nodes across the language boundary, by calls that do not depend on pybind11's ABI.

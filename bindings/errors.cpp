@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "anomaly/evidence.h"
-#include "anomaly/explain_error.h"
-#include "anomaly/native_errors.h"
+#include "anomaly/explain/errors.h"
+#include "anomaly/provenance/call_probe.h"
+#include "anomaly/session/native_errors.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"

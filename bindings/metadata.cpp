@@ -6,7 +6,7 @@
 #include <array>
 #include <vector>
 
-#include "anomaly/node_trace.h"
+#include "anomaly/autograd/node_trace.h"
 #include "bindings/interpreter.h"
 #include "exceptions/shared_state.h"
 

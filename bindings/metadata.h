@@ -1,6 +1,6 @@
 #pragma once
 
-#include "anomaly/host.h"
+#include "anomaly/base/frontend.h"
 
 // The dictionary behind `node.metadata`. torch's getter casts any metadata to its own class and
 // reads that without a check, so each of our nodes carries one at the same place.

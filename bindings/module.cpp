@@ -1,7 +1,7 @@
 #include <torch/csrc/Exceptions.h>
 
-#include "anomaly/node_trace.h"
-#include "anomaly/tensors.h"
+#include "anomaly/autograd/node_trace.h"
+#include "anomaly/tensors/tensors.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/python_host.h"

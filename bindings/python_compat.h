@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <span>
 
-#include "anomaly/trace.h"
+#include "anomaly/stacks/trace.h"
 
 #if PY_VERSION_HEX < 0x030F0000 && !defined(Py_GIL_DISABLED) && !defined(Py_STACKREF_DEBUG)
 #define TORCHBLAME_KNOWS_FRAME_LAYOUT

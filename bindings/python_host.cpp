@@ -1,6 +1,6 @@
 #include "bindings/python_host.h"
 
-#include "anomaly/host.h"
+#include "anomaly/base/frontend.h"
 #include "bindings/convert.h"
 #include "bindings/metadata.h"
 #include "bindings/report_dict.h"

@@ -3,10 +3,10 @@
 #include <memory>
 #include <utility>
 
-#include "anomaly/audit.h"
-#include "anomaly/observer.h"
-#include "anomaly/scope.h"
-#include "anomaly/thread_state.h"
+#include "anomaly/alarms/audit.h"
+#include "anomaly/base/thread_state.h"
+#include "anomaly/observer/observer.h"
+#include "anomaly/session/scope.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
 

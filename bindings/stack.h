@@ -1,6 +1,6 @@
 #pragma once
 
-#include "anomaly/trace.h"
+#include "anomaly/stacks/trace.h"
 #include "bindings/interpreter.h"
 
 namespace torchblame::python {

@@ -6,12 +6,12 @@
 
 #include <utility>
 
-#include "anomaly/audit.h"
-#include "anomaly/backward.h"
-#include "anomaly/batches.h"
-#include "anomaly/evidence.h"
-#include "anomaly/loss_scaling.h"
-#include "anomaly/observer.h"
+#include "anomaly/alarms/audit.h"
+#include "anomaly/alarms/loss_scaling.h"
+#include "anomaly/observer/batches.h"
+#include "anomaly/observer/observer.h"
+#include "anomaly/provenance/call_probe.h"
+#include "anomaly/session/backward.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"

@@ -20,5 +20,5 @@ function(require_overrides header end_marker source)
   endforeach()
 endfunction()
 
-require_overrides(engine.h " protected:" anomaly/engine.cpp)
-require_overrides(anomaly_mode.h " private:" anomaly/node_trace.h)
+require_overrides(engine.h " protected:" anomaly/session/engine.cpp)
+require_overrides(anomaly_mode.h " private:" anomaly/autograd/node_trace.h)

@@ -3,7 +3,7 @@
 #include <cuda.h>
 #include <nvrtc.h>
 #include <type_traits>
-#include "cuda_assert/driver_api.h"
+#include "cuda_assert/driver/driver_api.h"
 using namespace torchblame::detail;
 template <class T>
 struct Plain {

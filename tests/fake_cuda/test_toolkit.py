@@ -16,7 +16,7 @@ from torchblame import _C
 ARCHITECTURES = (75, 90, 120)
 SOURCES = {
     "built-in": "".join(
-        (ROOT / "cuda_assert" / name).read_text()
+        (ROOT / "cuda_assert/kernels" / name).read_text()
         for name in ("kernel_abi.h", "elementwise.cuh", "kernels.cu")
     ),
     "predicate": _C.predicate_program(

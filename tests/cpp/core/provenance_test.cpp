@@ -1,4 +1,4 @@
-#include "anomaly/provenance.h"
+#include "anomaly/provenance/provenance.h"
 
 #include <gtest/gtest.h>
 #include <sys/wait.h>

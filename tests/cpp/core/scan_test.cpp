@@ -1,4 +1,4 @@
-#include "anomaly/scan.h"
+#include "anomaly/tensors/scan.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "anomaly/trace.h"
+#include "anomaly/stacks/trace.h"
 
 #include <gtest/gtest.h>
 

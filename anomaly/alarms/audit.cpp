@@ -1,0 +1,207 @@
+#include "anomaly/alarms/audit.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/progress.h"
+#include "anomaly/base/thread_state.h"
+#include "anomaly/provenance/call_probe.h"
+#include "anomaly/provenance/device_log.h"
+#include "exceptions/text.h"
+#include "torchblame/errors.h"
+
+namespace torchblame::detail {
+namespace {
+
+bool is_harm(const Suspect& suspect, StateRole role) {
+  const Source source = suspect.origin->blamed().source;
+  if (role == StateRole::OptimizerState) return true;
+  // A parameter that is made or loaded with log-probabilities is meant to have their -inf.
+  if (role == StateRole::Parameter) {
+    return suspect.kind == kNaN ||
+           (suspect.write && (suspect.kind == kPosInf || !suspect.write->op->moves));
+  }
+  if (suspect.origin->holder == suspect.storage) return false;
+  // A buffer may hold missing values, but not statistics that were computed from them.
+  return suspect.kind == kNaN && source != Source::Literal &&
+         (source == Source::Computed || (suspect.write && !suspect.write->op->moves));
+}
+
+struct Hit {
+  const Suspect* suspect;
+  StateRole role;
+};
+
+// Damage that spreads is no news. It is if it is written anew to a storage that had been restored.
+bool is_known_damage(const Origin& origin, const Inspection& inspection,
+                     std::span<const Hit> hits) {
+  const void* damaged = origin.blamed().damaged;
+  if (damaged == nullptr) return was_just_reported(origin);
+  return std::ranges::none_of(inspection.findings, [&](const Finding& finding) {
+    const Suspect& suspect = *hits[finding.index].suspect;
+    return suspect.write && suspect.storage == damaged;
+  });
+}
+
+Harm harm_of(const Hit& hit, const Finding& finding, std::size_t count) {
+  static constexpr std::array kRoles{"parameter", "buffer", "optimizer state"};
+  const char* role = kRoles.at(static_cast<std::size_t>(hit.role));
+  const Suspect& suspect = *hit.suspect;
+  Harm harm =
+      harm_of(finding, fmt::format("the {}", role), fmt::format("the {} was found so", role));
+  harm.named = suspect.storage;
+  harm.origin = suspect.origin;
+  harm.shows_losses = hit.role != StateRole::Buffer;
+  if (suspect.write) {
+    harm.where = suspect.write->context;
+    harm.where_label = fmt::format("{} wrote it into the {}", suspect.write->op->stem, role);
+  }
+  harm.notes = {fmt::format("{} The damage lasts, in {}: restore a checkpoint.",
+                            hit.role == StateRole::Parameter ? "The weights are damaged."
+                                                             : "The model's state is damaged.",
+                            counted(static_cast<std::int64_t>(count), "tensor"))};
+  return harm;
+}
+
+}  // namespace
+
+std::optional<Harm> audit_state() {
+  const std::vector<Suspect> suspects = take_suspects();
+  if (suspects.empty()) return std::nullopt;
+  std::unordered_multimap<const void*, const Suspect*> by_storage;
+  std::vector<StateTensor> state = host().state();
+  for (const Suspect& suspect : suspects) {
+    by_storage.emplace(suspect.storage, &suspect);
+    if (suspect.write && suspect.write->parameter) {
+      state.push_back({suspect.write->parameter->lock(), StateRole::Parameter});
+    }
+  }
+  std::vector<Hit> hits;
+  std::vector<at::Tensor> tensors;
+  for (const StateTensor& owned : state) {
+    for (const at::Tensor& part : unwrapped(owned.tensor)) {
+      for (auto [match, end] = by_storage.equal_range(storage_of(part)); match != end; ++match) {
+        if (!is_harm(*match->second, owned.role)) continue;
+        hits.push_back({match->second, owned.role});
+        tensors.push_back(part);
+      }
+    }
+  }
+  // Marks say what was written. The values say whether it is still there.
+  static const OpInfo& reader = pseudo_op("the audit");
+  Inspection inspection = inspect(tensors, reader);
+  std::erase_if(inspection.findings, [&](const Finding& finding) {
+    return finding.census.count(hits[finding.index].suspect->kind) == 0;
+  });
+  if (inspection.findings.empty()) return std::nullopt;
+  const auto origin_of = [&](const Finding& each) { return hits[each.index].suspect->origin; };
+  const Finding& worst = *std::ranges::min_element(
+      inspection.findings, [](const auto& a, const auto& b) { return is_likelier(*a, *b); },
+      origin_of);
+  const bool is_known = is_known_damage(*origin_of(worst), inspection, hits);
+  for (const Finding& finding : inspection.findings) {
+    const void* none = nullptr;
+    origin_of(finding)->blamed().damaged.compare_exchange_strong(none, storage_of(finding.part));
+  }
+  if (is_known) return std::nullopt;
+  mark_reported(inspection);
+  std::unordered_set<const void*> damaged;
+  for (const Finding& finding : inspection.findings) damaged.insert(storage_of(finding.part));
+  return harm_of(hits[worst.index], worst, damaged.size());
+}
+
+void deliver_queued(bool wait) {
+  deliver_failed_checks(wait);
+  const auto policy = active_policy();
+  if (!policy) return;
+  if (wait) settle_device_log();
+  if (const auto harm = audit_state()) sound_alarm(*policy, *harm);
+}
+
+void log_queued() {
+  const bool may_wait = accelerator().wait_briefly();
+  for (;;) {
+    try {
+      deliver_queued(may_wait);
+      return;
+    } catch (const Error& alarm) {
+      host().log(LogLevel::Warning, alarm.report());
+    }
+  }
+}
+
+void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded) {
+  deliver_queued(false);
+  const auto policy = active_policy();
+  if (!policy || guarded) return;
+  // Backward has scanned the gradients, and any op since has marked what it wrote.
+  std::vector<at::Tensor> gradients;
+  std::vector<const at::Tensor*> owners;
+  for (const at::Tensor& parameter : parameters) {
+    if (!parameter.grad().defined()) continue;
+    if (const auto memory = memory_of(parameter.grad());
+        memory && marks_in(memory->region).kinds() == 0) {
+      continue;
+    }
+    for (const at::Tensor& part : unwrapped(parameter.grad())) {
+      const auto memory = memory_of(part);
+      if (!memory || marks_in(memory->region).kinds() == 0) continue;
+      gradients.push_back(part);
+      owners.push_back(&parameter);
+    }
+  }
+  static const OpInfo& reader = pseudo_op("the optimizer");
+  const Inspection inspection = inspect(gradients, reader);
+  const Finding* worst = inspection.worst();
+  if (worst == nullptr || was_just_reported(*worst->origins.best())) return;
+  Harm harm = harm_of(*worst, "the gradient", "the optimizer was about to use it");
+  harm.named = storage_of(unwrapped(*owners[worst->index]).front());
+  harm.weights = parameters;
+  harm.shows_losses = true;
+  harm.notes = {"The gradients are not usable: clear them with zero_grad()."};
+  mark_reported(inspection);
+  sound_alarm(*policy, harm);
+}
+
+void after_optimizer_step() {
+  thread_state().is_updating = false;
+  ++progress().optimizer_steps;
+  deliver_queued(false);
+}
+
+void check_finite_now(const at::Tensor& tensor, const Blame* site) {
+  if (thread_state().ignoring > 0) return;
+  if (tensor.is_cuda() && accelerator().is_capturing(tensor.device())) {
+    accelerator().capture_finite_check(tensor);
+    return;
+  }
+  static const OpInfo& reader = pseudo_op("check_finite");
+  Inspection inspection = inspect({&tensor, 1}, reader);
+  if (inspection.unreadable > 0) {  // A check is never dropped, even if that takes an op.
+    const at::Tensor dense = tensor.is_nested() ? tensor.to_padded_tensor(0) : tensor.to_dense();
+    inspection = inspect({&dense, 1}, reader);
+  }
+  const Finding* worst = inspection.worst();
+  end_step(worst == nullptr);
+  if (worst == nullptr) {
+    deliver_queued(false);
+    return;
+  }
+  Harm harm = harm_of(*worst, "the checked tensor", "it reached check_finite()");
+  harm.named = storage_of(worst->part);
+  harm.compiled_site = site;
+  if (site != nullptr && harm.origin->op == &reader) harm.origin_is_hidden = true;
+  harm.notes = {
+      fmt::format("The checked tensor: {}.", tensor_text(facts_of(worst->part, "", kAnySize)))};
+  mark_reported(inspection);
+  const auto policy = active_policy();
+  Policy raising({});
+  sound_alarm(policy ? *policy : raising, harm);
+}
+
+}  // namespace torchblame::detail

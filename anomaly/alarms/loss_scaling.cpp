@@ -1,0 +1,116 @@
+#include "anomaly/alarms/loss_scaling.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "anomaly/base/per_thread.h"
+#include "anomaly/explain/births.h"
+#include "anomaly/provenance/call_probe.h"
+#include "anomaly/provenance/inspect.h"
+
+namespace torchblame::detail {
+namespace {
+
+// A scaler cannot recover once its scale is this small, or from what is no overflow.
+constexpr double kHopelessScale = 1.0 / 64;
+constexpr int kHopelessSteps = 5;
+constexpr int kHopelessStepsWithoutOverflow = 10;
+constexpr std::size_t kMaxScaledLosses = 64;
+
+std::int64_t updates_of(const at::Tensor& scale) {
+  return scale.is_inference() ? 0 : scale._version();
+}
+
+struct ScaledLoss {
+  const Node* node;  // Of the product. An identity only, with its sequence number.
+  std::uint64_t sequence;
+  std::uint64_t height;
+  std::vector<at::Tensor> parts;  // Aliases of a scalar loss, without its graph.
+};
+
+struct Scaler {
+  WeakTensor scale;
+  std::int64_t updates_when_used = 0;
+  std::int64_t updates_when_bad = 0;
+  int bad_steps = 0;
+  std::vector<ScaledLoss> losses;
+  bool has_lost_track =
+      false;  // Since its last update, it has scaled something that is not listed.
+};
+
+struct Scalers {
+  std::vector<Scaler> latest_last;
+
+  Scaler& use(const at::Tensor& scale) {
+    std::erase_if(latest_last, [](const Scaler& each) { return each.scale.impl.expired(); });
+    const auto own = std::ranges::find_if(
+        latest_last, [&](const Scaler& each) { return each.scale.lock().is_same(scale); });
+    if (own == latest_last.end()) return latest_last.emplace_back(Scaler{WeakTensor(scale)});
+    std::rotate(own, own + 1, latest_last.end());
+    return latest_last.back();
+  }
+};
+
+// Takes those that `roots` come from. A loop may scale a loss, and then drop it.
+std::vector<ScaledLoss> take_behind(Edges roots, std::vector<ScaledLoss>& scaled, bool keeps) {
+  std::vector<ScaledLoss> found;
+  if (scaled.empty()) return found;
+  const std::uint64_t lowest = std::ranges::min_element(scaled, {}, &ScaledLoss::height)->height;
+  each_node_above(roots, lowest, [&](const NodePtr& node) {
+    std::erase_if(scaled, [&](const ScaledLoss& each) {
+      if (each.node != node.get() || each.sequence != node->sequence_nr()) return false;
+      found.push_back(each);
+      return !keeps;
+    });
+  });
+  return found;
+}
+
+}  // namespace
+
+void note_scaled_loss(const at::Tensor& loss, const at::Tensor& scaled, const at::Tensor& scale) {
+  Scaler& scaler = per_thread<Scalers>().use(scale);
+  if (std::exchange(scaler.updates_when_used, updates_of(scale)) != updates_of(scale)) {
+    scaler.losses.clear();
+    scaler.has_lost_track = false;
+  }
+  const NodePtr& node = scaled.grad_fn();
+  if (!node || scaler.losses.size() == kMaxScaledLosses) {
+    scaler.has_lost_track = true;
+    return;
+  }
+  scaler.losses.push_back({node.get(), node->sequence_nr(), node->topological_nr()});
+  for (const at::Tensor& part : is_scalar(loss) ? unwrapped(loss) : std::vector<at::Tensor>()) {
+    if (memory_of(part)) scaler.losses.back().parts.push_back(part.tensor_data());
+  }
+}
+
+LossScaling find_loss_scaling(Edges roots, bool keeps_graph, bool starts_from_gradients) {
+  LossScaling found;
+  for (Scaler& scaler : per_thread<Scalers>().latest_last) {
+    const at::Tensor scale = scaler.scale.lock();
+    if (!scale.defined() || updates_of(scale) != scaler.updates_when_used) continue;
+    const std::vector<ScaledLoss> behind = take_behind(roots, scaler.losses, keeps_graph);
+    if (!behind.empty() || starts_from_gradients || scaler.has_lost_track) found.scale = scale;
+    for (const ScaledLoss& each : behind)
+      std::ranges::copy(each.parts, std::back_inserter(found.losses));
+    if (!behind.empty()) break;
+  }
+  return found;
+}
+
+std::optional<int> count_bad_scaled_step(const at::Tensor& scale, const Origin& origin) {
+  Scaler& scaler = per_thread<Scalers>().use(scale);
+  const std::int64_t gap =
+      updates_of(scale) - std::exchange(scaler.updates_when_bad, updates_of(scale));
+  scaler.bad_steps = gap == 1 ? scaler.bad_steps + 1 : std::max(gap == 0 ? scaler.bad_steps : 0, 1);
+  if (scaler.bad_steps < kHopelessSteps) return std::nullopt;
+  static const OpInfo& reader = pseudo_op("backward");
+  const bool is_hopeless =
+      inspect({&scale, 1}, reader).scalars[0].value_or(1) < kHopelessScale ||
+      (scaler.bad_steps >= kHopelessStepsWithoutOverflow && !may_be_overflow(origin));
+  return is_hopeless ? std::optional(std::exchange(scaler.bad_steps, 0)) : std::nullopt;
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "anomaly/autograd/graph.h"
+#include "anomaly/provenance/origin.h"
+
+// What each `GradScaler` has scaled. Until its next update, bad gradients are its own affair.
+// A scaler is known by its scale, whose version counts the updates.
+
+namespace torchblame::detail {
+
+void note_scaled_loss(const at::Tensor& loss, const at::Tensor& scaled, const at::Tensor& scale);
+
+struct LossScaling {
+  at::Tensor scale;                ///< Undefined if the gradients are not scaled.
+  std::vector<at::Tensor> losses;  ///< As they were before scaling.
+};
+
+/// The scaling of a backward pass from `roots`. One that starts from gradients rather than from a
+/// loss, as a pipeline's stage does, may carry scaled ones on.
+LossScaling find_loss_scaling(Edges roots, bool keeps_graph, bool starts_from_gradients);
+
+/// Counts this step as bad. Gives the number of those in a row, if the scaler cannot recover.
+std::optional<int> count_bad_scaled_step(const at::Tensor& scale, const Origin& origin);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,112 @@
+#include "anomaly/autograd/graph.h"
+
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
+
+#include <algorithm>
+#include <limits>
+#include <unordered_map>
+#include <utility>
+
+namespace torchblame::detail {
+namespace {
+
+constexpr int kMaxDistance = 4;
+
+using Senders = std::unordered_multimap<const Node*, const NodePtr*>;
+
+// For each node, those that send it a gradient.
+Senders senders_in(Edges roots, std::uint64_t height) {
+  Senders senders;
+  each_node_above(roots, height, [&](const NodePtr& node) {
+    for (const Edge& edge : node->next_edges()) senders.emplace(edge.function.get(), &node);
+  });
+  return senders;
+}
+
+// Visits the senders of `level`, then theirs, until `visit` returns false.
+template <class Visit>
+void climb(const Senders& senders, std::vector<const Node*> level, int distance, Visit visit) {
+  ska::flat_hash_set<const Node*> seen;
+  for (; !level.empty() && distance > 0; --distance) {
+    for (const Node* node : std::exchange(level, {})) {
+      for (auto [sender, end] = senders.equal_range(node); sender != end; ++sender) {
+        if (!seen.insert(sender->second->get()).second) continue;
+        if (!visit(*sender->second)) return;
+        level.push_back(sender->second->get());
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void each_node_above(Edges roots, std::uint64_t height,
+                     const std::function<void(const NodePtr&)>& visit) {
+  ska::flat_hash_set<const Node*> seen;
+  std::vector<const NodePtr*> pending;
+  const auto reach = [&](Edges edges) {
+    for (const Edge& edge : edges) {
+      // A node with one owner is reached once, and most nodes have one.
+      if (edge.function && (height == 0 || edge.function->topological_nr() >= height) &&
+          (edge.function.use_count() == 1 || seen.insert(edge.function.get()).second)) {
+        pending.push_back(&edge.function);
+      }
+    }
+  };
+  for (reach(roots); !pending.empty();) {
+    const NodePtr& node = *pending.back();
+    pending.pop_back();
+    visit(node);
+    reach(node->next_edges());
+  }
+}
+
+void each_node(Edges roots, Edges wanted, const std::function<void(const NodePtr&)>& visit) {
+  if (wanted.empty()) {
+    each_node_above(roots, 0, visit);
+    return;
+  }
+  std::vector<const Node*> targets;
+  // What lies lower cannot lead to them, and may be the whole history of an inner loop.
+  auto lowest = std::numeric_limits<std::uint64_t>::max();
+  for (const Edge& edge : wanted) {
+    if (!edge.function) continue;
+    lowest = std::min(lowest, edge.function->topological_nr());
+    targets.push_back(edge.function.get());
+    if (leaf_of(*edge.function) != nullptr) visit(edge.function);
+  }
+  climb(senders_in(roots, lowest), std::move(targets), std::numeric_limits<int>::max(),
+        [&](const NodePtr& node) {
+          visit(node);
+          return true;
+        });
+}
+
+const at::Tensor* leaf_of(const Node& node) {
+  if (node.num_outputs() != 0) return nullptr;
+  const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(&node);
+  return accumulator == nullptr ? nullptr : &accumulator->variable;
+}
+
+NodePtr find_upstream(Edges roots, const std::function<bool(const Node&)>& is_target,
+                      const std::function<bool(const Node&)>& matches) {
+  std::vector<const Node*> targets;
+  each_node_above(roots, 0, [&](const NodePtr& node) {
+    if (is_target(*node)) targets.push_back(node.get());
+  });
+  NodePtr found;
+  climb(senders_in(roots, 0), std::move(targets), kMaxDistance, [&](const NodePtr& node) {
+    if (matches(*node)) found = node;
+    return !found;
+  });
+  return found;
+}
+
+NodePtr without_view_wrapper(const NodePtr& node) {
+  const auto* wrapper = dynamic_cast<const torch::autograd::CopySlices*>(node.get());
+  return wrapper != nullptr && wrapper->fn ? wrapper->fn : node;
+}
+
+}  // namespace torchblame::detail

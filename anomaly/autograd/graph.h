@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "anomaly/base/torch_compat.h"
+
+// Walks over an autograd graph.
+
+namespace torchblame::detail {
+
+using Edges = std::span<const Edge>;
+
+/// Visits each node that a backward pass from `roots` runs, given the `wanted` inputs if any.
+void each_node(Edges roots, Edges wanted, const std::function<void(const NodePtr&)>& visit);
+
+/// Visits each node behind `roots` whose topological number is at least `height`.
+void each_node_above(Edges roots, std::uint64_t height,
+                     const std::function<void(const NodePtr&)>& visit);
+
+/// The leaf that a node accumulates into, or null.
+const at::Tensor* leaf_of(const Node& node);
+
+/// The nearest node that `matches` among those whose gradient flows into one that `is_target`,
+/// within a few nodes.
+NodePtr find_upstream(Edges roots, const std::function<bool(const Node&)>& is_target,
+                      const std::function<bool(const Node&)>& matches);
+
+/// The node that an in-place op on a view has wrapped, or `node` itself.
+NodePtr without_view_wrapper(const NodePtr& node);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,161 @@
+#include "anomaly/autograd/node_trace.h"
+
+#include <c10/util/Exception.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <typeinfo>
+#include <utility>
+#include <vector>
+
+#include "anomaly/base/progress.h"
+#include "anomaly/base/thread_state.h"
+#include "anomaly/observer/writes.h"
+#include "anomaly/session/scope.h"
+#include "anomaly/stacks/backward_caller.h"
+#include "exceptions/shared_state.h"
+#include "exceptions/text.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kMaxSpareBlocks = 8192;
+constexpr std::int64_t kOneFreed = std::int64_t{1} << 32;
+
+// The living nodes in the low half, and the freed ones among them in the high half.
+std::atomic<std::int64_t> node_counts{0};
+
+struct SpareBlocks : std::vector<void*> {
+  ~SpareBlocks() {
+    for (void* block : *this) ::operator delete(block);
+  }
+};
+
+struct OwnFailure {
+  std::optional<NodeFailure> failure;
+};
+
+// A device's nodes run on an engine thread, which cannot tell who called backward.
+struct EngineThreadFailure : OwnFailure {};
+
+}  // namespace
+
+[[gnu::hot, gnu::flatten]] NodeTrace::NodeTrace() {
+  host().attach(slots);
+  node_counts.fetch_add(1, std::memory_order_relaxed);
+}
+
+[[gnu::hot, gnu::flatten]] NodeTrace::~NodeTrace() {
+  node_counts.fetch_sub(freed.load(std::memory_order_relaxed) ? kOneFreed + 1 : 1,
+                        std::memory_order_relaxed);
+  host().detach(slots);
+}
+
+[[gnu::hot]] void* NodeTrace::operator new(std::size_t size) {
+  auto& spare = per_thread<SpareBlocks>();
+  if (spare.empty()) return ::operator new(size);
+  void* block = spare.back();
+  spare.pop_back();
+  return block;
+}
+
+[[gnu::hot]] void NodeTrace::operator delete(void* block) {
+  auto& spare = per_thread<SpareBlocks>();
+  if (spare.size() < kMaxSpareBlocks) return spare.push_back(block);
+  ::operator delete(block);
+}
+
+[[gnu::hot, gnu::flatten]] void NodeTrace::store_stack() {
+  lineage.trace = Trace::capture();
+  ThreadState& thread = thread_state();
+  step = thread.step;
+  thread.is_updating = thread.backward_depth > 0;  // Even if a step has ended in an exception.
+  writes_before = write_count();
+  if (torch_switch().enabled) host().mirror_stack(slots);
+}
+
+[[gnu::hot]] void NodeTrace::assign_parent(const NodePtr& parent) {
+  if (parent) descend_from(parent);
+}
+
+[[gnu::noinline]] void NodeTrace::descend_from(const NodePtr& parent) {
+  if (!lineage.trace) lineage.trace = Locked<BackwardCaller>()->trace;
+  if (const NodeTrace* known = of(*parent)) {
+    lineage.parent = std::make_shared<const Lineage>(known->lineage);
+  }
+  if (torch_switch().enabled) host().mirror_parent(slots, parent);
+}
+
+void NodeTrace::print_stack(const std::string& node_name) {
+  if (!is_watching()) {  // The node has outlived its scope, and torch's own mode is on.
+    Report report;
+    report.message = "Error detected in " + node_name + ". Its forward call:";
+    blame_stack(report, lineage.trace.resolve());
+    TORCH_WARN(to_string(report));
+    return;
+  }
+  NodeFailure failure{this, node_name, lineage, step, writes_before, freed_by};
+  if (thread_state().backward_depth > 0) {
+    per_thread<OwnFailure>().failure = std::move(failure);
+  } else {
+    Locked<EngineThreadFailure>()->failure = std::move(failure);
+  }
+}
+
+NodeTrace* NodeTrace::of(const Node& node) {
+  auto* metadata = existing_metadata(node);
+  return metadata != nullptr && typeid(*metadata) == typeid(NodeTrace)
+             ? static_cast<NodeTrace*>(metadata)
+             : nullptr;
+}
+
+std::int64_t NodeTrace::live_count() {
+  return node_counts.load(std::memory_order_relaxed) & (kOneFreed - 1);
+}
+
+void NodeTrace::count_freed(std::int64_t nodes) {
+  node_counts.fetch_add(nodes * kOneFreed, std::memory_order_relaxed);
+}
+
+bool NodeTrace::are_all_freed() {
+  const std::int64_t counts = node_counts.load(std::memory_order_relaxed);
+  return (counts >> 32) == (counts & (kOneFreed - 1));
+}
+
+std::optional<NodeFailure> take_node_failure() {
+  if (auto own = std::exchange(per_thread<OwnFailure>().failure, std::nullopt)) return own;
+  return std::exchange(Locked<EngineThreadFailure>()->failure, std::nullopt);
+}
+
+Context current_context() {
+  const ThreadState& thread = thread_state();
+  Context context;
+  context.live = Trace::capture();
+  context.step = thread.step;
+  context.batch = thread.batch;
+  context.backward_calls = progress().backward_calls;
+  context.optimizer_steps = progress().optimizer_steps;
+  context.in_backward = thread.backward_depth > 0;
+  if (const NodePtr node = torch::autograd::get_current_node()) {
+    context.in_backward = true;
+    context.node_name = node->name();
+    context.node_sequence = node->sequence_nr();
+    if (const NodeTrace* metadata = NodeTrace::of(*node)) {
+      context.node = metadata->lineage;
+      if (!context.step) context.step = metadata->step;
+    }
+  }
+  return context;
+}
+
+Trace trace_of_node_behind(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  const NodeTrace* metadata =
+      meta != nullptr && meta->grad_fn_ ? NodeTrace::of(*meta->grad_fn_) : nullptr;
+  return metadata == nullptr ? Trace() : metadata->lineage.trace;
+}
+
+bool is_custom_function(const Node& node) {
+  return contains_any(typeid(node).name(), {"PyNode", "CppNode"});
+}
+
+}  // namespace torchblame::detail

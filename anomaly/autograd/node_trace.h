@@ -1,0 +1,71 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "anomaly/base/frontend.h"
+#include "anomaly/base/torch_compat.h"
+#include "anomaly/provenance/origin.h"
+
+namespace torchblame::detail {
+
+/// The metadata of every autograd node that is made while watching.
+class NodeTrace final : public torch::autograd::AnomalyMetadata {
+ public:
+  NodeTrace();
+  ~NodeTrace() override;
+  NodeTrace(const NodeTrace&) = delete;
+  NodeTrace& operator=(const NodeTrace&) = delete;
+
+  /// Pooled: taking these from the heap between torch's own blocks costs more than the trace does.
+  static void* operator new(std::size_t size);
+  static void operator delete(void* block);
+
+  void store_stack() override;
+  void assign_parent(const NodePtr& parent) override;
+  /// torch calls this for a node that has failed.
+  void print_stack(const std::string& node_name) override;
+
+  /// Null for a node that was made while watching was off.
+  static NodeTrace* of(const Node& node);
+  static std::int64_t live_count();
+  /// Counts nodes whose `freed` has been set, once their backward pass is over.
+  static void count_freed(std::int64_t nodes);
+  static bool are_all_freed();
+
+  /// Must stay first: `node.metadata` reads these words as if this were torch's own class.
+  NodeSlots slots{};
+  Lineage lineage;
+  std::optional<std::int64_t> step;
+  std::uint64_t writes_before = 0;
+  std::atomic<bool> freed{false};
+  Trace freed_by;
+
+ private:
+  void descend_from(const NodePtr& parent);
+};
+
+struct NodeFailure {
+  const NodeTrace* metadata;  ///< An identity only: the node may be gone.
+  std::string name;
+  Lineage lineage;
+  std::optional<std::int64_t> step;
+  std::uint64_t writes_before;
+  Trace freed_by;
+};
+
+/// The node at which this thread's latest backward pass failed, once.
+std::optional<NodeFailure> take_node_failure();
+
+/// Where and when this thread is, for a value that is born now.
+Context current_context();
+
+/// The trace of a tensor's own node, without rebuilding that of a view as `grad_fn()` may.
+Trace trace_of_node_behind(const at::Tensor& tensor);
+
+/// True for the node of a user's autograd Function.
+bool is_custom_function(const Node& node);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "anomaly/base/torch_compat.h"
+#include "torchblame/report.h"
+
+namespace torchblame::detail {
+
+/// The words of node metadata that torch's Python bindings read without asking.
+using NodeSlots = std::array<void*, 2>;
+
+enum class StateRole : std::uint8_t { Parameter, Buffer, OptimizerState };
+
+struct StateTensor {
+  at::Tensor tensor;
+  StateRole role;
+};
+
+/// What a program calls a storage.
+struct Name {
+  std::string role;  ///< "parameter", "buffer", "optimizer state" or "batch entry".
+  std::string path;
+};
+
+enum class LogLevel : std::uint8_t { Info, Warning };
+
+/// The language that the program is written in. This base class serves C++ programs.
+class Host {
+ public:
+  virtual ~Host() = default;
+
+  virtual void attach(NodeSlots& /*slots*/) {}
+  virtual void detach(NodeSlots& /*slots*/) {}
+  /// Stores what torch's own anomaly mode would, while that is switched on too.
+  virtual void mirror_stack(NodeSlots& /*slots*/) {}
+  virtual void mirror_parent(NodeSlots& /*slots*/, const NodePtr& /*parent*/) {}
+
+  /// The tensors of the models and optimizers seen so far.
+  virtual std::vector<StateTensor> state();
+  virtual std::optional<Name> name_of(const void* storage);
+  /// The tensors that a subclass or a `torch.func` transform wraps.
+  virtual std::vector<at::Tensor> inner_tensors(const at::Tensor& /*tensor*/) { return {}; }
+  virtual std::vector<at::Tensor> saved_tensors(const NodePtr& /*node*/) { return {}; }
+  virtual std::optional<std::int64_t> rank() { return std::nullopt; }
+
+  virtual void warn(const Report& report);
+  virtual bool logs(LogLevel level) { return level == LogLevel::Warning; }
+  virtual void log(LogLevel /*level*/, const Report& report) { warn(report); }
+};
+
+Host& host();
+void set_host(Host* replacement);
+bool has_native_host();
+
+}  // namespace torchblame::detail

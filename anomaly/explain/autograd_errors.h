@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+
+#include "anomaly/autograd/node_trace.h"
+#include "anomaly/explain/errors.h"
+
+namespace torchblame::detail {
+
+/// Fills `report` and returns true for autograd's three classic errors: a saved tensor that was
+/// overwritten, a graph that was freed, and an output that has no graph.
+bool explain_classic_error(Report& report, const Raised& raised, const BackwardCall& call,
+                           const std::optional<NodeFailure>& node);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,194 @@
+#include "anomaly/observer/dispatch.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "anomaly/observer/observer.h"
+#include "exceptions/shared_state.h"
+#include "exceptions/text.h"
+
+namespace torchblame::detail {
+namespace {
+
+using c10::DispatchKey;
+using OpSlot = std::atomic<const OpInfo*>;
+
+// Calls `visit(tensor, column)` for each tensor in an argument or a result.
+template <class Visit>
+void each_tensor(const c10::IValue& value, Visit visit, std::int32_t column = kNoColumn) {
+  if (value.isTensor()) {
+    visit(value.toTensor(), column);
+  } else if (value.isList() && !value.isIntList()) {
+    std::int32_t index = 0;
+    for (const c10::IValue& element : value.toListRef()) each_tensor(element, visit, index++);
+  }
+}
+
+void add_argument(Call& call, std::size_t argument, const c10::IValue& value) {
+  if (value.isDouble()) {
+    call.add(argument, value.toDouble());
+  } else if (value.isInt()) {
+    call.add(argument, static_cast<double>(value.toInt()));
+  } else if (value.isBool()) {
+    call.add(argument, value.toBool() ? 1.0 : 0.0);
+  } else {
+    each_tensor(value, [&](const at::Tensor& tensor, std::int32_t column) {
+      call.add(argument, tensor, column);
+    });
+  }
+}
+
+class BoxedKernel final : public c10::OperatorKernel {
+ public:
+  explicit BoxedKernel(const OpSlot& op) : op_(op) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, c10::Stack* stack) {
+    const OpInfo* op = op_.load(std::memory_order_acquire);
+    ThreadState* thread = observing_thread();
+    if (thread == nullptr || op == nullptr) {
+      handle.redispatchBoxed(keys & kBelowObserver, stack);
+      return;
+    }
+    // The op takes its arguments off the stack.
+    const std::size_t base = stack->size() - op->arguments.size();
+    const c10::SmallVector<c10::IValue, 8> arguments(
+        stack->begin() + static_cast<std::ptrdiff_t>(base), stack->end());
+    Call call(*op);
+    for (std::size_t i = 0; i < arguments.size(); ++i) add_argument(call, i, arguments[i]);
+    Observation observation(call, *thread);
+    try {
+      handle.redispatchBoxed(keys & kBelowObserver, stack);
+    } catch (const std::exception& error) {
+      observation.fail(error);
+      throw;
+    }
+    for (std::size_t i = base; i < stack->size(); ++i) {
+      each_tensor((*stack)[i], [&](const at::Tensor& tensor, std::int32_t column) {
+        call.add_result(tensor, column);
+      });
+    }
+    observation.finish();
+  }
+
+ private:
+  const OpSlot& op_;
+};
+
+bool holds_tensors(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::TensorType ||
+         std::ranges::any_of(type->containedTypes(), holds_tensors);
+}
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+bool is_worth_observing(const c10::OperatorHandle& handle) {
+  const c10::FunctionSchema& schema = handle.schema();
+  const std::string_view name = schema.name();
+  if (is_one_of(name, {"aten::detach", "aten::lift_fresh", "aten::_local_scalar_dense",
+                       "aten::_linalg_check_errors", "aten::_assert_async", "aten::squeeze_",
+                       "aten::unsqueeze_", "aten::t_", "aten::transpose_"})) {
+    return true;
+  }
+  if (name.starts_with("c10d::")) return !contains_any(name, {"barrier", "send", "check_for_nan"});
+  // These return memory that is not filled yet, or only change what a tensor looks at.
+  if (contains_any(name, {"c10d_functional", "_dtensor::", "symm_mem::", "inductor::", "profiler::",
+                          "torchblame::", "empty", "resize", "aten::set_", "aten::_unsafe_view",
+                          "aten::record_stream", "_with_same_feature_meta", "aten::_coalesced",
+                          "_and_tensors", "aten::_nested_view", "aten::_reshape_alias",
+                          "aten::unsafe_split"}) ||
+      handle.hasTag(at::Tag::inplace_view) || schema.is_vararg() || schema.is_varret()) {
+    return false;
+  }
+  const auto is_tensor = [](const c10::Argument& each) { return holds_tensors(each.type()); };
+  const auto is_new_tensor = [&](const c10::Argument& each) {
+    return is_tensor(each) && each.alias_info() == nullptr;
+  };
+  if (std::ranges::none_of(schema.arguments(), is_tensor) ||
+      (std::ranges::none_of(schema.returns(), is_new_tensor) &&
+       std::ranges::none_of(schema.arguments(), is_written))) {
+    return false;
+  }
+  // A purely composite op is seen through its parts.
+  return !handle.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
+         handle.hasKernelForDispatchKey(DispatchKey::CPU) ||
+         handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
+}
+
+OpInfo describe(const c10::OperatorHandle& handle) {
+  std::vector<ArgumentInfo> arguments;
+  for (const c10::Argument& argument : handle.schema().arguments()) {
+    const Access written = argument.kwarg_only() ? Access::Overwrite : Access::Update;
+    arguments.push_back({argument.name(), is_written(argument) ? written : Access::Read});
+  }
+  return describe_op(handle.schema().name(), std::move(arguments),
+                     handle.hasTag(at::Tag::pointwise));
+}
+
+// Ops that have been defined and not looked at, and the slots that our kernels read.
+struct Definitions {
+  std::vector<c10::OperatorName> fresh;
+  std::unordered_map<c10::OperatorName, OpSlot> slots;
+};
+
+// The dispatcher holds its lock while it calls this, so the kernels are registered later.
+class Listener final : public c10::OpRegistrationListener {
+ public:
+  void onOperatorRegistered(const c10::OperatorHandle& handle) override {
+    Locked<Definitions>()->fresh.push_back(handle.operator_name());
+    new_ops_defined = true;
+  }
+
+  // An op of the same name may come back with another schema.
+  void onOperatorDeregistered(const c10::OperatorHandle& handle) override {
+    const Locked<Definitions> definitions;
+    const auto slot = definitions->slots.find(handle.operator_name());
+    if (slot != definitions->slots.end()) slot->second = nullptr;
+  }
+};
+
+struct Registrations {
+  std::deque<OpInfo> ops;
+  std::vector<c10::RegistrationHandleRAII> handles;
+
+  void add(const c10::OperatorName& name) {
+    auto& dispatcher = c10::Dispatcher::singleton();
+    const auto handle = dispatcher.findSchema(name);
+    if (!handle || !is_worth_observing(*handle)) return;
+    const bool is_ours = Locked<Definitions>()->slots.contains(name);
+    if (!is_ours && handle->hasKernelForDispatchKey(DispatchKey::BackendSelect)) return;
+    const OpInfo& op = ops.emplace_back(describe(*handle));
+    OpSlot& slot = Locked<Definitions>()->slots[name];
+    slot = &op;
+    if (is_ours) return;
+    auto kernel = unboxed_kernel(name, op);
+    if (!kernel)
+      kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(slot));
+    handles.push_back(dispatcher.registerImpl(name, DispatchKey::BackendSelect, std::move(*kernel),
+                                              std::nullopt, nullptr, "torchblame"));
+  }
+};
+
+}  // namespace
+
+std::atomic<bool> new_ops_defined{true};
+
+void register_kernels() {
+  const Locked<Registrations> registrations;
+  if (registrations->handles.empty()) {  // The listener is told of the existing ops at once.
+    registrations->handles.push_back(
+        c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>()));
+  }
+  new_ops_defined = false;
+  const auto names = std::exchange(Locked<Definitions>()->fresh, {});
+  for (const c10::OperatorName& name : names) registrations->add(name);
+}
+
+}  // namespace torchblame::detail

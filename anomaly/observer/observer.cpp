@@ -1,0 +1,124 @@
+#include "anomaly/observer/observer.h"
+
+#include <c10/core/GradMode.h>
+
+#include <array>
+#include <cstdio>
+#include <span>
+
+#include "anomaly/observer/batches.h"
+#include "anomaly/observer/cuts.h"
+#include "anomaly/observer/dispatch.h"
+#include "anomaly/observer/op_failure.h"
+#include "anomaly/observer/results.h"
+#include "anomaly/observer/writes.h"
+#include "anomaly/ops/accelerator.h"
+#include "anomaly/ops/bounds.h"
+#include "anomaly/provenance/call_probe.h"
+#include "anomaly/provenance/collectives.h"
+#include "anomaly/tensors/tensors.h"
+
+namespace torchblame::detail {
+namespace {
+
+// Not through torch's warnings, which a program can turn into errors.
+[[gnu::noinline, gnu::cold]] void complain(const Call& call, const std::exception& error) {
+  static std::atomic<bool> said{false};
+  if (said.exchange(true)) return;
+  std::fprintf(stderr, "torchblame could not observe %s, so its reports may be incomplete: %s\n",
+               call.op.name.c_str(), error.what());
+}
+
+template <class Work>
+void shielded(const Call& call, Work work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    complain(call, error);
+  }
+}
+
+// 0 for a dtype that is always finite, and all ones for one that needs a proper scan.
+const auto kExponents = [] {
+  std::array<std::uint64_t, c10::NumScalarTypes> exponents{};
+  for (std::size_t type = 0; type < exponents.size(); ++type) {
+    const Encoding* encoding = encoding_of(static_cast<c10::ScalarType>(type));
+    if (encoding != nullptr)
+      exponents[type] = encoding->width > 1 ? exponents_of(*encoding) : ~0ULL;
+  }
+  return exponents;
+}();
+
+// The common case. A small storage is read whole, which needs no look at strides.
+bool is_plainly_finite(const Call& call, const Operand& result) {
+  const c10::StorageImpl* storage = plain_storage_of(*result.tensor);
+  if (storage == nullptr) return false;
+  const bool may_clean = result.access != Access::Read && may_be_marked(storage);
+  if (storage->nbytes() >= kMinBoundedBytes) return !may_clean && is_bounded(call, *result.tensor);
+  const std::uint64_t exponents =
+      kExponents[static_cast<std::size_t>(result.tensor->scalar_type())];
+  if (exponents == 0) return true;
+  const std::byte* data = data_of(*storage);
+  return exponents != ~0ULL && data != nullptr && !may_clean &&
+         is_all_finite({data, storage->nbytes()}, exponents);
+}
+
+[[gnu::noinline, gnu::cold]] void prepare_unusual(Call& call) {
+  if (call.op.special == Special::BatchNorm && call.number("training") == 0.0) {
+    for (Operand& operand : call.operands) {
+      if (call.name_of(operand).starts_with("running_")) operand.access = Access::Read;
+    }
+  }
+  if (call.op.special == Special::Collective) note_collective(call);
+  if (call.op.indexes && call.reads_device()) accelerator().check_indices(call);
+}
+
+}  // namespace
+
+std::atomic<bool> observing_ops{false};
+
+void set_observing(bool on) {
+  if (observing_ops.exchange(on) != on) forget_bounds();
+}
+
+// These two run between torch's ops, which leave none of their code in the cache. So their cost is
+// their length, and whatever is rare must stay out of line.
+
+[[gnu::hot, gnu::flatten]] void Observation::begin() {
+  shielded(call_, [&] {
+    if (call_.op.indexes || call_.op.special == Special::BatchNorm ||
+        call_.op.special == Special::Collective) [[unlikely]] {
+      prepare_unusual(call_);
+    }
+    if (call_.op.written == 0) return;
+    for (const Operand& operand : call_.operands) {
+      if (operand.access != Access::Read) call_.results.push_back(operand);
+    }
+    record_writes(call_, thread_);
+    if (call_.results.size() == 1 && is_large(*call_.results[0].tensor)) {
+      recall_overwritten_bound(call_);
+    }
+  });
+}
+
+[[gnu::hot, gnu::flatten]] void Observation::finish() {
+  shielded(call_, [&] {
+    if (has_new_ops()) register_kernels();
+    const Special special = call_.op.special;
+    if (special == Special::Collective) return;
+    if (!thread_.is_updating || c10::GradMode::is_enabled()) track_cuts(call_, thread_);
+    if (has_batches()) track_batches(call_, thread_);
+    if (special == Special::Item) note_item(call_);
+    if (special == Special::Item || special == Special::Detach || special == Special::Lift) return;
+    for (std::span rest(call_.results); !rest.empty(); rest = rest.subspan(1)) {
+      if (!is_plainly_finite(call_, rest[0])) return scan_results(call_, rest);
+    }
+  });
+}
+
+void Observation::fail(const std::exception& error) {
+  if (call_.op.written != 0) forget_bounds();  // It may have written a part.
+  shielded(call_, [&] { record_op_failure(call_, error); });
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <ATen/Parallel.h>
+
+#include <atomic>
+#include <exception>
+
+#include "anomaly/base/thread_state.h"
+#include "anomaly/ops/call.h"
+
+namespace torchblame::detail {
+
+extern std::atomic<bool> observing_ops;
+
+inline bool is_observing() {
+  return observing_ops.load(std::memory_order_relaxed);
+}
+
+void set_observing(bool on);
+
+/// This thread's state if an op that starts now is to be observed, else null.
+inline ThreadState* observing_thread() {
+  if (!is_observing()) return nullptr;
+  ThreadState& thread = thread_state();
+  if (thread.hidden > 0) return nullptr;
+  // On the threads of torch's pool, an op is a part of the op that started them.
+  if (!thread.is_outside_pool) thread.is_outside_pool = !at::in_parallel_region();
+  return thread.is_outside_pool ? &thread : nullptr;
+}
+
+/// Spans one op. No fault of its own ever reaches the program.
+class Observation {
+ public:
+  /// `call` has its operands.
+  Observation(Call& call, ThreadState& thread)
+      : call_(call), thread_(thread), hides_(call.op.custom ? 0 : 1) {
+    thread.hidden += hides_;
+    if (call.op.written != 0 || call.op.indexes || call.op.special != Special::None) begin();
+  }
+  ~Observation() { thread_.hidden -= hides_; }
+  Observation(const Observation&) = delete;
+  Observation& operator=(const Observation&) = delete;
+
+  /// `call` now has its results too.
+  void finish();
+  [[gnu::cold]] void fail(const std::exception& error);
+
+ private:
+  void begin();
+
+  Call& call_;
+  ThreadState& thread_;
+  int hides_;
+};
+
+}  // namespace torchblame::detail

@@ -1,0 +1,64 @@
+#include "anomaly/observer/op_failure.h"
+
+#include <c10/util/Exception.h>
+
+#include "anomaly/base/per_thread.h"
+#include "anomaly/ops/indices.h"
+#include "anomaly/provenance/call_probe.h"
+#include "anomaly/session/native_errors.h"
+#include "exceptions/text.h"
+
+namespace torchblame::detail {
+namespace {
+
+// Programs catch errors in loops, so a failure must stay cheap.
+constexpr std::int64_t kCensusLimit = 1 << 16;
+constexpr std::int64_t kScanLimit = 1 << 26;
+
+struct LastFailure {
+  std::optional<OpFailure> failure;
+};
+
+}  // namespace
+
+OpFailure describe_failure(const Call& call, std::string_view message) {
+  OpFailure failure{&call.op,
+                    std::string(message.substr(0, message.find('\n'))),
+                    Trace::capture(),
+                    facts_of(call, nullptr, kCensusLimit),
+                    describe_bad_index(call),
+                    nullptr};
+  static const OpInfo& reader = pseudo_op("the op that failed");
+  Origins all;
+  for (const Operand& operand : call.operands) {
+    const auto memory = memory_of(*operand.tensor);
+    if (operand.access == Access::Overwrite || !memory || !memory->on_cpu() ||
+        !memory->is_floating() || memory->impl->numel() > kScanLimit) {
+      continue;
+    }
+    const Origins held = origins_of(*operand.tensor, scan_memory(*memory).kinds, reader);
+    for (const Kind kind : kEachKind) all.offer(kind, held[kind]);
+  }
+  failure.non_finite = all.best();
+  return failure;
+}
+
+void record_op_failure(const Call& call, const std::exception& error) {
+  std::optional<OpFailure>& last = per_thread<LastFailure>().failure;
+  const std::string_view message = message_of(error);
+  // An op inside a custom op has failed first, and knows more.
+  if (call.op.custom && last && contains(message, last->message)) return;
+  last = describe_failure(call, message);
+  note_throw_site(error);
+}
+
+const std::optional<OpFailure>& last_op_failure() {
+  return per_thread<LastFailure>().failure;
+}
+
+std::string_view message_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch != nullptr ? std::string_view(from_torch->msg()) : error.what();
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <exception>
+#include <optional>
+#include <string>
+
+#include "anomaly/ops/call.h"
+#include "anomaly/provenance/origin.h"
+
+namespace torchblame::detail {
+
+/// What was known of an op when it threw. Holds no tensor.
+struct OpFailure {
+  const OpInfo* op = nullptr;
+  std::string message;  ///< Its first line.
+  Trace trace;
+  OpFacts facts;
+  std::optional<std::string> bad_index;
+  OriginPtr non_finite;  ///< The likeliest culprit among the operands' non-finite values.
+};
+
+OpFailure describe_failure(const Call& call, std::string_view message);
+
+void record_op_failure(const Call& call, const std::exception& error);
+
+/// This thread's latest failure, which may have been handled long ago.
+const std::optional<OpFailure>& last_op_failure();
+
+/// The message of an error, without the backtrace that torch appends.
+std::string_view message_of(const std::exception& error);
+
+}  // namespace torchblame::detail

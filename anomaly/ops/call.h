@@ -1,0 +1,115 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "anomaly/ops/op_info.h"
+
+namespace torchblame::detail {
+
+inline constexpr std::int32_t kNoColumn = -1;
+
+struct Operand {
+  const at::Tensor* tensor;
+  std::int32_t column;  ///< Its index in a list argument.
+  std::uint16_t argument;
+  Access access;
+};
+
+using Selection = c10::SmallVector<const Operand*, 8>;
+
+struct Number {
+  double value() const {
+    if (scalar == nullptr) return plain;
+    return scalar->isComplex() ? std::abs(scalar->toComplexDouble()) : scalar->toDouble();
+  }
+
+  const c10::Scalar* scalar;  ///< Most are never looked at, so they are converted late.
+  double plain;
+  std::uint16_t argument;
+};
+
+/// One call of an op, in the same form whether it came boxed or not.
+struct Call {
+  explicit Call(const OpInfo& info) : op(info) {}
+
+  void add(std::size_t argument, const at::Tensor& tensor, std::int32_t column = kNoColumn) {
+    if (!tensor.defined()) return;
+    operands.push_back(
+        {&tensor, column, static_cast<std::uint16_t>(argument), op.access(argument)});
+  }
+
+  void add(std::size_t argument, double value) {
+    numbers.push_back({nullptr, value, static_cast<std::uint16_t>(argument)});
+  }
+
+  void add(std::size_t argument, const c10::Scalar& scalar) {
+    if (!scalar.isSymbolic()) numbers.push_back({&scalar, 0, static_cast<std::uint16_t>(argument)});
+  }
+
+  void add_result(const at::Tensor& tensor, std::int32_t column = kNoColumn) {
+    if (!tensor.defined()) return;
+    const auto is_same = [&](const Operand& known) { return known.tensor->is_same(tensor); };
+    if (op.written != 0 && std::ranges::any_of(results, is_same)) return;
+    results.push_back({&tensor, column, 0, Access::Read});
+  }
+
+  std::string_view name_of(const Operand& operand) const {
+    return op.arguments[operand.argument].name;
+  }
+
+  const at::Tensor* tensor(std::string_view name) const {
+    for (const Operand& operand : operands) {
+      if (name_of(operand) == name) return operand.tensor;
+    }
+    return nullptr;
+  }
+
+  std::optional<double> number(std::string_view name) const {
+    for (const Number& number : numbers) {
+      if (op.arguments[number.argument].name == name) return number.value();
+    }
+    return std::nullopt;
+  }
+
+  bool reads_device() const {
+    return std::ranges::any_of(operands,
+                               [](const Operand& each) { return each.tensor->is_cuda(); });
+  }
+
+  /// The operands that the values of `result` can come from, or all if it is null.
+  Selection feeding(const Operand* result) const {
+    Selection found;
+    const bool own_column_only = result != nullptr && op.per_element;
+    for (auto rest = std::span(operands); !rest.empty();) {
+      // A search, since an optimizer's lists are as long as the model has parameters.
+      const auto end = std::ranges::upper_bound(rest, rest[0].argument, {}, &Operand::argument);
+      std::ranges::subrange chosen(rest.begin(), end);
+      if (own_column_only && rest[0].column != kNoColumn) {
+        chosen = std::ranges::equal_range(chosen, result->column, {}, &Operand::column);
+      }
+      for (const Operand& operand : chosen) {
+        if (result == nullptr || operand.access != Access::Overwrite) found.push_back(&operand);
+      }
+      rest = {end, rest.end()};
+    }
+    return found;
+  }
+
+  const OpInfo& op;
+  /// On what the storage of the one operand that is written held before.
+  double overwritten_bound = std::numeric_limits<double>::infinity();
+  c10::SmallVector<Operand, 8> operands;  ///< By argument, then by column.
+  c10::SmallVector<Number, 8> numbers;
+  /// The operands that are written, then the new tensors, whose access is `Read`.
+  c10::SmallVector<Operand, 4> results;
+};
+
+}  // namespace torchblame::detail

@@ -1,0 +1,334 @@
+#include "anomaly/provenance/call_probe.h"
+
+#include <ATen/SequenceNumber.h>
+#include <fmt/format.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/progress.h"
+#include "anomaly/base/thread_state.h"
+#include "anomaly/provenance/collectives.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::int64_t kSmallTensor = 256;
+constexpr std::size_t kMaxOperandFacts = 8;
+constexpr int kMaxWitnessTries = 256;
+constexpr std::size_t kMaxSightings = 8;
+constexpr std::int64_t kMaxSelectionRatio = 8;
+
+using Coordinates = c10::SmallVector<std::int64_t, 8>;
+
+struct Sightings {
+  std::deque<Sighting> newest_first;
+
+  void add(Sighting sighting) {
+    newest_first.push_front(std::move(sighting));
+    if (newest_first.size() > kMaxSightings) newest_first.pop_back();
+  }
+};
+
+Coordinates coordinates_at(const Layout& layout, std::int64_t offset) {
+  std::vector<std::size_t> order(layout.sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, std::greater<>(), [&](std::size_t dim) { return layout.strides[dim]; });
+  Coordinates coordinates(order.size(), 0);
+  for (const std::size_t dim : order) {
+    if (layout.sizes[dim] == 1 || layout.strides[dim] == 0) continue;
+    coordinates[dim] = std::min(offset / layout.strides[dim], layout.sizes[dim] - 1);
+    offset -= coordinates[dim] * layout.strides[dim];
+  }
+  return coordinates;
+}
+
+// The element of `operand` that broadcasting pairs with the result's element at `position`.
+std::optional<double> value_at(const Operand& operand, const Layout& result,
+                               const Coordinates& position) {
+  const auto memory = memory_of(*operand.tensor);
+  if (operand.access != Access::Read || !memory || !memory->on_cpu() ||
+      memory->impl != operand.tensor->unsafeGetTensorImpl() ||
+      memory->layout.sizes.size() > position.size()) {
+    return std::nullopt;
+  }
+  const Layout& layout = memory->layout;
+  const std::size_t skipped = position.size() - layout.sizes.size();
+  std::int64_t offset = 0;
+  for (std::size_t dim = 0; dim < layout.sizes.size(); ++dim) {
+    if (layout.sizes[dim] == 1) continue;
+    if (layout.sizes[dim] != result.sizes[skipped + dim]) return std::nullopt;
+    offset += position[skipped + dim] * layout.strides[dim];
+  }
+  return element_at(*memory, offset);
+}
+
+class CallEvidence final : public Evidence {
+ public:
+  CallEvidence(const Call& call, const Operand& result, const Memory& memory)
+      : call_(call), result_(result), memory_(memory) {}
+
+  // The floating-point operands that the result depends on.
+  std::span<const Input> read_inputs() {
+    for (const Operand* operand : call_.feeding(&result_)) {
+      const auto memory = memory_of(*operand->tensor);
+      if (!memory || !memory->is_floating()) continue;
+      if (memory->impl->is_wrapped_number() && !mark_if_from_item(*memory)) continue;
+      Input input{memory->region, std::nullopt};
+      if (operand->access == Access::Read && memory->on_cpu() &&
+          !is_sampled(call_.op, *memory, memory_)) {
+        input.kinds = scan_memory(*memory).kinds;
+      }
+      sources_.push_back(operand);
+      inputs_.push_back(input);
+    }
+    return inputs_;
+  }
+
+  void read_only(const Operand& operand) { sources_.push_back(&operand); }
+
+  Context context() override {
+    if (!context_) context_ = current_context();
+    return *context_;
+  }
+
+  std::optional<std::vector<Kinds>> witness(Kind kind) override {
+    position_.reset();
+    if (!positions_correspond()) return std::nullopt;
+    std::vector<Kinds> held(inputs_.size());
+    int tries = 0;
+    find_each(memory_.layout, kind, [&](std::int64_t offset) {
+      const Coordinates position = coordinates_at(memory_.layout, offset);
+      for (std::size_t i = 0; i < inputs_.size(); ++i) held[i] = kinds_at(i, position);
+      if (std::ranges::none_of(held, [&](Kinds kinds) { return (kinds & kind) != 0; })) {
+        position_ = position;
+      }
+      return !position_ && ++tries < kMaxWitnessTries;
+    });
+    return position_ ? std::optional(held) : std::nullopt;
+  }
+
+  bool may_pass_on(std::size_t input, Kind kind) override {
+    if (!positions_correspond()) return true;
+    bool passes = false;
+    int tries = 0;
+    find_each(memory_.layout, kind, [&](std::int64_t offset) {
+      const Coordinates position = coordinates_at(memory_.layout, offset);
+      passes = ++tries == kMaxWitnessTries ||
+               ((kinds_at(input, position) & kind) != 0 && !is_left_out(input, position));
+      return !passes;
+    });
+    return passes;
+  }
+
+  OpFacts facts(bool thorough) override {
+    OpFacts facts = facts_of(call_, &result_, thorough ? kAnySize : kSmallTensor);
+    const Selection operands = call_.feeding(&result_);
+    for (std::size_t i = 0; position_ && i < facts.operands.size(); ++i) {
+      facts.operands[i].witness = value_at(*operands[i], memory_.layout, *position_);
+    }
+    return facts;
+  }
+
+  TensorFacts input_facts(std::size_t input, bool thorough) override {
+    const Operand& operand = *sources_[input];
+    // Of an input that was not read, the result is the part that matters.
+    const bool was_read = inputs_.empty() || inputs_[input].kinds.has_value();
+    return facts_of(*(was_read ? operand : result_).tensor, std::string(call_.name_of(operand)),
+                    thorough ? kAnySize : kSmallTensor);
+  }
+
+  OriginPtr maker_of(std::size_t input, Kind kind) override {
+    auto context = custom_function_of(*sources_[input]->tensor);
+    return context ? born_in_function(std::move(*context), kind, input_facts(input, true))
+                   : nullptr;
+  }
+
+  std::shared_ptr<const WeakTensor> written_parameter() override {
+    return parameter_behind(*result_.tensor);
+  }
+
+ private:
+  bool positions_correspond() const {
+    return call_.op.pointwise && memory_.impl == result_.tensor->unsafeGetTensorImpl();
+  }
+
+  bool is_left_out(std::size_t input, const Coordinates& position) const {
+    if (call_.op.stem != "where") return false;
+    const auto condition = value_at(call_.operands[0], memory_.layout, position);
+    return condition && (*condition != 0) != (call_.name_of(*sources_[input]) == "self");
+  }
+
+  // A NaN that comes back as a Python number is the one that `item()` took out.
+  static bool mark_if_from_item(const Memory& number) {
+    if (!std::isnan(element_at(number, 0))) return false;
+    for (const Sighting& sighting : per_thread<Sightings>().newest_first) {
+      if (!sighting.trace || !std::isnan(sighting.value) ||
+          sighting.origin->blamed().reported_in != 0)
+        continue;
+      add_mark(number.region, kNaN, sighting.origin);
+      return true;
+    }
+    return false;
+  }
+
+  Kinds kinds_at(std::size_t input, const Coordinates& position) const {
+    if (inputs_[input].kinds == 0) return 0;
+    if (const auto value = value_at(*sources_[input], memory_.layout, position)) {
+      return kinds_of(*value);
+    }
+    return inputs_[input].kinds ? *inputs_[input].kinds : marks_in(inputs_[input].region).kinds();
+  }
+
+  const Call& call_;
+  const Operand& result_;
+  const Memory& memory_;
+  std::vector<const Operand*> sources_;
+  std::vector<Input> inputs_;
+  std::optional<Context> context_;
+  std::optional<Coordinates> position_;
+};
+
+}  // namespace
+
+Event event_of(const Call& call, const Operand& result) {
+  Event event{.op = &call.op, .excused = thread_state().ignoring > 0};
+  event.output.in_place = result.access != Access::Read;
+  const double largest = largest_of(result.tensor->scalar_type());
+  for (const Number& number : call.numbers) {
+    // A norm's order and a clamp's bounds may be infinite, and do not become values.
+    const std::string& name = call.op.arguments[number.argument].name;
+    if (name != "ord" && name != "p" && name != "min" && name != "max") {
+      event.literals |= kinds_of(number.value());
+    }
+    event.narrows |= std::abs(number.value()) > largest;
+  }
+  for (const Operand* operand : call.feeding(&result)) {
+    const c10::ScalarType type = operand->tensor->scalar_type();
+    event.narrows |=
+        call.op.stem == "copy" && (largest_of(type) == 0 || largest_of(type) > largest);
+    if (!operand->tensor->unsafeGetTensorImpl()->is_wrapped_number()) continue;
+    if (const auto memory = memory_of(*operand->tensor)) {
+      event.literals |= kinds_of(element_at(*memory, 0));
+    }
+  }
+  event.narrows |= call.number("accumulate") == 1.0;
+  return event;
+}
+
+OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_limit) {
+  OpFacts facts;
+  for (const Operand* each : call.feeding(result)) {
+    const Operand& operand = *each;
+    if (facts.operands.size() == kMaxOperandFacts && result != nullptr) break;
+    std::string name(call.name_of(operand));
+    if (operand.column != kNoColumn && !call.op.per_element) {
+      name += fmt::format("[{}]", operand.column);
+    }
+    const bool overwritten = operand.access != Access::Read && result != nullptr;
+    facts.operands.push_back(
+        facts_of(*operand.tensor, std::move(name), overwritten ? 0 : census_limit));
+    facts.operands.back().overwritten = overwritten;
+  }
+  for (const Number& number : call.numbers) {
+    facts.numbers.push_back({call.op.arguments[number.argument].name, number.value()});
+  }
+  if (result != nullptr) facts.result = facts_of(*result->tensor, "result", census_limit);
+  return facts;
+}
+
+bool is_sampled(const OpInfo& op, const Memory& operand, const Memory& result) {
+  return op.moves && operand.impl->numel() / kMaxSelectionRatio > result.impl->numel();
+}
+
+std::optional<Context> custom_function_of(const at::Tensor& tensor) {
+  // `grad_fn()` would rebuild the node of a view.
+  const auto* meta = torch::autograd::impl::get_autograd_meta(base_of(tensor));
+  const Node* node = meta == nullptr ? nullptr : meta->grad_fn_.get();
+  const NodeTrace* metadata = node == nullptr ? nullptr : NodeTrace::of(*node);
+  if (metadata == nullptr || !is_custom_function(*node)) return std::nullopt;
+  return Context{.live = metadata->lineage.trace,
+                 .step = metadata->step,
+                 .backward_calls = progress().backward_calls,
+                 .optimizer_steps = progress().optimizer_steps};
+}
+
+std::shared_ptr<const WeakTensor> parameter_behind(const at::Tensor& tensor) {
+  const at::TensorBase& base = base_of(tensor);
+  return is_parameter(base) ? std::make_shared<WeakTensor>(base) : nullptr;
+}
+
+OriginPtr born_in_function(Context context, Kind kind, TensorFacts facts) {
+  static const OpInfo& function = pseudo_op("a custom Function");
+  auto origin = make_origin(kind, Source::Computed, &function, std::move(context));
+  origin->facts.result = std::move(facts);
+  return origin;
+}
+
+void attribute_result(const Call& call, const Operand& result, Kinds kinds) {
+  const auto memory = memory_of(*result.tensor);
+  if (!memory) return;
+  // A backend's own thread, which has no stack, is in the middle of a collective.
+  if (has_peers() && !torch::autograd::get_current_node() && !Trace::capture()) return;
+  // The ops inside a custom op have been observed, and their lines are closer.
+  if (call.op.custom && (kinds & ~marks_in(memory->region).kinds()) == 0) return;
+  CallEvidence evidence(call, result, *memory);
+  Event event = event_of(call, result);
+  event.inputs = evidence.read_inputs();
+  event.output.region = memory->region;
+  event.output.kinds = kinds;
+  const bool may_be_loss = memory->impl->numel() == 1 && c10::GradMode::is_enabled() &&
+                           std::ranges::any_of(call.operands, [](const auto& each) {
+                             return each.tensor->requires_grad();
+                           });
+  Sighting sighting{attribute(event, evidence).best(),
+                    may_be_loss,
+                    element_at(*memory, 0),
+                    at::sequence_number::peek() - 1,
+                    {}};
+  if (call.op.stem.starts_with("linalg")) sighting.trace = Trace::capture();
+  per_thread<Sightings>().add(std::move(sighting));
+}
+
+Origins origins_of(const at::Tensor& tensor, Kinds kinds, const OpInfo& reader) {
+  const auto memory = memory_of(tensor);
+  if (!memory) return {};
+  Call call(reader);
+  call.add(0, tensor);
+  CallEvidence evidence(call, call.operands[0], *memory);
+  evidence.read_only(call.operands[0]);
+  return origins_on_arrival(memory->region, kinds, reader, evidence);
+}
+
+void note_item(const Call& call) {
+  const at::Tensor& tensor = *call.operands[0].tensor;
+  if (!may_be_marked(storage_of(tensor))) return;
+  const auto memory = memory_of(tensor);
+  if (!memory || !memory->on_cpu()) return;
+  if (OriginPtr origin = marks_in(memory->region).best(kinds_of(element_at(*memory, 0)))) {
+    per_thread<Sightings>().add(
+        {.origin = std::move(origin), .value = element_at(*memory, 0), .trace = Trace::capture()});
+  }
+}
+
+std::vector<Sighting> recent_sightings() {
+  const auto& sightings = per_thread<Sightings>().newest_first;
+  return {sightings.begin(), sightings.end()};
+}
+
+const OpInfo& pseudo_op(const std::string& name, std::vector<ArgumentInfo> arguments) {
+  struct PseudoOps : std::map<std::string, OpInfo> {};
+  std::string key = name;
+  for (const ArgumentInfo& argument : arguments) key += " " + argument.name;
+  OpInfo op = describe_op(name, std::move(arguments), false);
+  op.custom = false;
+  return Locked<PseudoOps>()->try_emplace(std::move(key), std::move(op)).first->second;
+}
+
+}  // namespace torchblame::detail

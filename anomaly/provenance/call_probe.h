@@ -1,0 +1,58 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "anomaly/ops/call.h"
+#include "anomaly/provenance/provenance.h"
+#include "anomaly/tensors/tensors.h"
+
+// Applies the blame rule to calls on the CPU, where the values are at hand.
+
+namespace torchblame::detail {
+
+/// The number arguments that are not finite, and whether the result's dtype is the narrower.
+Event event_of(const Call& call, const Operand& result);
+
+/// The operands that feed `result`, or all, with the values of those up to `census_limit`.
+OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_limit);
+
+/// True if the op picks a small part of `operand`, as a batch from a data set: not worth reading.
+bool is_sampled(const OpInfo& op, const Memory& operand, const Memory& result);
+
+/// The parameter that `tensor` is or views, if any.
+std::shared_ptr<const WeakTensor> parameter_behind(const at::Tensor& tensor);
+
+/// A birth in the custom Function that returned `tensor`, if one did.
+std::optional<Context> custom_function_of(const at::Tensor& tensor);
+OriginPtr born_in_function(Context context, Kind kind, TensorFacts facts);
+
+/// Marks `result`, which holds `kinds`, with where they came from.
+void attribute_result(const Call& call, const Operand& result, Kinds kinds);
+
+/// The origins of the `kinds` that a tensor holds, as `reader` reads it.
+Origins origins_of(const at::Tensor& tensor, Kinds kinds, const OpInfo& reader);
+
+/// Remembers a non-finite value that has left torch as a number.
+void note_item(const Call& call);
+
+/// A non-finite result on this thread.
+struct Sighting {
+  OriginPtr origin;
+  bool is_scalar = false;           ///< And made with a node, so that it may be a loss.
+  double value = 0;                 ///< Of a scalar.
+  std::uint64_t node_sequence = 0;  ///< Of the latest node by then.
+  Trace trace;                      ///< Only if a later error may concern it.
+};
+
+/// The latest few, newest first.
+std::vector<Sighting> recent_sightings();
+
+/// An `OpInfo` for something that reads tensors and is no op of the dispatcher.
+const OpInfo& pseudo_op(const std::string& name, std::vector<ArgumentInfo> arguments = {
+                                                     {"input"}, {"written", Access::Update}});
+
+}  // namespace torchblame::detail

@@ -1,0 +1,68 @@
+#include "anomaly/provenance/collectives.h"
+
+#include <atomic>
+#include <utility>
+
+#include "anomaly/autograd/node_trace.h"
+#include "anomaly/ops/bounds.h"
+#include "anomaly/tensors/tensors.h"
+#include "exceptions/shared_state.h"
+#include "exceptions/text.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kMaxShards = 4096;
+
+struct Shards {
+  std::vector<WeakTensor> reduced;
+};
+
+std::atomic<bool> any_collective{false};
+
+}  // namespace
+
+void note_collective(const Call& call) {
+  any_collective = true;
+  const bool is_in_place = contains_any(call.op.name, {"allreduce", "::reduce_", "broadcast"}) &&
+                           !contains(call.op.name, "scatter");
+  Origins origins;
+  for (const Operand& operand : call.operands) {
+    if (operand.argument == 0 && !is_in_place) continue;
+    const auto memory = memory_of(*operand.tensor);
+    if (!memory) continue;
+    const Origins sent = marks_in(memory->region);
+    for (const Kind kind : kEachKind) origins.offer(kind, sent[kind]);
+  }
+  // A sum makes NaN of Infs.
+  if (!origins[kNaN]) origins[kNaN] = origins.best(kInfs);
+  const Context context = current_context();
+  for (const Kind kind : kEachKind) {
+    if (!origins[kind]) origins[kind] = make_origin(kind, Source::Received, &call.op, context);
+  }
+  for (const Operand& target : call.operands) {
+    const auto memory = target.argument == 0 ? memory_of(*target.tensor) : std::nullopt;
+    if (memory) forget_bound(memory->region.storage);
+    if (!memory || !memory->is_floating()) continue;
+    expect_delivery(memory->region, origins);
+    if (context.in_backward && contains(call.op.name, "reduce_scatter")) {
+      const Locked<Shards> shards;
+      if (shards->reduced.size() < kMaxShards) shards->reduced.emplace_back(*target.tensor);
+    }
+  }
+}
+
+bool has_peers() {
+  return any_collective.load(std::memory_order_relaxed);
+}
+
+std::vector<at::Tensor> take_reduced_shards() {
+  std::vector<at::Tensor> living;
+  const auto reduced = std::exchange(Locked<Shards>()->reduced, {});
+  for (const WeakTensor& weak : reduced) {
+    if (at::Tensor shard = weak.lock(); shard.defined()) living.push_back(std::move(shard));
+  }
+  return living;
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,192 @@
+#include "anomaly/provenance/marks.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "anomaly/base/tag_table.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kMaxMarksPerStorage = 24;
+constexpr std::size_t kSpareStorages = 16;  // A dead one that stays allocated splits the heap.
+constexpr std::size_t kCheapToPrune = 256;
+
+struct Mark {
+  std::int64_t begin;
+  std::int64_t end;
+  Kind kind;
+  bool suspect;
+  OriginPtr origin;
+  std::shared_ptr<const Write> write;
+
+  bool overlaps(const Region& region) const { return begin < region.end && region.begin < end; }
+  bool is_replaced_by(const Region& region) const {
+    return region.dense ? region.begin <= begin && end <= region.end
+                        : region.begin == begin && end == region.end;
+  }
+};
+
+struct Record {
+  const StorageTraits* traits = nullptr;
+  std::vector<Mark> marks;
+  Origins delivery;
+
+  void add(Mark mark) {
+    if (marks.size() == kMaxMarksPerStorage) {
+      // The least likely culprit goes. Its values then count as having come from outside.
+      marks.erase(std::ranges::max_element(
+          marks, [](const Mark& a, const Mark& b) { return is_likelier(*a.origin, *b.origin); }));
+    }
+    marks.push_back(std::move(mark));
+  }
+};
+
+AddressFilter filter;
+
+struct Ledger {
+  using Records = std::unordered_map<const void*, Record>;
+  Records records;
+  std::unordered_set<const void*> with_suspects;
+  std::size_t limit = kSpareStorages;
+  int pins = 0;
+
+  Record* find(const void* storage) {
+    const auto found = records.find(storage);
+    return found == records.end() ? nullptr : &found->second;
+  }
+
+  Record& obtain(const Region& region) {
+    if (Record* record = find(region.storage)) return *record;
+    if (records.size() >= limit) prune();
+    region.traits->hold(region.storage);
+    filter.add(region.storage);
+    Record& record = records[region.storage];
+    record.traits = region.traits;
+    return record;
+  }
+
+  Records::iterator erase(Records::iterator entry) {
+    with_suspects.erase(entry->first);
+    filter.remove(entry->first);
+    entry->second.traits->release(entry->first);
+    return records.erase(entry);
+  }
+
+  void prune() {
+    if (pins > 0) return;
+    for (auto entry = records.begin(); entry != records.end();) {
+      entry = entry->second.traits->is_alive(entry->first) ? std::next(entry) : erase(entry);
+    }
+    limit = (2 * records.size()) + kSpareStorages;
+  }
+};
+
+}  // namespace
+
+bool may_be_marked(const void* storage) {
+  return filter.may_contain(storage);
+}
+
+Origins marks_in(const Region& region) {
+  Origins origins;
+  if (!may_be_marked(region.storage)) return origins;
+  const Locked<Ledger> ledger;
+  if (const Record* record = ledger->find(region.storage)) {
+    for (const Mark& mark : record->marks) {
+      if (mark.overlaps(region)) origins.offer(mark.kind, mark.origin);
+    }
+  }
+  return origins;
+}
+
+void replace_marks(const Region& region, const Origins& origins, Kinds suspect,
+                   const std::shared_ptr<const Write>& write) {
+  Kinds missing = origins.kinds();
+  if (missing == 0 && !may_be_marked(region.storage)) return;
+  const Locked<Ledger> ledger;
+  if (missing == 0 && ledger->find(region.storage) == nullptr) return;
+  Record& record = ledger->obtain(region);
+  std::erase_if(record.marks, [&](const Mark& mark) {
+    // A value that stays where it was keeps its mark, and so does not look newly written.
+    if (mark.origin == origins[mark.kind] && mark.overlaps(region)) {
+      if (mark.begin <= region.begin && region.end <= mark.end) missing &= ~mark.kind;
+      return false;
+    }
+    return mark.is_replaced_by(region);
+  });
+  for (const Kind kind : kEachKind) {
+    if ((missing & kind) == 0) continue;
+    record.add({region.begin, region.end, kind, (suspect & kind) != 0, origins[kind], write});
+  }
+  if ((suspect & missing) != 0) ledger->with_suspects.insert(region.storage);
+  if (record.marks.empty() && record.delivery.kinds() == 0) {
+    ledger->erase(ledger->records.find(region.storage));
+  }
+}
+
+void add_mark(const Region& region, Kind kind, const OriginPtr& origin) {
+  const Locked<Ledger> ledger;
+  Record& record = ledger->obtain(region);
+  std::erase_if(record.marks,
+                [&](const Mark& mark) { return mark.kind == kind && mark.is_replaced_by(region); });
+  record.add({region.begin, region.end, kind, false, origin, nullptr});
+}
+
+void expect_delivery(const Region& region, const Origins& origins) {
+  Locked<Ledger>()->obtain(region).delivery = origins;
+}
+
+Origins expected_delivery(const Region& region) {
+  if (!may_be_marked(region.storage)) return {};
+  const Locked<Ledger> ledger;
+  const Record* record = ledger->find(region.storage);
+  return record == nullptr ? Origins() : record->delivery;
+}
+
+std::vector<Suspect> take_suspects() {
+  std::vector<Suspect> suspects;
+  const Locked<Ledger> ledger;
+  if (ledger->with_suspects.empty()) return suspects;
+  for (const void* storage : std::exchange(ledger->with_suspects, {})) {
+    Record& record = *ledger->find(storage);
+    if (!record.traits->is_alive(storage)) continue;
+    for (Mark& mark : record.marks) {
+      if (std::exchange(mark.suspect, false)) {
+        suspects.push_back({storage, mark.kind, mark.origin, std::move(mark.write)});
+      }
+    }
+  }
+  return suspects;
+}
+
+std::vector<OriginPtr> living_nans() {
+  std::vector<OriginPtr> origins;
+  std::unordered_set<const Origin*> seen;
+  const Locked<Ledger> ledger;
+  for (const auto& [storage, record] : ledger->records) {
+    if (!record.traits->is_alive(storage)) continue;
+    for (const Mark& mark : record.marks) {
+      const Origin& blamed = mark.origin->blamed();
+      if (mark.kind == kNaN && blamed.source == Source::Computed && seen.insert(&blamed).second) {
+        origins.push_back(mark.origin);
+      }
+    }
+  }
+  std::ranges::sort(origins, [](const auto& a, const auto& b) { return is_likelier(*a, *b); });
+  return origins;
+}
+
+void pin_marks(int delta) {
+  Locked<Ledger>()->pins += delta;
+}
+
+void prune_marks() {
+  const Locked<Ledger> ledger;
+  if (ledger->records.size() <= kCheapToPrune) ledger->prune();
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,258 @@
+#include "anomaly/session/backward.h"
+
+#include <fmt/format.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "anomaly/alarms/audit.h"
+#include "anomaly/alarms/loss_scaling.h"
+#include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/progress.h"
+#include "anomaly/explain/births.h"
+#include "anomaly/observer/cuts.h"
+#include "anomaly/observer/observer.h"
+#include "anomaly/provenance/call_probe.h"
+#include "anomaly/provenance/collectives.h"
+#include "anomaly/stacks/backward_caller.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+// Reentrant checkpointing runs backward passes of its own, also for leaves that soon die.
+struct NestedLeaves {
+  std::vector<WeakTensor> leaves;
+};
+
+struct LastCall {
+  bool has_judged = false;
+};
+
+const OpInfo& reader() {
+  static const OpInfo& op = pseudo_op("backward");
+  return op;
+}
+
+}  // namespace
+
+void BackwardCall::enter() {
+  restore_torch_flag();
+  take_node_failure();  // An earlier call's.
+  is_nested_ = torch::autograd::get_current_graph_task_id() != -1;
+  policy_ = active_policy();
+  trace_ = Trace::capture();
+  if (!is_nested_) Locked<BackwardCaller>()->trace = trace_;
+  if (!is_nested_ && request_.accumulates && policy_) {
+    ++progress().backward_calls;
+    ++progress().round;
+  }
+  if (!is_nested_) deliver_failed_checks(false);
+  if (policy_ && !is_nested_) {
+    LossScaling scaling = find_loss_scaling(
+        request_.roots, request_.keep_graph,
+        request_.outputs.empty() || !std::ranges::all_of(request_.outputs, is_scalar));
+    scale_ = std::move(scaling.scale);
+    if (request_.accumulates) find_losses(std::move(scaling.losses));
+    // A GPU is waited for once, at the end. Peers must not be left alone in a collective.
+    if (!losses_.empty() && !has_peers() &&
+        std::ranges::all_of(losses_, [](const at::Tensor& loss) { return loss.is_cpu(); })) {
+      judge_losses(inspect(losses_, reader()));
+    }
+    if (!has_peers()) deliver_queued(false);
+  }
+  walk_graph();
+  running_.emplace(thread_state().backward_depth);
+  thread_state().is_updating = true;
+}
+
+void BackwardCall::stop_running() {
+  NodeTrace::count_freed(std::exchange(freed_nodes_, 0));
+  if (!running_) return;
+  running_.reset();
+  thread_state().is_updating = is_nested_;
+}
+
+void BackwardCall::leave(std::span<const at::Tensor> results) {
+  stop_running();
+  if (is_observing() && !is_nested_) note_gradients(results, trace_);
+  if (is_nested_) {
+    if (!policy_) return;
+    if (thread_state().backward_depth > 0) {
+      std::ranges::transform(leaves_, std::back_inserter(per_thread<NestedLeaves>().leaves),
+                             [](const at::Tensor& leaf) { return WeakTensor(leaf); });
+    } else {  // On an engine thread, which cannot tell who called backward.
+      const Locked<NestedLeaves> shared;
+      for (const at::Tensor& leaf : leaves_) shared->leaves.emplace_back(leaf);
+    }
+    return;
+  }
+  if (policy_) {
+    judge_gradients(results);
+    end_step(!is_bad_);
+    prune_marks();
+    if (request_.accumulates) thread_state().batch = nullptr;
+    if (!is_bad_) policy_->bad_steps = 0;
+  }
+  deliver_queued(false);
+}
+
+void BackwardCall::find_losses(std::vector<at::Tensor> unscaled) {
+  if (request_.outputs.empty()) {
+    find_loss_of_native_call();
+  } else if (!unscaled.empty()) {
+    losses_ = std::move(unscaled);
+  } else {
+    std::ranges::copy_if(
+        request_.outputs, std::back_inserter(losses_),
+        [](const at::Tensor& output) { return output.requires_grad() && is_scalar(output); });
+  }
+}
+
+// The engine gets only the loss's node. A bad scalar that was made with that node is the loss.
+void BackwardCall::find_loss_of_native_call() {
+  for (const Sighting& sighting : recent_sightings()) {
+    const bool is_root = std::ranges::any_of(request_.roots, [&](const Edge& root) {
+      return root.function && root.function->sequence_nr() == sighting.node_sequence;
+    });
+    if (!is_root || !sighting.is_scalar) continue;
+    Harm harm{.subject = "the loss",
+              .kinds = kinds_of(sighting.value),
+              .origin = sighting.origin,
+              .where = current_context(),
+              .where_label = "the loss reached backward()"};
+    if (!forgives(harm)) sound(std::move(harm));
+    return;
+  }
+}
+
+void BackwardCall::walk_graph() {
+  const bool marks_freed = is_watching() && !request_.keep_graph;
+  const bool needs_leaves = policy_ && request_.accumulates;
+  if (!marks_freed && !needs_leaves) return;
+  leaves_.clear();
+  each_node(request_.roots, request_.wanted, [&](const NodePtr& node) {
+    if (const at::Tensor* leaf = needs_leaves ? leaf_of(*node) : nullptr) leaves_.push_back(*leaf);
+    NodeTrace* metadata = marks_freed ? NodeTrace::of(*node) : nullptr;
+    if (metadata == nullptr || metadata->freed.exchange(true, std::memory_order_relaxed)) return;
+    metadata->freed_by = trace_;
+    ++freed_nodes_;
+  });
+}
+
+void BackwardCall::judge_losses(const Inspection& inspection) {
+  const std::size_t count = std::exchange(losses_, {}).size();
+  if (const auto value = count == 0 ? std::nullopt : inspection.scalars[0]) {
+    record_loss(trace_.hash(), *value);
+  }
+  const Finding* worst = inspection.worst(0, count);
+  if (worst == nullptr) return;
+  // A gradient penalty is made of scaled gradients, and overflows with them.
+  if (scale_.defined() && worst->origins.best()->blamed().context.in_backward) return;
+  Harm harm = harm_of(*worst, "the loss", "the loss reached backward()");
+  if (forgives(harm)) return;
+  if (inspection.scalars.size() == count) {
+    harm.notes = {"No gradient has been computed from this loss yet."};
+  } else if (inspection.worst(count) != nullptr) {
+    harm.notes = {"The gradients are not usable: clear them with zero_grad()."};
+  }
+  mark_reported(inspection);
+  sound(std::move(harm));
+}
+
+void BackwardCall::judge_gradients(std::span<const at::Tensor> results) {
+  auto nested = std::exchange(per_thread<NestedLeaves>().leaves, {});
+  std::ranges::move(std::exchange(Locked<NestedLeaves>()->leaves, {}), std::back_inserter(nested));
+  for (const WeakTensor& weak : nested) {
+    if (at::Tensor leaf = weak.lock(); leaf.defined()) leaves_.push_back(std::move(leaf));
+  }
+  std::vector<at::Tensor> tensors = losses_;
+  const std::size_t first = tensors.size();
+  for (const at::Tensor& leaf : leaves_) tensors.push_back(leaf.grad());
+  tensors.insert(tensors.end(), results.begin(), results.end());
+  if (has_peers()) std::ranges::move(take_reduced_shards(), std::back_inserter(tensors));
+
+  const Inspection inspection = inspect(tensors, reader());
+  per_thread<LastCall>().has_judged = policy_->is_tripwire;
+  for (const Finding& finding : inspection.findings) {
+    const std::size_t index = finding.index - first;
+    if (finding.index >= first && index < leaves_.size()) spoiled_.push_back(leaves_[index]);
+  }
+  judge_losses(inspection);
+  const Finding* worst = inspection.worst(first);
+  if (worst == nullptr) return;
+  if (has_sounded_) {
+    mark_reported(inspection);
+    return;
+  }
+  const std::size_t leaf = worst->index - first;
+  Harm harm = request_.accumulates ? harm_of(*worst, "the gradient", "backward() accumulated it")
+                                   : harm_of(*worst, "the result of grad()", "grad() returned it");
+  if (leaf < leaves_.size()) harm.named = storage_of(unwrapped(leaves_[leaf]).front());
+  if (request_.accumulates) {
+    harm.notes = {fmt::format("{} of {} gradients are not usable: clear them with zero_grad().",
+                              inspection.findings.size(), tensors.size() - first)};
+  }
+  if (scale_.defined()) {
+    is_bad_ = true;
+    const auto hopeless_steps = count_bad_scaled_step(scale_, *harm.origin);
+    if (!hopeless_steps) {
+      log_once(*policy_, harm, LogLevel::Info);
+      return;
+    }
+    harm.notes.push_back(fmt::format("GradScaler has met {} bad steps in a row and cannot recover.",
+                                     *hopeless_steps));
+  } else if (forgives(harm)) {
+    return;
+  } else if (policy_->options.max_skips == 0) {
+    harm.help = {"if your loop drops bad steps itself, pass max_skips=N to allow N in a row"};
+  }
+  mark_reported(inspection);
+  sound(std::move(harm));
+}
+
+// Counts this step as bad. True while the loop is still allowed to drop it.
+bool BackwardCall::forgives(const Harm& harm) {
+  const int allowed = policy_->options.max_skips;
+  if (!std::exchange(is_bad_, true) && allowed > 0) ++policy_->bad_steps;
+  if (allowed == 0 || policy_->bad_steps > allowed) return false;
+  Harm skipped = harm;
+  skipped.notes = {fmt::format("Tolerated, as max_skips is {}.", allowed)};
+  log_once(*policy_, skipped, LogLevel::Warning);
+  return true;
+}
+
+void BackwardCall::sound(Harm harm) {
+  has_sounded_ = true;
+  end_step(false);
+  if (const int steps = policy_->bad_steps.exchange(0); steps > 0) {
+    harm.notes.push_back(fmt::format("This is bad step {} in a row, and max_skips is {}.", steps,
+                                     policy_->options.max_skips));
+  }
+  mark_reported(*harm.origin);
+  std::vector<at::Tensor> weights = leaves_;
+  if (weights.empty()) {
+    each_node(request_.roots, {}, [&](const NodePtr& node) {
+      if (const at::Tensor* leaf = leaf_of(*node)) weights.push_back(*leaf);
+    });
+  }
+  if (policy_->is_tripwire) {
+    for (const at::Tensor& leaf : spoiled_) leaf.mutable_grad().reset();
+  }
+  harm.weights = weights;
+  harm.roots = request_.roots;
+  harm.shows_losses = request_.accumulates && !request_.outputs.empty();
+  sound_alarm(*policy_, harm);
+}
+
+void check_pending_loss(const at::Tensor& loss) {
+  const auto policy = active_policy();
+  if (!policy || std::exchange(per_thread<LastCall>().has_judged, false)) return;
+  const Inspection inspection = inspect({&loss, 1}, reader());
+  if (const Finding* worst = inspection.worst()) {
+    sound_alarm(*policy, harm_of(*worst, "the loss", "the step returned it"));
+  }
+}
+
+}  // namespace torchblame::detail

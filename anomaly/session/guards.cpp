@@ -1,0 +1,53 @@
+// The public C++ interface to scopes.
+
+#include <c10/util/Exception.h>
+
+#include <memory>
+#include <utility>
+
+#include "anomaly/alarms/audit.h"
+#include "anomaly/base/thread_state.h"
+#include "anomaly/session/engine.h"
+#include "anomaly/session/native_errors.h"
+#include "anomaly/stacks/native_frames.h"
+#include "torchblame/anomaly.h"
+
+namespace torchblame {
+
+DetectAnomaly::DetectAnomaly(Options options) : id_(detail::next_scope_id()) {
+  TORCH_CHECK_VALUE(options.max_skips >= 0, "max_skips must not be negative");
+  TORCH_CHECK(!detail::has_native_host() || !detail::engine_needs_host(),
+              "in a Python process, import torchblame before using its C++ guards");
+  detail::trace_native_errors();
+  detail::open_scope(id_, std::make_shared<detail::Policy>(std::move(options)));
+}
+
+DetectAnomaly::~DetectAnomaly() {
+  if (std::uncaught_exceptions() > exceptions_) detail::explain_native_error_in_flight();
+  try {
+    detail::log_queued();
+  } catch (const std::exception& error) {
+    TORCH_WARN("torchblame: an alarm's handler failed: ", error.what());
+  }
+  detail::close_scope(id_);
+}
+
+Ignore::Ignore() {
+  ++detail::thread_state().ignoring;
+}
+
+Ignore::~Ignore() {
+  --detail::thread_state().ignoring;
+}
+
+void check_finite(const at::Tensor& tensor) {
+  TORCH_CHECK_VALUE(tensor.defined(), "check_finite expects a tensor, got an undefined one");
+  detail::use_native_frames();
+  detail::check_finite_now(tensor);
+}
+
+void flush() {
+  detail::deliver_queued(true);
+}
+
+}  // namespace torchblame

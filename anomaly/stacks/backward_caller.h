@@ -1,0 +1,13 @@
+#pragma once
+
+#include "anomaly/stacks/trace.h"
+
+namespace torchblame::detail {
+
+/// The stack of the latest call of `backward` or `grad`. A device's nodes run on an engine thread,
+/// which has no frames of its own to give to the nodes that it makes.
+struct BackwardCaller {
+  Trace trace;
+};
+
+}  // namespace torchblame::detail

@@ -1,0 +1,324 @@
+#include "anomaly/tensors/scan.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <type_traits>
+
+namespace torchblame::detail {
+namespace {
+
+// A block that turns out to hold a non-finite value is read again, from the L1 cache.
+constexpr std::int64_t kBlockBytes = 16384;
+constexpr std::int64_t kFindBlock = 256;
+constexpr std::size_t kMaxRank = 65;
+
+template <class T>
+[[gnu::always_inline]] inline void load(T& into, const std::byte* from) {
+  std::memcpy(&into, from, sizeof(T));
+}
+
+std::uint64_t bits_at(const std::byte* data, const Encoding& encoding) {
+  const auto read = [data](auto bits) {
+    load(bits, data);
+    return static_cast<std::uint64_t>(bits);
+  };
+  switch (encoding.width) {
+    case 1:
+      return read(std::uint8_t{});
+    case 2:
+      return read(std::uint16_t{});
+    case 4:
+      return read(std::uint32_t{});
+    default:
+      return read(std::uint64_t{});
+  }
+}
+
+[[gnu::always_inline]] inline Scan scan_one(std::uint64_t bits, const Encoding& encoding) {
+  const std::uint64_t magnitude = (bits & encoding.mask) ^ encoding.flip;
+  if (magnitude < encoding.threshold) return {0, magnitude};
+  if (magnitude > encoding.threshold || !encoding.has_inf) return {kNaN, magnitude};
+  return {bits == magnitude ? kPosInf : kNegInf, magnitude};
+}
+
+// The two loops over `Bytes`-wide vectors of `T`. Both need at least one whole vector, and cover
+// a ragged end by reading the last vector twice.
+template <class T, std::size_t Bytes>
+struct Vectors {
+  typedef T Vector __attribute__((vector_size(Bytes)));  // NOLINT(modernize-use-using)
+  static constexpr std::int64_t kStep = Bytes;
+  static constexpr std::size_t kLanes = Bytes / sizeof(T);
+
+  [[gnu::always_inline]] static void widen(Vector& peak, const std::byte* from, T mask, T flip) {
+    Vector magnitude;
+    load(magnitude, from);
+    magnitude &= mask;
+    if constexpr (sizeof(T) == 1) magnitude ^= flip;
+    peak = peak > magnitude ? peak : magnitude;
+  }
+
+  [[gnu::always_inline]] static T peak(const std::byte* data, std::int64_t size, T mask, T flip) {
+    Vector a{};
+    Vector b{};
+    Vector c{};
+    Vector d{};
+    std::int64_t at = 0;
+    for (; at + (4 * kStep) <= size; at += 4 * kStep) {
+      widen(a, data + at, mask, flip);
+      widen(b, data + at + kStep, mask, flip);
+      widen(c, data + at + (2 * kStep), mask, flip);
+      widen(d, data + at + (3 * kStep), mask, flip);
+    }
+    for (; at < size; at += kStep) widen(a, data + std::min(at, size - kStep), mask, flip);
+    a = a > b ? a : b;
+    c = c > d ? c : d;
+    a = a > c ? a : c;
+    std::array<T, kLanes> lanes;
+    std::memcpy(lanes.data(), &a, Bytes);
+    T result = 0;
+    for (const T lane : lanes) result = std::max(result, lane);
+    return result;
+  }
+
+  [[gnu::always_inline]] static Kinds infs(const std::byte* data, std::int64_t size, T mask,
+                                           T inf) {
+    Vector positive{};
+    Vector negative{};
+    for (std::int64_t at = 0; at < size; at += kStep) {
+      Vector bits;
+      load(bits, data + std::min(at, size - kStep));
+      positive |= bits == inf;
+      negative |= bits == static_cast<T>(inf | ~mask);
+    }
+    const Vector found = (positive & T{kPosInf}) | (negative & T{kNegInf});
+    Kinds kinds = 0;
+    for (std::size_t i = 0; i < kLanes; ++i) kinds |= static_cast<Kinds>(found[i]);
+    return kinds;
+  }
+};
+
+template <class T, std::size_t Bytes>
+[[gnu::always_inline]] inline Scan scan_as(const std::byte* data, std::int64_t count,
+                                           const Encoding& encoding) {
+  using Loops = Vectors<T, Bytes>;
+  using Unsigned = std::make_unsigned_t<T>;
+  const std::int64_t size = count * std::int64_t{sizeof(T)};
+  Scan result;
+  if (size < Loops::kStep) {
+    for (std::int64_t at = 0; at < size; at += std::int64_t{sizeof(T)}) {
+      Unsigned bits;
+      load(bits, data + at);
+      result.merge(scan_one(bits, encoding));
+    }
+    return result;
+  }
+  const auto mask = static_cast<T>(encoding.mask);
+  // From the end, which the op has left in the cache, to the start, which the next op reads first.
+  for (std::int64_t at = (size - 1) / kBlockBytes * kBlockBytes; at >= 0; at -= kBlockBytes) {
+    const std::byte* block = data + std::min(at, size - Loops::kStep);
+    const std::int64_t length = std::min<std::int64_t>(kBlockBytes, data + size - block);
+    Scan found{
+        0, static_cast<Unsigned>(Loops::peak(block, length, mask, static_cast<T>(encoding.flip)))};
+    if (found.peak >= encoding.threshold) [[unlikely]] {
+      if (found.peak > encoding.threshold || !encoding.has_inf) found.kinds = kNaN;
+      if (encoding.has_inf && (result.kinds & kInfs) != kInfs) {
+        found.kinds |= Loops::infs(block, length, mask, static_cast<T>(encoding.threshold));
+      }
+    }
+    result.merge(found);
+  }
+  return result;
+}
+
+// Signed where the sign bit is masked off, since every instruction set compares those.
+template <std::size_t Bytes>
+[[gnu::always_inline]] inline Scan scan_with(const std::byte* data, std::int64_t count,
+                                             const Encoding& encoding) {
+  if (encoding.width == 4) return scan_as<std::int32_t, Bytes>(data, count, encoding);
+  if (encoding.width == 2) return scan_as<std::int16_t, Bytes>(data, count, encoding);
+  if (encoding.width == 8) return scan_as<std::int64_t, Bytes>(data, count, encoding);
+  return scan_as<std::uint8_t, Bytes>(data, count, encoding);
+}
+
+// Adding one to an exponent of all ones carries into the sign bit, whatever the format.
+template <std::size_t Bytes>
+[[gnu::always_inline]] inline bool test_with(std::span<const std::byte> bytes,
+                                             std::uint64_t exponents) {
+  using Vector = typename Vectors<std::uint64_t, Bytes>::Vector;
+  const std::uint64_t ones = exponents & ~(exponents << 1);
+  const std::byte* at = bytes.data();
+  std::size_t left = bytes.size();
+  std::uint64_t carries = 0;
+  if (left >= 2 * Bytes) {
+    Vector wide{};
+    for (; left >= 2 * Bytes; left -= 2 * Bytes, at += 2 * Bytes) {
+      Vector a;
+      Vector b;
+      load(a, at);
+      load(b, at + Bytes);
+      wide |= ((a & exponents) + ones) | ((b & exponents) + ones);
+    }
+    std::array<std::uint64_t, Bytes / 8> lanes;
+    std::memcpy(lanes.data(), &wide, Bytes);
+    for (const std::uint64_t lane : lanes) carries |= lane;
+  }
+  const auto take = [&](auto word) {
+    for (; left >= sizeof(word); left -= sizeof(word), at += sizeof(word)) {
+      load(word, at);
+      carries |= (word & exponents) + ones;
+    }
+  };
+  take(std::uint64_t{});
+  take(std::uint32_t{});
+  take(std::uint16_t{});
+  return (carries & (exponents + ones)) == 0;
+}
+
+struct Kernels {
+  Scan (*scan)(const std::byte*, std::int64_t, const Encoding&);
+  bool (*test)(std::span<const std::byte>, std::uint64_t);
+};
+
+bool test_portable(std::span<const std::byte> bytes, std::uint64_t exponents) {
+  return test_with<16>(bytes, exponents);
+}
+
+Scan scan_portable(const std::byte* data, std::int64_t count, const Encoding& encoding) {
+  return scan_with<16>(data, count, encoding);
+}
+
+#ifdef __x86_64__
+[[gnu::target("avx2"), gnu::hot]] bool test_avx2(std::span<const std::byte> bytes,
+                                                 std::uint64_t exponents) {
+  return test_with<32>(bytes, exponents);
+}
+
+[[gnu::target("avx512f"), gnu::hot]] bool test_avx512(std::span<const std::byte> bytes,
+                                                      std::uint64_t exponents) {
+  return test_with<64>(bytes, exponents);
+}
+
+[[gnu::target("avx2")]] Scan scan_avx2(const std::byte* data, std::int64_t count,
+                                       const Encoding& encoding) {
+  return scan_with<32>(data, count, encoding);
+}
+
+[[gnu::target("avx512f,avx512bw")]] Scan scan_avx512(const std::byte* data, std::int64_t count,
+                                                     const Encoding& encoding) {
+  return scan_with<64>(data, count, encoding);
+}
+#endif
+
+Kernels kernels_for([[maybe_unused]] Isa isa) noexcept {
+#ifdef __x86_64__
+  if (isa == Isa::Avx512) return {scan_avx512, test_avx512};
+  if (isa == Isa::Avx2) return {scan_avx2, test_avx2};
+#endif
+  return {scan_portable, test_portable};
+}
+
+const Kernels best_kernels = kernels_for(best_isa());
+
+struct Dim {
+  std::int64_t size;
+  std::int64_t stride;
+};
+
+// Calls `visit(offset, dim)`, in values, for the longest runs that cover the layout, until it
+// returns false.
+template <class Visit>
+void each_run(const Layout& layout, Visit visit) {
+  std::array<Dim, kMaxRank> dims;
+  std::size_t rank = 0;
+  if (layout.lanes > 1) dims[rank++] = {layout.lanes, 1};
+  for (std::size_t i = 0; i < layout.sizes.size(); ++i) {
+    if (layout.sizes[i] == 0) return;
+    if (layout.sizes[i] > 1 && layout.strides[i] != 0 && rank < kMaxRank) {
+      dims[rank++] = {layout.sizes[i], layout.strides[i] * layout.lanes};
+    }
+  }
+  std::ranges::sort(std::span(dims).first(rank), {}, &Dim::stride);
+  Dim run = rank > 0 ? dims[0] : Dim{1, 1};
+  std::size_t outer = 1;
+  for (; outer < rank && dims[outer].stride == run.size * run.stride; ++outer) {
+    run.size *= dims[outer].size;
+  }
+  std::array<std::int64_t, kMaxRank> index;
+  std::fill_n(index.begin(), rank, 0);
+  for (std::int64_t offset = 0; visit(offset, run);) {
+    std::size_t i = outer;
+    for (; i < rank && ++index[i] == dims[i].size; ++i) {
+      offset -= (dims[i].size - 1) * dims[i].stride;
+      index[i] = 0;
+    }
+    if (i >= rank) return;
+    offset += dims[i].stride;
+  }
+}
+
+Scan scan_run(const Layout& layout, std::int64_t offset, Dim run) {
+  const Encoding& encoding = *layout.encoding;
+  const std::byte* data = layout.data + (offset * encoding.width);
+  if (run.stride == 1) return scan_dense(data, run.size, encoding);
+  Scan result;
+  for (std::int64_t i = 0; i < run.size; ++i) {
+    result.merge(scan_one(bits_at(data + (i * run.stride * encoding.width), encoding), encoding));
+  }
+  return result;
+}
+
+}  // namespace
+
+Isa best_isa() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512bw") != 0) return Isa::Avx512;
+  if (__builtin_cpu_supports("avx2") != 0) return Isa::Avx2;
+#endif
+  return Isa::Portable;
+}
+
+Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encoding) {
+  return best_kernels.scan(data, count, encoding);
+}
+
+Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encoding, Isa isa) {
+  return kernels_for(isa).scan(data, count, encoding);
+}
+
+[[gnu::hot]] bool is_all_finite(std::span<const std::byte> bytes, std::uint64_t exponents) {
+  return best_kernels.test(bytes, exponents);
+}
+
+bool is_all_finite(std::span<const std::byte> bytes, std::uint64_t exponents, Isa isa) {
+  return kernels_for(isa).test(bytes, exponents);
+}
+
+Scan scan(const Layout& layout) {
+  Scan result;
+  each_run(layout, [&](std::int64_t offset, Dim run) {
+    result.merge(scan_run(layout, offset, run));
+    return true;
+  });
+  return result;
+}
+
+void find_each(const Layout& layout, Kinds kinds, const std::function<bool(std::int64_t)>& visit) {
+  const Encoding& encoding = *layout.encoding;
+  each_run(layout, [&](std::int64_t offset, Dim run) {
+    for (std::int64_t start = 0; start < run.size; start += kFindBlock) {
+      const Dim block{std::min(kFindBlock, run.size - start), run.stride};
+      const std::int64_t first = offset + (start * run.stride);
+      if ((scan_run(layout, first, block).kinds & kinds) == 0) continue;
+      for (std::int64_t i = 0; i < block.size; ++i) {
+        const std::int64_t at = first + (i * run.stride);
+        const Scan one = scan_one(bits_at(layout.data + (at * encoding.width), encoding), encoding);
+        if ((one.kinds & kinds) != 0 && !visit(at / layout.lanes)) return false;
+      }
+    }
+    return true;
+  });
+}
+
+}  // namespace torchblame::detail

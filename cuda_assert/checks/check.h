@@ -1,0 +1,15 @@
+#pragma once
+
+#include "cuda_assert/checks/check_report.h"
+
+namespace torchblame::detail {
+
+/// True if the condition is on the CPU and plainly holds: then there is nothing else to do.
+bool holds_at_once(const at::Tensor& condition);
+
+void run_check(const at::Tensor& condition, const CheckRequest& request);
+
+/// A strided copy on the CPU, made without the observer, for a check that must wait.
+at::Tensor plain_cpu_copy(const at::Tensor& tensor);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstddef>
+#include <string>
+
+#include "cuda_assert/driver/driver.h"
+#include "cuda_assert/kernels/kernel_abi.h"
+
+namespace torchblame::detail {
+
+using Stream = CUstream_st*;
+using Kernel = CUfunc_st*;
+
+/// Host pages that a device can write, at the address that each of them uses.
+struct MappedPages {
+  void* host;
+  void* device;
+};
+
+/// Our share of one card. Made once, while no graph is captured, and never freed.
+class Device {
+ public:
+  explicit Device(c10::DeviceIndex index);
+
+  c10::DeviceIndex index() const { return index_; }
+  Kernel load(const std::string& source, const char* name) const;
+  MappedPages map_pages(std::size_t size) const;
+  void* allocate_zeros(std::size_t size) const;
+
+  /// Launches enough threads for `work` items, with the one argument at `args`.
+  void launch(Kernel kernel, Stream stream, abi::Index work, void* args) const;
+  void wait_for(Stream stream) const;
+  void wait_for_all() const;
+
+  Kernel check = nullptr;
+  Kernel check_indices = nullptr;
+  Kernel check_finite = nullptr;
+  Kernel scan = nullptr;
+  Kernel publish = nullptr;
+
+ private:
+  int attribute(int which) const;
+  CUmod_st* load_module(const std::string& source) const;
+
+  c10::DeviceIndex index_;
+  int handle_ = 0;
+  CUctx_st* context_ = nullptr;
+};
+
+/// torch's current stream on a device.
+Stream current_stream(c10::Device device);
+
+bool is_capturing(Stream stream);
+
+}  // namespace torchblame::detail

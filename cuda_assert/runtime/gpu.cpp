@@ -1,0 +1,188 @@
+#include "cuda_assert/runtime/gpu.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <future>
+#include <thread>
+#include <unordered_map>
+#include <utility>
+
+#include "anomaly/base/frontend.h"
+#include "anomaly/ops/accelerator.h"
+#include "cuda_assert/kernels/elements.h"
+#include "cuda_assert/runtime/cards.h"
+#include "cuda_assert/runtime/device_fault.h"
+#include "cuda_assert/runtime/index_check.h"
+#include "exceptions/pending.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr auto kBriefWait = std::chrono::seconds(10);
+
+class Cuda final : public Accelerator {
+ public:
+  bool is_capturing(c10::Device device) override {
+    bool capturing = false;
+    if (device.is_cuda())
+      attempt([&] { capturing = detail::is_capturing(current_stream(device)); });
+    return capturing;
+  }
+
+  bool is_capturing_anywhere() override {
+    if (!has_cards()) return false;
+    const Locked<Cards> cards;
+    return std::ranges::any_of(cards->by_index, [&](const auto& card) {
+      return card && is_capturing(c10::Device(c10::kCUDA, card->device.index()));
+    });
+  }
+
+  bool enqueue_scan(const Memory& memory, bool reads_value) override {
+    bool queued = false;
+    if (!memory.impl->is_cuda() || !is_usable()) return false;
+    attempt([&] {
+      Stream stream = current_stream(memory.impl->device());
+      const Locked<Cards> cards;
+      Card& card = warm_card(*cards, memory.impl->device());
+      card.scanning.insert(stream);
+      if (!card.scans) card.scans = std::make_unique<ScanTable>(card.device);
+      queued = card.scans->enqueue(memory, reads_value, stream);
+      if (queued) scan_order_.push_back(card.scans.get());
+    });
+    return queued;
+  }
+
+  std::vector<DeviceScan> collect_scans() override {
+    const auto order = std::exchange(scan_order_, {});
+    std::unordered_map<ScanTable*, std::pair<std::vector<DeviceScan>, std::size_t>> tables;
+    if (!has_cards()) return {};
+    bool complete = true;
+    for (ScanTable* table : order) {
+      if (tables.contains(table)) continue;
+      auto& results = tables[table].first;
+      complete &= attempt([&] { results = table->collect(); });
+    }
+    end_scans(complete);
+    std::vector<DeviceScan> scans;
+    for (ScanTable* table : complete ? order : std::vector<ScanTable*>()) {
+      auto& [results, next] = tables[table];
+      scans.push_back(results[next++]);
+    }
+    return scans;
+  }
+
+  void check_indices(const Call& call) override { launch_index_checks(call); }
+
+  void capture_finite_check(const at::Tensor& tensor) override {
+    const auto memory = memory_of(tensor);
+    if (!memory || !memory->is_floating()) return;
+    abi::ConditionArgs args{};
+    const Encoding& encoding = *memory->layout.encoding;
+    args.scalars[0].integer = static_cast<abi::Index>(encoding.mask);
+    args.scalars[1].integer = static_cast<abi::Index>(encoding.flip);
+    args.scalars[2].integer = static_cast<abi::Index>(encoding.threshold);
+    const bool launched =
+        describe_values(*memory, args.shape, args.operands[0]) &&
+        launch_check(
+            describe_check({"the tensor is finite"}, {&tensor, 1}, {args.shape.numel}),
+            [](const Device& device, bool) { return device.check_finite; }, args.shape.numel,
+            args.launch, &args);
+    TORCH_CHECK(launched, "check_finite cannot be captured in a CUDA graph here");
+  }
+
+  void collect_checks(bool wait) override {
+    if (!has_cards()) return;
+    if (wait && !is_capturing_anywhere()) wait_for(busy_cards(false));
+    const std::vector<Arrival> arrivals = take_arrivals(wait);
+    const bool is_dead = Locked<Cards>()->is_dead;
+    for (const Arrival& arrival : arrivals) {
+      queue_failed_check(
+          {explain_arrival(arrival, is_dead), arrival.check.on_fail == OnFail::Warn});
+    }
+    // Checks that never ran must not seem to have passed.
+    if (!is_dead || std::exchange(Locked<Cards>()->is_death_explained, true)) return;
+    Report report;
+    report.blame.rank = host().rank();
+    explain_death(report, true);
+    queue_failed_check({std::move(report)});
+  }
+
+  bool wait_briefly() override {
+    if (!has_cards() || is_capturing_anywhere()) return true;
+    std::vector<Busy> busy = busy_cards(true);
+    if (busy.empty()) return true;
+    if (is_stuck_) return false;
+    std::packaged_task<void()> task([this, busy = std::move(busy)] {
+      wait_for(busy);
+      is_stuck_ = false;
+    });
+    const std::future<void> done = task.get_future();
+    std::thread(std::move(task)).detach();
+    if (done.wait_for(kBriefWait) == std::future_status::ready) return true;
+    is_stuck_ = true;
+    std::fputs("torchblame: warning: the GPU is still busy, so some checks have not run.\n",
+               stderr);
+    return false;
+  }
+
+  bool explain_fault(Report& report, std::string_view message) override {
+    return explain_device_error(report, message);
+  }
+
+ private:
+  // A bad index that the context has outlived was refused on the host, or is legal on this device.
+  static void end_scans(bool is_alive) {
+    const Locked<Cards> cards;
+    for (const auto& card : cards->by_index) {
+      if (card) card->scanning.clear();
+    }
+    if (!is_alive) return;
+    gather(*cards, false);
+    if (cards->fatal && cards->fatal->ring == abi::kBadIndex) cards->fatal.reset();
+  }
+
+  static std::vector<Arrival> take_arrivals(bool thorough) {
+    const Locked<Cards> cards;
+    gather(*cards, thorough);
+    if (cards->fatal && cards->fatal->ring == abi::kTrap) {
+      cards->is_dead = cards->is_death_explained = true;
+    }
+    return std::exchange(cards->unexplained, {});
+  }
+
+  std::vector<ScanTable*> scan_order_;  // Guarded by the device log.
+  std::atomic<bool> is_stuck_{false};   // A brief wait has timed out, and is still waiting.
+};
+
+[[maybe_unused]] const bool installed = (set_accelerator(&immortal<Cuda>()), true);
+
+}  // namespace
+
+bool launch_check(CheckInfo check, const KernelChoice& choose, abi::Index elements,
+                  abi::Launch& launch, void* args) {
+  return is_usable() && attempt([&] {
+           Stream stream = current_stream(check.device);
+           check.is_captured = is_capturing(stream);
+           const Locked<Cards> cards;
+           TORCH_CHECK(!check.is_captured || find_card(*cards, check.device) != nullptr,
+                       "the first check on a GPU loads kernels, which cannot be done while a CUDA "
+                       "graph is captured: run the step once before capturing it");
+           Card& card = warm_card(*cards, check.device);
+           Kernel kernel = choose(card.device, check.is_captured);
+           launch = card.mailbox.register_check(std::move(check), stream);
+           try {
+             card.device.launch(kernel, stream, elements, args);
+           } catch (const GpuFault&) {
+             card.mailbox.withdraw(launch);
+             throw;
+           }
+           gather(*cards, false);
+         });
+}
+
+}  // namespace torchblame::detail

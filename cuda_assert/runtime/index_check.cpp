@@ -1,0 +1,62 @@
+#include "cuda_assert/runtime/index_check.h"
+
+#include <limits>
+#include <utility>
+
+#include "anomaly/ops/accelerator.h"
+#include "cuda_assert/kernels/elements.h"
+#include "cuda_assert/runtime/cards.h"
+#include "cuda_assert/runtime/gpu.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+CheckInfo describe_index_check(const Call& call, const IndexRule& rule) {
+  CheckInfo check = describe_check({}, {rule.indices, 1}, rule.indices->sizes());
+  check.operands = {{rule.name, rule.indices->scalar_type()}};
+  check.op = &call.op;
+  check.rule = rule;
+  check.rule->indices = nullptr;
+  return check;
+}
+
+// Indexing, alone among the ops, takes these and moves them to the device itself.
+void check_host_indices(const Call& call, const IndexRule& rule) {
+  const auto bad = call.tensor("indices") != nullptr && call.tensor("self") != nullptr
+                       ? find_bad_index(rule)
+                       : std::nullopt;
+  if (!bad || !is_usable()) return;
+  Arrival arrival{abi::kBadIndex,
+                  describe_index_check(call, rule),
+                  {1, bad->flat_position, {static_cast<abi::Word>(bad->value)}}};
+  arrival.check.device = call.tensor("self")->device();
+  attempt([&] {
+    const Locked<Cards> cards;
+    warm_card(*cards, arrival.check.device);
+    if (!cards->fatal) cards->fatal = std::move(arrival);
+  });
+}
+
+}  // namespace
+
+void launch_index_checks(const Call& call) {
+  for (const IndexRule& rule : index_rules(call)) {
+    const auto memory = memory_of(*rule.indices);
+    if (memory && memory->on_cpu()) check_host_indices(call, rule);
+    abi::ConditionArgs args{};
+    if (!memory || !rule.indices->is_cuda() || accelerator().is_capturing(rule.indices->device()) ||
+        !describe_elements({&*memory, 1}, memory->layout.sizes, args.shape, args.operands)) {
+      continue;
+    }
+    args.scalars[0].integer = rule.low;
+    args.scalars[1].integer = rule.size;
+    args.scalars[2].integer = rule.ignored.value_or(std::numeric_limits<abi::Index>::min());
+    launch_check(
+        describe_index_check(call, rule),
+        [](const Device& device, bool) { return device.check_indices; }, args.shape.numel,
+        args.launch, &args);
+  }
+}
+
+}  // namespace torchblame::detail
