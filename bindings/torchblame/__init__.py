@@ -8,21 +8,21 @@ import sys
 __version__ = "0.1.0"
 
 _HOMES = {
-    "AnomalyError": "_errors",
-    "AnomalyWarning": "_errors",
-    "CheckError": "_errors",
-    "Report": "_report",
-    "check": "_checks",
-    "check_finite": "_checks",
-    "detect_anomaly": "_scopes",
-    "flush": "_checks",
-    "ignore": "_scopes",
-    "predicate": "_predicate",
-    "replay": "_replay",
-    "report_of": "_attach",
-    "set_detect_anomaly": "_scopes",
-    "step": "_step",
-    "trace_of": "_trace",
+    "AnomalyError": "_reports.errors",
+    "AnomalyWarning": "_reports.errors",
+    "CheckError": "_reports.errors",
+    "Report": "_reports.report",
+    "check": "_api.checks",
+    "check_finite": "_api.checks",
+    "detect_anomaly": "_api.scopes",
+    "flush": "_api.checks",
+    "ignore": "_api.scopes",
+    "predicate": "_api.predicate",
+    "replay": "_api.replay",
+    "report_of": "_reports.attach",
+    "set_detect_anomaly": "_api.scopes",
+    "step": "_api.step",
+    "trace_of": "_api.trace",
 }
 _SUBMODULES = ("debug", "export", "huggingface", "lightning")
 
@@ -49,15 +49,15 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchblame import debug, export
-    from torchblame._attach import report_of
-    from torchblame._checks import check, check_finite, flush
-    from torchblame._errors import AnomalyError, AnomalyWarning, CheckError
-    from torchblame._predicate import predicate
-    from torchblame._replay import replay
-    from torchblame._report import Report
-    from torchblame._scopes import detect_anomaly, ignore, set_detect_anomaly
-    from torchblame._step import step
-    from torchblame._trace import trace_of
+    from torchblame._api.checks import check, check_finite, flush
+    from torchblame._api.predicate import predicate
+    from torchblame._api.replay import replay
+    from torchblame._api.scopes import detect_anomaly, ignore, set_detect_anomaly
+    from torchblame._api.step import step
+    from torchblame._api.trace import trace_of
+    from torchblame._reports.attach import report_of
+    from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError
+    from torchblame._reports.report import Report
 else:
 
     def __getattr__(name: str) -> object:
@@ -75,7 +75,7 @@ else:
 
     if "torch" in sys.modules:
         # Refuse a torch that does not fit at once, and define the ops that saved programs use.
-        __import__(f"{__name__}._ops")
+        __import__(f"{__name__}._compile.ops")
 
 
 def load_ipython_extension(shell: object) -> None:

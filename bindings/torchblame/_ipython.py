@@ -5,11 +5,11 @@ import functools
 import sys
 from typing import Any
 
-from torchblame import _frames
-from torchblame._annotate import annotate
-from torchblame._checks import flush
-from torchblame._errors import AnomalyError, CheckError
-from torchblame._scopes import detect_anomaly
+from torchblame._api.checks import flush
+from torchblame._api.scopes import detect_anomaly
+from torchblame._introspect import frames as _frames
+from torchblame._reports.errors import AnomalyError, CheckError
+from torchblame._runtime.annotate import annotate
 
 _loaded = contextlib.ExitStack()
 

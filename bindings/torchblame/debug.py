@@ -5,7 +5,9 @@ from typing import Any as _Any
 
 import torch as _torch
 
-from torchblame import _callbacks, _ops, _site
+from torchblame._compile import callbacks as _callbacks
+from torchblame._compile import ops as _ops
+from torchblame._compile import site as _site
 
 __all__ = ["callback", "print"]
 

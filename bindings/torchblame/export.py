@@ -1,5 +1,5 @@
 """Checks for programs made by ``torch.export``."""
 
-from torchblame._range_checks import add_checks
+from torchblame._compile.range_checks import add_checks
 
 __all__ = ["add_checks"]

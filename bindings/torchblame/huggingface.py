@@ -7,7 +7,7 @@ from typing import Any as _Any
 
 import transformers as _transformers
 
-from torchblame._step import step as _step
+from torchblame._api.step import step as _step
 
 __all__ = ["StepCallback"]
 

@@ -5,7 +5,7 @@ import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from torchblame._step import step as _step
+from torchblame._api.step import step as _step
 
 # The two packages are copies of each other, and each refuses the other's callbacks.
 if (

@@ -16,7 +16,7 @@ from torch import nn
 
 import torchblame
 from support import failure_of, mark_at, related_marks, report_of
-from torchblame._batch import MAX_TEXT, summarise
+from torchblame._introspect.batch import MAX_TEXT, summarise
 
 
 class Block(nn.Module):
@@ -108,7 +108,7 @@ def test_exits_pass_untouched(kind):
 
 
 def test_a_failure_of_ours_never_replaces_the_users(monkeypatch):
-    monkeypatch.setattr("torchblame._annotate.describe", lambda _: 1 / 0)
+    monkeypatch.setattr("torchblame._runtime.annotate.describe", lambda _: 1 / 0)
     with pytest.raises(ValueError, match="mine") as caught, torchblame.step():
         raise ValueError("mine")
     assert caught.value.__context__ is None

@@ -85,7 +85,7 @@ STRESSES = {
             assert still_watches()
     """,
     "what a signal handler raises in our own Python is passed on, once": """
-        from torchblame import _glue
+        from torchblame._runtime import answers as _glue
         state, fired = _glue.state, []
         _glue.state = lambda: (signal.raise_signal(signal.SIGUSR1), state())[1]
         for kind in (SystemExit, TimeoutError, KeyboardInterrupt):
@@ -108,7 +108,7 @@ STRESSES = {
         def survives(lines):
             def trace(frame, event, _):
                 nonlocal lines
-                if frame.f_code.co_filename.endswith("_patches.py") and (lines := lines - 1) == 0:
+                if frame.f_code.co_filename.endswith("_patches/install.py") and (lines := lines - 1) == 0:
                     raise KeyboardInterrupt
                 return trace
             try:

@@ -1,7 +1,7 @@
 """Imported by ``torchblame.pth`` as a child process of a watched program starts."""
 
-from torchblame._imports import when_imported
 from torchblame._launch.processes import report_failures
+from torchblame._util.imports import when_imported
 
 
 def _start(_: object) -> None:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 from torchblame import __version__
-from torchblame._imports import when_imported
 from torchblame._launch import program, report_file
 from torchblame._launch.lint import lint_lines
 from torchblame._launch.processes import report_failures
 from torchblame._launch.run import Run, wants_colour
 from torchblame._launch.settings import Settings
-from torchblame._report import Report, render
+from torchblame._reports.report import Report, render
+from torchblame._util.imports import when_imported
 
 
 def _refuse(cause: str) -> NoReturn:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from torchblame._report import render
+from torchblame._reports.report import render
 
 
 def _line(place: dict[str, Any], severity: str, name: str, description: str) -> str:

@@ -9,11 +9,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TextIO
 
-from torchblame._attach import logger, note_text, stored_report
-from torchblame._errors import AnomalyError, CheckError
 from torchblame._launch.report_file import ReportFile, is_specific
 from torchblame._launch.settings import Settings
-from torchblame._report import render
+from torchblame._reports.attach import logger, note_text, stored_report
+from torchblame._reports.errors import AnomalyError, CheckError
+from torchblame._reports.report import render
 
 active: "list[Run]" = []
 
@@ -31,7 +31,9 @@ class Run:
         active[:] = [self]
 
     def watch(self, _torch: object = None) -> None:
-        from torchblame import _glue, _native, _scopes  # noqa: F401
+        from torchblame._api import scopes as _scopes
+        from torchblame._runtime import answers as _glue
+        from torchblame._runtime import install as _native  # noqa: F401
 
         if self._is_watching:
             return
@@ -45,14 +47,14 @@ class Run:
     def finish(self) -> None:
         """Raises the harm that is still queued."""
         if self._is_watching:
-            from torchblame._native import C
+            from torchblame._runtime.install import C
 
             C.deliver_queued(True)
 
     def store(self, error: BaseException, is_final: bool = False) -> dict[str, Any] | None:
         """Annotates the error that ends this process, and offers its report to the run's file."""
-        from torchblame import _native  # noqa: F401
-        from torchblame._annotate import annotate
+        from torchblame._runtime import install as _native  # noqa: F401
+        from torchblame._runtime.annotate import annotate
 
         annotate(error)
         data = stored_report(error)

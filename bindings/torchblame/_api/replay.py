@@ -11,12 +11,13 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from torchblame import _glue, _patches
-from torchblame._attach import stored_report
-from torchblame._errors import AnomalyError
-from torchblame._native import C
-from torchblame._scopes import detect_anomaly
-from torchblame._uncompiled import transparent, uncompiled
+from torchblame._api.scopes import detect_anomaly
+from torchblame._patches import install as _patches
+from torchblame._reports.attach import stored_report
+from torchblame._reports.errors import AnomalyError
+from torchblame._runtime import answers as _glue
+from torchblame._runtime.install import C
+from torchblame._util.uncompiled import transparent, uncompiled
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

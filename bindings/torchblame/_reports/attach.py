@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from torchblame._report import Report, render
+from torchblame._reports.report import Report, render
 
 logger = logging.getLogger("torchblame")
 
@@ -39,7 +39,7 @@ def stored_report(error: BaseException, since: int = 0) -> dict[str, Any] | None
 
 def store_report(error: BaseException, data: dict[str, Any]) -> None:
     if isinstance(error, KeyError):
-        from torchblame._native import C
+        from torchblame._runtime.install import C
 
         key = _fingerprint(error)
         _key_errors.pop(key, None)

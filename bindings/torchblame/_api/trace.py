@@ -4,7 +4,7 @@ from traceback import FrameSummary, StackSummary
 
 import torch
 
-from torchblame._native import C
+from torchblame._runtime.install import C
 
 
 def trace_of(

@@ -6,10 +6,9 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from torchblame import _C
-from torchblame._attach import attach, stored_report
-from torchblame._batch import summarise
-from torchblame._current_step import current_batch
-from torchblame._frames import (
+from torchblame._introspect.batch import summarise
+from torchblame._introspect.current_step import current_batch
+from torchblame._introspect.frames import (
     MODULE_CALL,
     OURS,
     TORCH,
@@ -19,10 +18,11 @@ from torchblame._frames import (
     raw_frame,
     walk_traceback,
 )
-from torchblame._layer_call import layer_call, rejected_tensors
-from torchblame._loader import failing_samples
-from torchblame._modules import own_tensors
-from torchblame._native_frames import splice_native_frames
+from torchblame._introspect.layer_call import layer_call, rejected_tensors
+from torchblame._introspect.modules import own_tensors
+from torchblame._introspect.native_frames import splice_native_frames
+from torchblame._patches.loader import failing_samples
+from torchblame._reports.attach import attach, stored_report
 
 _MAX_FRAMES = 128
 _MAX_CALLS_SHOWN = 12

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
-from torchblame._uncompiled import transparent
+from torchblame._util.uncompiled import transparent
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import TracebackType
 
 from torchblame import _C
-from torchblame._frames import Frame
+from torchblame._introspect.frames import Frame
 
 _TEMPLATE = compile("frame = current_frame()", "<native>", "exec")
 

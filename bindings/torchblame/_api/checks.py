@@ -5,10 +5,10 @@ from typing import Literal
 import torch
 from torch.compiler import is_compiling
 
-from torchblame import _ops
-from torchblame._native import C
-from torchblame._site import traced_site
-from torchblame._uncompiled import uncompiled
+from torchblame._compile import ops as _ops
+from torchblame._compile.site import traced_site
+from torchblame._runtime.install import C
+from torchblame._util.uncompiled import uncompiled
 
 OnFail = Literal["raise", "trap", "warn"]
 

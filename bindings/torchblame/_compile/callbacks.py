@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from torchblame import _dynamo
-from torchblame._annotate import explain
-from torchblame._attach import attach, stored_report
+from torchblame._compile import dynamo as _dynamo
+from torchblame._reports.attach import attach, stored_report
+from torchblame._runtime.annotate import explain
 
 PRINT = "print"
 

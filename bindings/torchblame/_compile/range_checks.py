@@ -13,9 +13,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from torchblame import _ops
-from torchblame._frames import Frame, Owner, Role, owner_of
-from torchblame._native import C
+from torchblame._compile import ops as _ops
+from torchblame._introspect.frames import Frame, Owner, Role, owner_of
+from torchblame._runtime.install import C
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)\n?(?!\s*File ")(.*)', re.MULTILINE)
 _KEPT_METADATA = ("stack_trace", "nn_module_stack", "torch_fn", "source_fn_stack")

@@ -5,7 +5,7 @@ from types import FrameType
 
 from torch import Tensor, nn
 
-from torchblame._frames import TORCH
+from torchblame._introspect.frames import TORCH
 
 LayerCall = tuple[str, dict[str, object]]
 

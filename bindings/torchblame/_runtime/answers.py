@@ -14,16 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchblame import _C, _frames
-from torchblame._annotate import add_batch, annotate
-from torchblame._attach import logger, note_text, store_report
-from torchblame._batch import tensors_in
-from torchblame._current_step import current_batch, steps
-from torchblame._errors import AnomalyError, AnomalyWarning, CheckError
-from torchblame._modules import name_storage, state_of
-from torchblame._native_frames import keep_if_requested
-from torchblame._report import Report, render
-from torchblame._uncompiled import uncompiled
+from torchblame import _C
+from torchblame._introspect import frames as _frames
+from torchblame._introspect.batch import tensors_in
+from torchblame._introspect.current_step import current_batch, steps
+from torchblame._introspect.modules import name_storage, state_of
+from torchblame._introspect.native_frames import keep_if_requested
+from torchblame._reports.attach import logger, note_text, store_report
+from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError
+from torchblame._reports.report import Report, render
+from torchblame._runtime.annotate import add_batch, annotate
+from torchblame._util.uncompiled import uncompiled
 
 optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
 on_failure_at_exit: list[Callable[[BaseException], object]] = []

@@ -5,9 +5,9 @@ import json
 import torch
 from torch.compiler import is_compiling
 
-from torchblame import _ops
-from torchblame._checks import OnFail, on_fail_index
-from torchblame._site import traced_site
+from torchblame._api.checks import OnFail, on_fail_index
+from torchblame._compile import ops as _ops
+from torchblame._compile.site import traced_site
 
 
 def _require_scalar(name: str, value: object) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Literal, NamedTuple, Self
 
-from torchblame import _patches
-from torchblame._annotate import annotate
-from torchblame._decorate import Decorator
-from torchblame._native import C
-from torchblame._report import Report
-from torchblame._uncompiled import uncompiled
+from torchblame._patches import install as _patches
+from torchblame._reports.report import Report
+from torchblame._runtime.annotate import annotate
+from torchblame._runtime.install import C
+from torchblame._util.decorate import Decorator
+from torchblame._util.uncompiled import uncompiled
 
 OnAnomaly = Literal["raise", "warn"] | Callable[[Report], object]
 

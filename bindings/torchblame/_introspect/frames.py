@@ -13,13 +13,13 @@ from types import CodeType, FrameType, TracebackType
 import torch
 from torch.nn import Module
 
-from torchblame._modules import names_along
+from torchblame._introspect.modules import names_along
 
 RawFrame = tuple[CodeType, int, Module | None]
 
 MODULE_CALL = Module._wrapped_call_impl.__code__
 TORCH = os.path.dirname(torch.__file__) + os.sep
-OURS = os.path.dirname(__file__) + os.sep
+OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _CODE_GENERATORS = tuple(TORCH + name for name in ("_functorch", "_inductor", "fx", "export"))

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from torchblame import _callbacks, _glue
-from torchblame._native import C
-from torchblame._site import native_site
-from torchblame._uncompiled import uncompiled
+from torchblame._compile import callbacks as _callbacks
+from torchblame._compile.site import native_site
+from torchblame._runtime import answers as _glue
+from torchblame._runtime.install import C
+from torchblame._util.uncompiled import uncompiled
 
 _library = torch.library.Library("torchblame", "DEF")
 

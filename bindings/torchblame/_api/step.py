@@ -7,11 +7,11 @@ from typing import Self
 
 from torch.nn import Module
 
-from torchblame._annotate import annotate
-from torchblame._current_step import OpenStep, steps
-from torchblame._decorate import Decorator
-from torchblame._native import C
-from torchblame._uncompiled import uncompiled
+from torchblame._introspect.current_step import OpenStep, steps
+from torchblame._runtime.annotate import annotate
+from torchblame._runtime.install import C
+from torchblame._util.decorate import Decorator
+from torchblame._util.uncompiled import uncompiled
 
 
 class step(Decorator):

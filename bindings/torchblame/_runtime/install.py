@@ -16,7 +16,8 @@ if (str(torch.__version__), torch.compiled_with_cxx11_abi()) != (TORCH_VERSION, 
         "--force-reinstall --no-deps --no-cache-dir ."
     )
 
-from torchblame import _C, _glue
+from torchblame import _C
+from torchblame._runtime import answers as _glue
 
 _C.install(_glue, torch.nn.Module._wrapped_call_impl.__code__, torch.nn.Module)
 atexit.register(_glue.at_exit)

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data._utils import fetch
 
 from torchblame import _C
-from torchblame._batch import summarise, tensors_in
+from torchblame._introspect.batch import summarise, tensors_in
 
 _MAX_INDICES = 65536
 _FETCH = fetch._MapDatasetFetcher.fetch.__code__
@@ -34,7 +34,7 @@ def _adopt(batch: object, indices: list[str], flaws: list[Any]) -> object:
 
 
 def _arrive(batch: object, indices: list[str], flaws: list[Any]) -> object:
-    import torchblame._native  # noqa: F401  The trainer may not have been watching.
+    import torchblame._runtime.install  # noqa: F401  The trainer may not have been watching.
 
     return _adopt(batch, indices, flaws)
 

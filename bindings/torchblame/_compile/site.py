@@ -6,10 +6,10 @@ import sys
 import warnings
 from typing import Any
 
-from torchblame import _dynamo
-from torchblame._frames import Frame, describe, describe_position
-from torchblame._modules import names_along
-from torchblame._native import C
+from torchblame._compile import dynamo as _dynamo
+from torchblame._introspect.frames import Frame, describe, describe_position
+from torchblame._introspect.modules import names_along
+from torchblame._runtime.install import C
 
 
 def _traced_stack() -> list[Frame]:

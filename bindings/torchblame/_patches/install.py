@@ -16,13 +16,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torchblame import _glue, _loader
-from torchblame._annotate import explain
-from torchblame._attach import attach, stored_report
-from torchblame._batch import tensors_in
-from torchblame._imports import when_imported
-from torchblame._native import C
-from torchblame._uncompiled import transparent, uncompiled
+from torchblame._introspect.batch import tensors_in
+from torchblame._patches import loader as _loader
+from torchblame._reports.attach import attach, stored_report
+from torchblame._runtime import answers as _glue
+from torchblame._runtime.annotate import explain
+from torchblame._runtime.install import C
+from torchblame._util.imports import when_imported
+from torchblame._util.uncompiled import transparent, uncompiled
 
 Function = Callable[..., Any]
 

@@ -1,0 +1,1 @@
+"""Carries checks and callbacks through compiled and exported graphs."""

@@ -1,0 +1,1 @@
+"""Reads frames, modules and batches. Nothing here decides who is to blame."""

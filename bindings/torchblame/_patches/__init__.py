@@ -1,0 +1,1 @@
+"""Every patch to torch, in one file for each subject."""
