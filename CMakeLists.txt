@@ -58,8 +58,9 @@ compile_together(_sources anomaly anomaly/*.cpp)
 compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.
 compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/frontend.cpp
+  anomaly/base/switches.cpp
   anomaly/observer/cuts.cpp anomaly/observer/observer.cpp anomaly/observer/writes.cpp
-  anomaly/session/engine.cpp anomaly/session/scope.cpp)
+  anomaly/session/engine.cpp)
 compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/batches.cpp
   anomaly/observer/results.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
 

@@ -18,53 +18,54 @@ namespace torchblame::python {
 namespace {
 
 /// The line that compiled code was traced from.
-struct Site {
+struct TracedLine {
   std::shared_ptr<const Blame> blame;
 };
 
-std::shared_ptr<const Blame> to_site(py::handle site) {
-  return site.is_none() ? nullptr : site.cast<const Site&>().blame;
+std::shared_ptr<const Blame> to_traced_line(py::handle traced_line) {
+  return traced_line.is_none() ? nullptr : traced_line.cast<const TracedLine&>().blame;
 }
 
 OnFail to_on_fail(int index) {
   return static_cast<OnFail>(index);
 }
 
-void check(py::handle condition, py::handle message, int on_fail, py::handle site) {
+void check(py::handle condition, py::handle message, int on_fail, py::handle traced_line) {
   const at::Tensor& tensor = to_tensor(condition);
   if (detail::holds_at_once(tensor)) {
     detail::deliver_queued(false);  // Nearly always nothing, so not worth giving up the GIL.
     return;
   }
   const std::string text = to_utf8(message);
-  const detail::CheckRequest request{text, to_on_fail(on_fail), to_site(site)};
+  const detail::CheckRequest request{text, to_on_fail(on_fail), to_traced_line(traced_line)};
   without_gil([&] { detail::run_check(tensor, request); });
 }
 
 void run_predicate(const detail::Predicate& predicate, py::handle tensors,
                    const std::vector<detail::Keyword>& keywords, py::handle message, int on_fail,
-                   py::handle site) {
+                   py::handle traced_line) {
   const std::vector<at::Tensor> operands = tensors_in(tensors);
   const std::string text = to_utf8(message);
-  const detail::CheckRequest request{text, to_on_fail(on_fail), to_site(site)};
+  const detail::CheckRequest request{text, to_on_fail(on_fail), to_traced_line(traced_line)};
   without_gil([&] { predicate(operands, keywords, request); });
 }
 
 }  // namespace
 
 void bind_checks(py::module_& module) {
-  py::class_<Site>(module, "Site", py::module_local()).def(py::init([](py::handle report) {
-    return Site{std::make_shared<const Blame>(from_dict(report).blame)};
-  }));
+  py::class_<TracedLine>(module, "TracedLine", py::module_local())
+      .def(py::init([](py::handle report) {
+        return TracedLine{std::make_shared<const Blame>(from_dict(report).blame)};
+      }));
   module.def("blame_frames", [](py::handle frames) {
     Report report;
     detail::blame_stack(report, to_stack(frames));
     return to_dict(report);
   });
   module.def("check", check);
-  module.def("check_finite", [](py::handle object, py::handle site) {
+  module.def("check_finite", [](py::handle object, py::handle traced_line) {
     const at::Tensor& tensor = to_tensor(object);
-    const auto blame = to_site(site);
+    const auto blame = to_traced_line(traced_line);
     without_gil([&] { detail::check_finite_now(tensor, blame.get()); });
   });
   module.def("check_pending_loss", [](py::handle object) {

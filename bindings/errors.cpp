@@ -4,7 +4,8 @@
 
 #include "anomaly/explain/errors.h"
 #include "anomaly/provenance/call_probe.h"
-#include "anomaly/session/native_errors.h"
+#include "anomaly/session/backward.h"
+#include "anomaly/stacks/throw_site.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
@@ -37,7 +38,7 @@ py::dict explain_error(py::handle type, py::handle message, py::handle frames, p
   if (!layer_call.is_none()) raised.reconstructed = reconstruct(layer_call, raised.message);
   if (backward_call.is_none()) return to_dict(detail::explain_error(raised));
   const auto* call = backward_call.cast<py::capsule>().get_pointer<detail::BackwardCall>();
-  return to_dict(detail::explain_backward_error(raised, *call));
+  return to_dict(detail::explain_backward_error(raised, call->request(), call->trace()));
 }
 
 // (file, line, function) for each native frame, if the latest C++ error came from under `frames`.
@@ -60,7 +61,7 @@ py::list native_frames(py::handle frames) {
 
 void bind_errors(py::module_& module) {
   module.def("explain_error", explain_error);
-  module.def("keep_native_frames", detail::keep_native_frames);
+  module.def("keep_native_frames", detail::keep_throw_sites);
   module.def("native_frames", native_frames);
 }
 

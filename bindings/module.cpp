@@ -4,7 +4,7 @@
 #include "anomaly/tensors/tensors.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
-#include "bindings/python_host.h"
+#include "bindings/python_frontend.h"
 #include "bindings/report_dict.h"
 #include "bindings/stack.h"
 #include "exceptions/pending.h"
@@ -62,7 +62,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("install", [](py::handle glue_module, py::handle module_call, py::handle module_type) {
     set_glue(glue_module);
     use_python_frames(module_call, module_type);
-    use_python_host();
+    use_python_frontend();
   });
   module.def("shut_down", shut_down);
   module.def("fail_at_exit", detail::fail_at_exit);

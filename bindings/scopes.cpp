@@ -4,8 +4,9 @@
 #include <utility>
 
 #include "anomaly/alarms/audit.h"
+#include "anomaly/base/progress.h"
+#include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
-#include "anomaly/observer/observer.h"
 #include "anomaly/session/scope.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
@@ -43,11 +44,11 @@ void bind_scopes(py::module_& module) {
     policy->is_tripwire = true;
     return policy;
   });
-  module.def("next_scope_id", detail::next_scope_id);
+  module.def("next_tick", detail::next_tick);
   module.def("open_scope", detail::open_scope);
   module.def("close_scope", detail::close_scope);
-  module.def("is_watching", detail::is_watching);
-  module.def("is_observing", detail::is_observing);
+  module.def("is_tracing_nodes", detail::is_tracing_nodes);
+  module.def("is_scanning_ops", detail::is_scanning_ops);
   module.def("torch_switch", [] {
     const detail::TorchSwitch state = detail::torch_switch();
     return std::pair(state.enabled, state.check_nan);
@@ -57,9 +58,7 @@ void bind_scopes(py::module_& module) {
   module.def("swap_step", [](std::optional<std::int64_t> index) {
     return std::exchange(thread_state().step, index);
   });
-  module.def("swap_own_policy", [](std::shared_ptr<Policy> policy) {
-    return std::exchange(thread_state().own_policy, std::move(policy));
-  });
+  module.def("swap_own_policy", detail::swap_own_policy);
   module.def("add_ignoring", [](int delta) { thread_state().ignoring += delta; });
   module.def("deliver_queued",
              [](bool wait) { without_gil([wait] { detail::deliver_queued(wait); }); });

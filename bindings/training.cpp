@@ -8,10 +8,10 @@
 
 #include "anomaly/alarms/audit.h"
 #include "anomaly/alarms/loss_scaling.h"
-#include "anomaly/observer/batches.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/session/backward.h"
+#include "anomaly/session/loader.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
@@ -59,8 +59,7 @@ bool is_being_traced(const detail::BackwardRequest& request) {
 // Not written in Python, so that it adds no frame to the program's tracebacks.
 py::object run_backward(const py::object& original, const py::args& args,
                         const py::kwargs& kwargs) {
-  if (!detail::is_watching() && !detail::thread_state().own_policy)
-    return original(*args, **kwargs);
+  if (!detail::is_tracing_nodes() && !detail::has_own_policy()) return original(*args, **kwargs);
   detail::BackwardCall call(request_of(args, kwargs));
   if (is_being_traced(call.request())) return original(*args, **kwargs);
   without_gil([&] { call.enter(); });
@@ -121,7 +120,7 @@ py::list examine_batch(py::handle tensors, std::vector<std::string> indices, boo
        detail::examine_batch(tensors_in(tensors), {std::move(indices)}, in_worker)) {
     const std::optional<Report>& birth = flaw.note.from_worker;
     flaws.append(py::make_tuple(flaw.tensor, static_cast<int>(flaw.kind), flaw.is_literal,
-                                flaw.note.samples,
+                                flaw.looks_like_mask, flaw.note.samples,
                                 birth ? py::object(to_dict(*birth)) : py::none()));
   }
   return flaws;
@@ -132,10 +131,11 @@ void adopt_batch(py::handle tensors, std::vector<std::string> indices, const py:
   for (const py::handle item : flaws) {
     const auto flaw = item.cast<py::tuple>();
     parsed.push_back({flaw[0].cast<std::size_t>(),
-                      static_cast<detail::Kind>(flaw[1].cast<int>()),
+                      static_cast<detail::NonFinite>(flaw[1].cast<int>()),
                       flaw[2].cast<bool>(),
-                      {flaw[3].cast<std::vector<std::string>>(),
-                       flaw[4].is_none() ? std::nullopt : std::optional(from_dict(flaw[4]))}});
+                      flaw[3].cast<bool>(),
+                      {flaw[4].cast<std::vector<std::string>>(),
+                       flaw[5].is_none() ? std::nullopt : std::optional(from_dict(flaw[5]))}});
   }
   detail::adopt_batch(tensors_in(tensors), {std::move(indices)}, std::move(parsed));
 }
@@ -149,7 +149,7 @@ void bind_training(py::module_& module) {
   module.def("adopt_batch", adopt_batch);
   module.def("before_optimizer_step", [](py::handle groups, bool guarded) {
     std::vector<at::Tensor> parameters;
-    if (detail::is_observing() || detail::thread_state().own_policy) {
+    if (detail::is_scanning_ops() || detail::has_own_policy()) {
       for (const py::handle group : groups) {
         std::ranges::move(tensors_in(group["params"]), std::back_inserter(parameters));
       }

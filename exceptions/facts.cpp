@@ -39,7 +39,7 @@ std::int64_t Census::count(Kinds kinds) const {
 
 Kinds Census::kinds() const {
   Kinds present = 0;
-  for (const Kind kind : kEachKind) {
+  for (const NonFinite kind : kEachKind) {
     if (count(kind) > 0) present |= kind;
   }
   return present;
@@ -70,7 +70,7 @@ std::string tensor_text(const TensorFacts& tensor) {
   if (tensor.overwritten) return text + ", overwritten in place";
   if (!tensor.census || tensor.numel() == 0) return text;
   const Census& census = *tensor.census;
-  for (const Kind kind : kEachKind) {
+  for (const NonFinite kind : kEachKind) {
     if (census.count(kind) > 0)
       text += fmt::format(", {} {}", census.count(kind), kinds_text(kind));
   }

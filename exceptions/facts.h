@@ -8,14 +8,16 @@
 #include <string_view>
 #include <vector>
 
+#include "exceptions/weak_storage.h"
+
 namespace torchblame::detail {
 
 /// A set of the three kinds of non-finite value.
 using Kinds = std::uint8_t;
-enum Kind : Kinds { kNaN = 1, kPosInf = 2, kNegInf = 4 };  // NOLINT(*-use-enum-class): flags
+enum NonFinite : Kinds { kNaN = 1, kPosInf = 2, kNegInf = 4 };  // NOLINT(*-use-enum-class): flags
 inline constexpr Kinds kInfs = kPosInf | kNegInf;
 inline constexpr Kinds kAllKinds = kNaN | kInfs;
-inline constexpr std::array<Kind, 3> kEachKind{kNaN, kPosInf, kNegInf};
+inline constexpr std::array<NonFinite, 3> kEachKind{kNaN, kPosInf, kNegInf};
 
 inline Kinds kinds_of(double value) {
   if (std::isfinite(value)) return 0;
@@ -50,9 +52,9 @@ struct TensorFacts {
   std::vector<std::int64_t> shape;
   double largest = 0;  ///< Of the dtype; 0 if it is not a floating-point type.
   std::optional<Census> census;
-  std::optional<double> witness;    ///< The element that the first bad result was computed from.
-  const void* parameter = nullptr;  ///< The storage, if this is a parameter: finds its name later.
-  bool is_number = false;           ///< A Python number that torch wrapped.
+  std::optional<double> witness;  ///< The element that the first bad result was computed from.
+  WeakStorage parameter;   ///< If the tensor is a parameter, its name is found later through this.
+  bool is_number = false;  ///< A Python number that torch wrapped.
   bool overwritten = false;
 
   std::int64_t numel() const;

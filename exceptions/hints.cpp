@@ -21,7 +21,7 @@ bool is_negative(std::optional<double> value) {
 }
 
 // Where an operand's value is gone or on a GPU, a function with one way to a result still tells.
-bool made_from_finite(const Birth& birth, Kind kind) {
+bool made_from_finite(const Birth& birth, NonFinite kind) {
   return birth.kind == kind && !birth.from_mask;
 }
 

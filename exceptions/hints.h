@@ -13,7 +13,7 @@ struct Birth {
   std::string_view op;    ///< Without namespace and decoration: "div" for aten::_foreach_div_.
   std::string_view node;  ///< The autograd node that ran the op, if any.
   const OpFacts& facts;
-  Kind kind;
+  NonFinite kind;
   bool from_mask = false;  ///< An operand held a deliberate Inf.
   bool in_optimizer = false;
 };

@@ -38,14 +38,14 @@ bool is_news(Policy& policy, std::string key) {
 std::string weights_note(std::span<const at::Tensor> weights) {
   static const OpInfo& reader = pseudo_op("the report");
   Inspection inspection = inspect(weights, reader);
-  std::erase_if(inspection.findings, [](const Finding& finding) {  // A deliberate Inf is no damage.
-    const OriginPtr origin = finding.origins.best();
-    return finding.census.nans == 0 && origin->blamed().source != Source::Computed;
+  std::erase_if(inspection.bad, [](const BadTensor& bad) {  // A deliberate Inf is no damage.
+    const OriginPtr origin = bad.origins.best();
+    return bad.census.nans == 0 && origin->blamed().how != HowBorn::Computed;
   });
-  if (!inspection.findings.empty()) {
+  if (!inspection.bad.empty()) {
     return fmt::format("The weights are damaged: {} of {} tensors, among them {}.",
-                       inspection.findings.size(), weights.size(),
-                       name_or(storage_of(inspection.findings.front().part), "one with no name"));
+                       inspection.bad.size(), weights.size(),
+                       name_or(weak_storage_of(inspection.bad.front().part), "one with no name"));
   }
   if (inspection.unreadable == 0) return "The weights are intact.";
   return fmt::format("{} of the weights could not be read; the others are intact.",
@@ -56,7 +56,7 @@ void add_history(Report& report, const Origin& birth, bool shows_losses) {
   if (shows_losses) report.losses = latest_losses();
   if (const auto growth = find_divergence(report.losses)) {
     const std::int64_t call =
-        progress().backward_calls - static_cast<std::int64_t>(growth->steps_ago);
+        run_progress().backward_calls - static_cast<std::int64_t>(growth->steps_ago);
     report.help = {fmt::format(
         "the run has been diverging since backward call {}, so this line is only where it ended; "
         "lower the learning rate, or clip the gradients",
@@ -72,26 +72,26 @@ void add_history(Report& report, const Origin& birth, bool shows_losses) {
 Report describe_hidden_birth(const Harm& harm) {
   Report report{.kind = "non_finite",
                 .message = "compiled code",
-                .blame = blame_compiled(*harm.compiled_site, harm.where.live.resolve())};
+                .blame = blame_compiled(*harm.traced_line, harm.where.live.resolve())};
   report.blame.label = "the value was born before this check";
   report.blame.step = harm.where.step;
-  report.blame.rank = host().rank();
+  report.blame.rank = frontend().rank();
   report.help = {replay_help()};
   return report;
 }
 
 Report explain(const Harm& harm) {
-  const Nested hidden(thread_state().hidden);
+  const Nested unobserved(thread_state().unobserved_depth);
   Report report = harm.origin_is_hidden ? describe_hidden_birth(harm)
                                         : describe_birth(*harm.origin, harm.roots);
-  const auto name = harm.named == nullptr ? std::nullopt : host().name_of(harm.named);
+  const auto name = harm.named.is_alive() ? frontend().name_of(harm.named.address()) : std::nullopt;
   const char* joint = harm.subject == "the gradient" ? " of " : " ";
   report.message =
       fmt::format("{}{} is {}, from {}{}", harm.subject, name ? joint + name->path : "",
                   kinds_text(harm.kinds), report.message, position_text(report.blame));
   if (report.remote) return report;  // One line, since the rank at fault has the rest.
-  Place where = harm.compiled_site != nullptr
-                    ? blame_compiled(*harm.compiled_site, harm.where.live.resolve())
+  Place where = harm.traced_line != nullptr
+                    ? blame_compiled(*harm.traced_line, harm.where.live.resolve())
                     : place_of(harm.where, {});
   where.label = harm.where_label;
   if (!harm.origin_is_hidden) relate(report, brief(std::move(where)));
@@ -118,10 +118,10 @@ std::optional<Report> explain_if_news(Policy& policy, const Harm& harm, std::str
 
 }  // namespace
 
-Harm harm_of(const Finding& finding, std::string subject, std::string where_label) {
+Harm harm_of(const BadTensor& bad, std::string subject, std::string where_label) {
   return {.subject = std::move(subject),
-          .kinds = finding.census.kinds(),
-          .origin = finding.origins.best(),
+          .kinds = bad.census.kinds(),
+          .origin = bad.origins.best(),
           .where = current_context(),
           .where_label = std::move(where_label)};
 }
@@ -135,35 +135,35 @@ void sound_alarm(Policy& policy, const Harm& harm) {
     throw AnomalyError(std::move(report));
   }
   ThreadState& thread = thread_state();
-  const Nested hidden(thread.hidden);
-  const Nested unwatched(thread.unwatched);
+  const Nested unobserved(thread.unobserved_depth);
+  const Nested in_handler(thread.handler_depth);
   if (options.handler) {
-    const auto unobserved = c10::make_scope_exit(forget_bounds);
+    const auto afterwards = c10::make_scope_exit(forget_bounds);
     options.handler(explain(harm));
   } else if (const auto report = explain_if_news(policy, harm, "warning")) {
-    host().warn(*report);
+    frontend().warn(*report);
   }
 }
 
 void log_once(Policy& policy, const Harm& harm, LogLevel level) {
-  if (!host().logs(level)) return;
-  if (const auto report = explain_if_news(policy, harm, "log")) host().log(level, *report);
+  if (!frontend().logs(level)) return;
+  if (const auto report = explain_if_news(policy, harm, "log")) frontend().log(level, *report);
 }
 
 void mark_reported(const Origin& origin) {
   const Origin& birth = origin.blamed();
-  birth.reported_in = progress().round.load();
-  if (birth.site) birth.site->births = 0;  // Its next birth is measured in full again.
+  birth.reported_in = total_progress().backward_calls;
+  if (birth.history) birth.history->births = 0;  // Its next birth is measured in full again.
 }
 
 bool was_just_reported(const Origin& origin) {
-  return origin.blamed().reported_in == progress().round;
+  return origin.blamed().reported_in == total_progress().backward_calls;
 }
 
 void mark_reported(const Inspection& inspection) {
-  for (const Finding& finding : inspection.findings) {
-    for (const Kind kind : kEachKind) {
-      if (finding.origins[kind]) mark_reported(*finding.origins[kind]);
+  for (const BadTensor& bad : inspection.bad) {
+    for (const NonFinite kind : kEachKind) {
+      if (bad.origins[kind]) mark_reported(*bad.origins[kind]);
     }
   }
 }
@@ -172,7 +172,7 @@ void deliver_failed_checks(bool wait) {
   accelerator().collect_checks(wait);
   while (auto failure = take_failed_check()) {
     if (!failure->only_warns) throw CheckError(std::move(failure->report));
-    host().warn(failure->report);
+    frontend().warn(failure->report);
   }
 }
 

@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
+#include "anomaly/alarms/policy.h"
 #include "anomaly/autograd/graph.h"
 #include "anomaly/base/frontend.h"
 #include "anomaly/provenance/inspect.h"
 #include "anomaly/provenance/marks.h"
-#include "anomaly/session/scope.h"
 
 // Turns harm into a report, and delivers that as the options say.
 
@@ -16,13 +16,13 @@ namespace torchblame::detail {
 
 struct Harm {
   std::string subject;  ///< "the loss". Followed by the name of `named`, if it has one.
-  const void* named = nullptr;
+  WeakStorage named;
   Kinds kinds = 0;
   OriginPtr origin;
   Context where;
   std::string where_label;
-  const Blame* compiled_site = nullptr;  ///< Stands for `where`, which is a compiled call.
-  bool origin_is_hidden = false;         ///< In that compiled code.
+  const Blame* traced_line = nullptr;  ///< Stands for `where`, which is a compiled call.
+  bool origin_is_hidden = false;       ///< In that compiled code.
   Edges roots;
   /// Whether these are intact is worth saying.
   std::span<const at::Tensor> weights;
@@ -31,8 +31,8 @@ struct Harm {
   std::vector<std::string> help;
 };
 
-/// Harm that `finding` does here and now.
-Harm harm_of(const Finding& finding, std::string subject, std::string where_label);
+/// Harm that `bad` does here and now.
+Harm harm_of(const BadTensor& bad, std::string subject, std::string where_label);
 
 /// Throws `AnomalyError`, warns or calls the handler.
 void sound_alarm(Policy& policy, const Harm& harm);

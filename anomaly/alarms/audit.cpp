@@ -12,6 +12,8 @@
 #include "anomaly/base/thread_state.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/device_log.h"
+#include "anomaly/tensors/weak_view.h"
+#include "exceptions/shared_state.h"
 #include "exceptions/text.h"
 #include "torchblame/errors.h"
 
@@ -19,17 +21,17 @@ namespace torchblame::detail {
 namespace {
 
 bool is_harm(const Suspect& suspect, StateRole role) {
-  const Source source = suspect.origin->blamed().source;
+  const HowBorn how = suspect.origin->blamed().how;
   if (role == StateRole::OptimizerState) return true;
   // A parameter that is made or loaded with log-probabilities is meant to have their -inf.
   if (role == StateRole::Parameter) {
     return suspect.kind == kNaN ||
-           (suspect.write && (suspect.kind == kPosInf || !suspect.write->op->moves));
+           (suspect.write && (suspect.kind == kPosInf || !suspect.write->op->only_copies));
   }
-  if (suspect.origin->holder == suspect.storage) return false;
+  if (suspect.origin->holder.address() == suspect.storage.address()) return false;
   // A buffer may hold missing values, but not statistics that were computed from them.
-  return suspect.kind == kNaN && source != Source::Literal &&
-         (source == Source::Computed || (suspect.write && !suspect.write->op->moves));
+  return suspect.kind == kNaN && how != HowBorn::Literal &&
+         (how == HowBorn::Computed || (suspect.write && !suspect.write->op->only_copies));
 }
 
 struct Hit {
@@ -37,23 +39,25 @@ struct Hit {
   StateRole role;
 };
 
+struct FirstDamage {};  // Its lock guards `Origin::first_damaged`.
+
 // Damage that spreads is no news. It is if it is written anew to a storage that had been restored.
 bool is_known_damage(const Origin& origin, const Inspection& inspection,
                      std::span<const Hit> hits) {
-  const void* damaged = origin.blamed().damaged;
+  const Locked<FirstDamage> lock;
+  const void* damaged = origin.blamed().first_damaged.address();
   if (damaged == nullptr) return was_just_reported(origin);
-  return std::ranges::none_of(inspection.findings, [&](const Finding& finding) {
-    const Suspect& suspect = *hits[finding.index].suspect;
-    return suspect.write && suspect.storage == damaged;
+  return std::ranges::none_of(inspection.bad, [&](const BadTensor& bad) {
+    const Suspect& suspect = *hits[bad.index].suspect;
+    return suspect.write && suspect.storage.address() == damaged;
   });
 }
 
-Harm harm_of(const Hit& hit, const Finding& finding, std::size_t count) {
+Harm harm_of(const Hit& hit, const BadTensor& bad, std::size_t count) {
   static constexpr std::array kRoles{"parameter", "buffer", "optimizer state"};
   const char* role = kRoles.at(static_cast<std::size_t>(hit.role));
   const Suspect& suspect = *hit.suspect;
-  Harm harm =
-      harm_of(finding, fmt::format("the {}", role), fmt::format("the {} was found so", role));
+  Harm harm = harm_of(bad, fmt::format("the {}", role), fmt::format("the {} was found so", role));
   harm.named = suspect.storage;
   harm.origin = suspect.origin;
   harm.shows_losses = hit.role != StateRole::Buffer;
@@ -74,9 +78,9 @@ std::optional<Harm> audit_state() {
   const std::vector<Suspect> suspects = take_suspects();
   if (suspects.empty()) return std::nullopt;
   std::unordered_multimap<const void*, const Suspect*> by_storage;
-  std::vector<StateTensor> state = host().state();
+  std::vector<StateTensor> state = frontend().state();
   for (const Suspect& suspect : suspects) {
-    by_storage.emplace(suspect.storage, &suspect);
+    by_storage.emplace(suspect.storage.address(), &suspect);
     if (suspect.write && suspect.write->parameter) {
       state.push_back({suspect.write->parameter->lock(), StateRole::Parameter});
     }
@@ -95,23 +99,23 @@ std::optional<Harm> audit_state() {
   // Marks say what was written. The values say whether it is still there.
   static const OpInfo& reader = pseudo_op("the audit");
   Inspection inspection = inspect(tensors, reader);
-  std::erase_if(inspection.findings, [&](const Finding& finding) {
-    return finding.census.count(hits[finding.index].suspect->kind) == 0;
+  std::erase_if(inspection.bad, [&](const BadTensor& bad) {
+    return bad.census.count(hits[bad.index].suspect->kind) == 0;
   });
-  if (inspection.findings.empty()) return std::nullopt;
-  const auto origin_of = [&](const Finding& each) { return hits[each.index].suspect->origin; };
-  const Finding& worst = *std::ranges::min_element(
-      inspection.findings, [](const auto& a, const auto& b) { return is_likelier(*a, *b); },
-      origin_of);
+  if (inspection.bad.empty()) return std::nullopt;
+  const auto origin_of = [&](const BadTensor& each) { return hits[each.index].suspect->origin; };
+  const BadTensor& worst = *std::ranges::min_element(
+      inspection.bad, [](const auto& a, const auto& b) { return is_likelier(*a, *b); }, origin_of);
   const bool is_known = is_known_damage(*origin_of(worst), inspection, hits);
-  for (const Finding& finding : inspection.findings) {
-    const void* none = nullptr;
-    origin_of(finding)->blamed().damaged.compare_exchange_strong(none, storage_of(finding.part));
+  for (const BadTensor& bad : inspection.bad) {
+    const Locked<FirstDamage> lock;
+    WeakStorage& first = origin_of(bad)->blamed().first_damaged;
+    if (!first) first = weak_storage_of(bad.part);
   }
   if (is_known) return std::nullopt;
   mark_reported(inspection);
   std::unordered_set<const void*> damaged;
-  for (const Finding& finding : inspection.findings) damaged.insert(storage_of(finding.part));
+  for (const BadTensor& bad : inspection.bad) damaged.insert(storage_of(bad.part));
   return harm_of(hits[worst.index], worst, damaged.size());
 }
 
@@ -130,7 +134,7 @@ void log_queued() {
       deliver_queued(may_wait);
       return;
     } catch (const Error& alarm) {
-      host().log(LogLevel::Warning, alarm.report());
+      frontend().log(LogLevel::Warning, alarm.report());
     }
   }
 }
@@ -157,10 +161,10 @@ void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded)
   }
   static const OpInfo& reader = pseudo_op("the optimizer");
   const Inspection inspection = inspect(gradients, reader);
-  const Finding* worst = inspection.worst();
+  const BadTensor* worst = inspection.worst();
   if (worst == nullptr || was_just_reported(*worst->origins.best())) return;
   Harm harm = harm_of(*worst, "the gradient", "the optimizer was about to use it");
-  harm.named = storage_of(unwrapped(*owners[worst->index]).front());
+  harm.named = weak_storage_of(unwrapped(*owners[worst->index]).front());
   harm.weights = parameters;
   harm.shows_losses = true;
   harm.notes = {"The gradients are not usable: clear them with zero_grad()."};
@@ -170,11 +174,11 @@ void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded)
 
 void after_optimizer_step() {
   thread_state().is_updating = false;
-  ++progress().optimizer_steps;
+  count_optimizer_step();
   deliver_queued(false);
 }
 
-void check_finite_now(const at::Tensor& tensor, const Blame* site) {
+void check_finite_now(const at::Tensor& tensor, const Blame* traced_line) {
   if (thread_state().ignoring > 0) return;
   if (tensor.is_cuda() && accelerator().is_capturing(tensor.device())) {
     accelerator().capture_finite_check(tensor);
@@ -186,16 +190,16 @@ void check_finite_now(const at::Tensor& tensor, const Blame* site) {
     const at::Tensor dense = tensor.is_nested() ? tensor.to_padded_tensor(0) : tensor.to_dense();
     inspection = inspect({&dense, 1}, reader);
   }
-  const Finding* worst = inspection.worst();
+  const BadTensor* worst = inspection.worst();
   end_step(worst == nullptr);
   if (worst == nullptr) {
     deliver_queued(false);
     return;
   }
   Harm harm = harm_of(*worst, "the checked tensor", "it reached check_finite()");
-  harm.named = storage_of(worst->part);
-  harm.compiled_site = site;
-  if (site != nullptr && harm.origin->op == &reader) harm.origin_is_hidden = true;
+  harm.named = weak_storage_of(worst->part);
+  harm.traced_line = traced_line;
+  if (traced_line != nullptr && harm.origin->op == &reader) harm.origin_is_hidden = true;
   harm.notes = {
       fmt::format("The checked tensor: {}.", tensor_text(facts_of(worst->part, "", kAnySize)))};
   mark_reported(inspection);

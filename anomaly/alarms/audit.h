@@ -24,7 +24,7 @@ void log_queued();
 void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded);
 void after_optimizer_step();
 
-/// `site` is the line of a check in compiled code.
-void check_finite_now(const at::Tensor& tensor, const Blame* site = nullptr);
+/// `traced_line` is the line of a check in compiled code.
+void check_finite_now(const at::Tensor& tensor, const Blame* traced_line = nullptr);
 
 }  // namespace torchblame::detail

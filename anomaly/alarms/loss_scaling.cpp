@@ -8,6 +8,7 @@
 #include "anomaly/explain/births.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/inspect.h"
+#include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
 namespace {
@@ -18,35 +19,40 @@ constexpr int kHopelessSteps = 5;
 constexpr int kHopelessStepsWithoutOverflow = 10;
 constexpr std::size_t kMaxScaledLosses = 64;
 
-std::int64_t updates_of(const at::Tensor& scale) {
-  return scale.is_inference() ? 0 : scale._version();
+std::int64_t updates_of(const c10::VariableVersion& version) {
+  return version.enabled() ? version.current_version() : 0;
 }
 
 struct ScaledLoss {
-  const Node* node;  // Of the product. An identity only, with its sequence number.
+  // These two identify the node of the product, as each thread numbers its nodes.
+  std::uint64_t thread;
   std::uint64_t sequence;
   std::uint64_t height;
-  std::vector<at::Tensor> parts;  // Aliases of a scalar loss, without its graph.
+  std::vector<at::Tensor> parts;  // These alias a scalar loss, and have no graph.
 };
 
 struct Scaler {
-  WeakTensor scale;
+  WeakView scale;
+  c10::VariableVersion version;
   std::int64_t updates_when_used = 0;
   std::int64_t updates_when_bad = 0;
   int bad_steps = 0;
   std::vector<ScaledLoss> losses;
-  bool has_lost_track =
-      false;  // Since its last update, it has scaled something that is not listed.
+  bool has_lost_track = false;  // It has scaled something unlisted since its last update.
 };
 
 struct Scalers {
   std::vector<Scaler> latest_last;
 
   Scaler& use(const at::Tensor& scale) {
-    std::erase_if(latest_last, [](const Scaler& each) { return each.scale.impl.expired(); });
-    const auto own = std::ranges::find_if(
-        latest_last, [&](const Scaler& each) { return each.scale.lock().is_same(scale); });
-    if (own == latest_last.end()) return latest_last.emplace_back(Scaler{WeakTensor(scale)});
+    std::erase_if(latest_last, [](const Scaler& each) { return !each.scale.storage().is_alive(); });
+    const auto own = std::ranges::find_if(latest_last, [&](const Scaler& each) {
+      return each.scale.storage().address() == storage_of(scale);
+    });
+    if (own == latest_last.end()) {
+      return latest_last.emplace_back(
+          Scaler{WeakView(*memory_of(scale)), scale.unsafeGetTensorImpl()->version_counter()});
+    }
     std::rotate(own, own + 1, latest_last.end());
     return latest_last.back();
   }
@@ -59,7 +65,7 @@ std::vector<ScaledLoss> take_behind(Edges roots, std::vector<ScaledLoss>& scaled
   const std::uint64_t lowest = std::ranges::min_element(scaled, {}, &ScaledLoss::height)->height;
   each_node_above(roots, lowest, [&](const NodePtr& node) {
     std::erase_if(scaled, [&](const ScaledLoss& each) {
-      if (each.node != node.get() || each.sequence != node->sequence_nr()) return false;
+      if (each.thread != node->thread_id() || each.sequence != node->sequence_nr()) return false;
       found.push_back(each);
       return !keeps;
     });
@@ -70,8 +76,10 @@ std::vector<ScaledLoss> take_behind(Edges roots, std::vector<ScaledLoss>& scaled
 }  // namespace
 
 void note_scaled_loss(const at::Tensor& loss, const at::Tensor& scaled, const at::Tensor& scale) {
+  if (!memory_of(scale)) return;
   Scaler& scaler = per_thread<Scalers>().use(scale);
-  if (std::exchange(scaler.updates_when_used, updates_of(scale)) != updates_of(scale)) {
+  if (std::exchange(scaler.updates_when_used, updates_of(scaler.version)) !=
+      updates_of(scaler.version)) {
     scaler.losses.clear();
     scaler.has_lost_track = false;
   }
@@ -80,7 +88,7 @@ void note_scaled_loss(const at::Tensor& loss, const at::Tensor& scaled, const at
     scaler.has_lost_track = true;
     return;
   }
-  scaler.losses.push_back({node.get(), node->sequence_nr(), node->topological_nr()});
+  scaler.losses.push_back({node->thread_id(), node->sequence_nr(), node->topological_nr()});
   for (const at::Tensor& part : is_scalar(loss) ? unwrapped(loss) : std::vector<at::Tensor>()) {
     if (memory_of(part)) scaler.losses.back().parts.push_back(part.tensor_data());
   }
@@ -90,7 +98,7 @@ LossScaling find_loss_scaling(Edges roots, bool keeps_graph, bool starts_from_gr
   LossScaling found;
   for (Scaler& scaler : per_thread<Scalers>().latest_last) {
     const at::Tensor scale = scaler.scale.lock();
-    if (!scale.defined() || updates_of(scale) != scaler.updates_when_used) continue;
+    if (!scale.defined() || updates_of(scaler.version) != scaler.updates_when_used) continue;
     const std::vector<ScaledLoss> behind = take_behind(roots, scaler.losses, keeps_graph);
     if (!behind.empty() || starts_from_gradients || scaler.has_lost_track) found.scale = scale;
     for (const ScaledLoss& each : behind)
@@ -102,13 +110,16 @@ LossScaling find_loss_scaling(Edges roots, bool keeps_graph, bool starts_from_gr
 
 std::optional<int> count_bad_scaled_step(const at::Tensor& scale, const Origin& origin) {
   Scaler& scaler = per_thread<Scalers>().use(scale);
-  const std::int64_t gap =
-      updates_of(scale) - std::exchange(scaler.updates_when_bad, updates_of(scale));
-  scaler.bad_steps = gap == 1 ? scaler.bad_steps + 1 : std::max(gap == 0 ? scaler.bad_steps : 0, 1);
+  const std::int64_t gap = updates_of(scaler.version) -
+                           std::exchange(scaler.updates_when_bad, updates_of(scaler.version));
+  if (gap == 1) {
+    ++scaler.bad_steps;
+  } else if (gap != 0 || scaler.bad_steps == 0) {  // With no gap, this step has been counted.
+    scaler.bad_steps = 1;
+  }
   if (scaler.bad_steps < kHopelessSteps) return std::nullopt;
-  static const OpInfo& reader = pseudo_op("backward");
   const bool is_hopeless =
-      inspect({&scale, 1}, reader).scalars[0].value_or(1) < kHopelessScale ||
+      inspect({&scale, 1}, backward_reader()).scalars[0].value_or(1) < kHopelessScale ||
       (scaler.bad_steps >= kHopelessStepsWithoutOverflow && !may_be_overflow(origin));
   return is_hopeless ? std::optional(std::exchange(scaler.bad_steps, 0)) : std::nullopt;
 }

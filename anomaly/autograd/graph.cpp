@@ -14,15 +14,11 @@ namespace {
 
 constexpr int kMaxDistance = 4;
 
+// This maps each node to those that send it a gradient.
 using Senders = std::unordered_multimap<const Node*, const NodePtr*>;
 
-// For each node, those that send it a gradient.
-Senders senders_in(Edges roots, std::uint64_t height) {
-  Senders senders;
-  each_node_above(roots, height, [&](const NodePtr& node) {
-    for (const Edge& edge : node->next_edges()) senders.emplace(edge.function.get(), &node);
-  });
-  return senders;
+void add_sender(Senders& senders, const NodePtr& node) {
+  for (const Edge& edge : node->next_edges()) senders.emplace(edge.function.get(), &node);
 }
 
 // Visits the senders of `level`, then theirs, until `visit` returns false.
@@ -77,11 +73,12 @@ void each_node(Edges roots, Edges wanted, const std::function<void(const NodePtr
     targets.push_back(edge.function.get());
     if (leaf_of(*edge.function) != nullptr) visit(edge.function);
   }
-  climb(senders_in(roots, lowest), std::move(targets), std::numeric_limits<int>::max(),
-        [&](const NodePtr& node) {
-          visit(node);
-          return true;
-        });
+  Senders senders;
+  each_node_above(roots, lowest, [&](const NodePtr& node) { add_sender(senders, node); });
+  climb(senders, std::move(targets), std::numeric_limits<int>::max(), [&](const NodePtr& node) {
+    visit(node);
+    return true;
+  });
 }
 
 const at::Tensor* leaf_of(const Node& node) {
@@ -92,12 +89,14 @@ const at::Tensor* leaf_of(const Node& node) {
 
 NodePtr find_upstream(Edges roots, const std::function<bool(const Node&)>& is_target,
                       const std::function<bool(const Node&)>& matches) {
+  Senders senders;
   std::vector<const Node*> targets;
   each_node_above(roots, 0, [&](const NodePtr& node) {
+    add_sender(senders, node);
     if (is_target(*node)) targets.push_back(node.get());
   });
   NodePtr found;
-  climb(senders_in(roots, 0), std::move(targets), kMaxDistance, [&](const NodePtr& node) {
+  climb(senders, std::move(targets), kMaxDistance, [&](const NodePtr& node) {
     if (matches(*node)) found = node;
     return !found;
   });

@@ -8,9 +8,8 @@
 #include <vector>
 
 #include "anomaly/base/progress.h"
+#include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
-#include "anomaly/observer/writes.h"
-#include "anomaly/session/scope.h"
 #include "anomaly/stacks/backward_caller.h"
 #include "exceptions/shared_state.h"
 #include "exceptions/text.h"
@@ -40,14 +39,14 @@ struct EngineThreadFailure : OwnFailure {};
 }  // namespace
 
 [[gnu::hot, gnu::flatten]] NodeTrace::NodeTrace() {
-  host().attach(slots);
+  frontend().attach(slots);
   node_counts.fetch_add(1, std::memory_order_relaxed);
 }
 
 [[gnu::hot, gnu::flatten]] NodeTrace::~NodeTrace() {
   node_counts.fetch_sub(freed.load(std::memory_order_relaxed) ? kOneFreed + 1 : 1,
                         std::memory_order_relaxed);
-  host().detach(slots);
+  frontend().detach(slots);
 }
 
 [[gnu::hot]] void* NodeTrace::operator new(std::size_t size) {
@@ -70,7 +69,7 @@ struct EngineThreadFailure : OwnFailure {};
   step = thread.step;
   thread.is_updating = thread.backward_depth > 0;  // Even if a step has ended in an exception.
   writes_before = write_count();
-  if (torch_switch().enabled) host().mirror_stack(slots);
+  if (torch_switch().enabled) frontend().mirror_stack(slots);
 }
 
 [[gnu::hot]] void NodeTrace::assign_parent(const NodePtr& parent) {
@@ -78,26 +77,27 @@ struct EngineThreadFailure : OwnFailure {};
 }
 
 [[gnu::noinline]] void NodeTrace::descend_from(const NodePtr& parent) {
-  if (!lineage.trace) lineage.trace = Locked<BackwardCaller>()->trace;
+  if (!lineage.trace) lineage.trace = backward_caller();
   if (const NodeTrace* known = of(*parent)) {
     lineage.parent = std::make_shared<const Lineage>(known->lineage);
   }
-  if (torch_switch().enabled) host().mirror_parent(slots, parent);
+  if (torch_switch().enabled) frontend().mirror_parent(slots, parent);
 }
 
 void NodeTrace::print_stack(const std::string& node_name) {
-  if (!is_watching()) {  // The node has outlived its scope, and torch's own mode is on.
+  if (!is_tracing_nodes()) {  // The node has outlived its scope, and torch's own mode is on.
     Report report;
     report.message = "Error detected in " + node_name + ". Its forward call:";
     blame_stack(report, lineage.trace.resolve());
     TORCH_WARN(to_string(report));
     return;
   }
-  NodeFailure failure{this, node_name, lineage, step, writes_before, freed_by};
+  failure = static_cast<std::uint32_t>(next_tick());
+  NodeFailure record{failure, node_name, lineage, step, writes_before, freed_by};
   if (thread_state().backward_depth > 0) {
-    per_thread<OwnFailure>().failure = std::move(failure);
+    per_thread<OwnFailure>().failure = std::move(record);
   } else {
-    Locked<EngineThreadFailure>()->failure = std::move(failure);
+    Locked<EngineThreadFailure>()->failure = std::move(record);
   }
 }
 
@@ -132,8 +132,9 @@ Context current_context() {
   context.live = Trace::capture();
   context.step = thread.step;
   context.batch = thread.batch;
-  context.backward_calls = progress().backward_calls;
-  context.optimizer_steps = progress().optimizer_steps;
+  const Progress progress = run_progress();
+  context.backward_calls = progress.backward_calls;
+  context.optimizer_steps = progress.optimizer_steps;
   context.in_backward = thread.backward_depth > 0;
   if (const NodePtr node = torch::autograd::get_current_node()) {
     context.in_backward = true;

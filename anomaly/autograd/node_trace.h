@@ -7,7 +7,7 @@
 
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/torch_compat.h"
-#include "anomaly/provenance/origin.h"
+#include "anomaly/stacks/context.h"
 
 namespace torchblame::detail {
 
@@ -41,6 +41,7 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
   std::optional<std::int64_t> step;
   std::uint64_t writes_before = 0;
   std::atomic<bool> freed{false};
+  std::atomic<std::uint32_t> failure{0};  ///< It is 0 unless the node has failed.
   Trace freed_by;
 
  private:
@@ -48,7 +49,7 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
 };
 
 struct NodeFailure {
-  const NodeTrace* metadata;  ///< An identity only: the node may be gone.
+  std::uint32_t number;  ///< The node that failed has this as its `failure`.
   std::string name;
   Lineage lineage;
   std::optional<std::int64_t> step;

@@ -31,10 +31,13 @@ struct Name {
 
 enum class LogLevel : std::uint8_t { Info, Warning };
 
-/// The language that the program is written in. This base class serves C++ programs.
-class Host {
+/// What only the language of the program can answer or do. It is C++ or Python.
+class Frontend {
  public:
-  virtual ~Host() = default;
+  virtual ~Frontend() = default;
+
+  /// True in a program that has no Python.
+  virtual bool is_native() const = 0;
 
   virtual void attach(NodeSlots& /*slots*/) {}
   virtual void detach(NodeSlots& /*slots*/) {}
@@ -43,20 +46,19 @@ class Host {
   virtual void mirror_parent(NodeSlots& /*slots*/, const NodePtr& /*parent*/) {}
 
   /// The tensors of the models and optimizers seen so far.
-  virtual std::vector<StateTensor> state();
-  virtual std::optional<Name> name_of(const void* storage);
+  virtual std::vector<StateTensor> state() = 0;
+  virtual std::optional<Name> name_of(const void* storage) = 0;
   /// The tensors that a subclass or a `torch.func` transform wraps.
   virtual std::vector<at::Tensor> inner_tensors(const at::Tensor& /*tensor*/) { return {}; }
   virtual std::vector<at::Tensor> saved_tensors(const NodePtr& /*node*/) { return {}; }
   virtual std::optional<std::int64_t> rank() { return std::nullopt; }
 
-  virtual void warn(const Report& report);
+  virtual void warn(const Report& report) = 0;
   virtual bool logs(LogLevel level) { return level == LogLevel::Warning; }
   virtual void log(LogLevel /*level*/, const Report& report) { warn(report); }
 };
 
-Host& host();
-void set_host(Host* replacement);
-bool has_native_host();
+Frontend& frontend();
+void set_frontend(Frontend* replacement);
 
 }  // namespace torchblame::detail

@@ -1,6 +1,7 @@
 #include "anomaly/base/progress.h"
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <list>
 
@@ -21,10 +22,57 @@ struct Histories {
   std::list<History> latest_first;
 };
 
+class Counter {
+ public:
+  void add() { ++total_; }
+  std::int64_t total() const { return total_.load(std::memory_order_relaxed); }
+  std::int64_t in_run() const { return total() - before_run_.load(std::memory_order_relaxed); }
+  void end_run() { before_run_ = total(); }
+
+ private:
+  std::atomic<std::int64_t> total_{0};
+  std::atomic<std::int64_t> before_run_{0};
+};
+
+Counter backward_calls;
+Counter optimizer_steps;
+std::atomic<std::uint64_t> ticks{0};
+std::atomic<std::uint64_t> logged_writes{0};
+
 }  // namespace
 
-Progress& progress() {
-  return immortal<Progress>();
+std::uint64_t next_tick() {
+  return ++ticks;
+}
+
+Progress run_progress() {
+  return {backward_calls.in_run(), optimizer_steps.in_run()};
+}
+
+Progress total_progress() {
+  return {backward_calls.total(), optimizer_steps.total()};
+}
+
+void count_backward_call() {
+  backward_calls.add();
+}
+
+void count_optimizer_step() {
+  optimizer_steps.add();
+}
+
+void end_run() {
+  backward_calls.end_run();
+  optimizer_steps.end_run();
+  forget_losses();
+}
+
+std::uint64_t write_count() {
+  return logged_writes.load(std::memory_order_relaxed);
+}
+
+void set_write_count(std::uint64_t count) {
+  logged_writes.store(count, std::memory_order_relaxed);
 }
 
 void record_loss(std::uint64_t call_site, double loss) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -8,13 +7,29 @@
 
 namespace torchblame::detail {
 
+/// A number that is larger at each call. It tells which of two events came first.
+std::uint64_t next_tick();
+
 struct Progress {
-  std::atomic<std::int64_t> backward_calls{0};
-  std::atomic<std::int64_t> optimizer_steps{0};
-  std::atomic<std::uint64_t> round{1};  ///< Grows with each backward call, and is never reset.
+  std::int64_t backward_calls;  ///< This many have begun.
+  std::int64_t optimizer_steps;
 };
 
-Progress& progress();
+/// The counts since the run began, which are the ones that reports show.
+Progress run_progress();
+
+/// The counts since the process began, which never go back.
+Progress total_progress();
+
+void count_backward_call();
+void count_optimizer_step();
+
+/// Lets the next run count from 0, with no history of the loss.
+void end_run();
+
+/// How many in-place writes have been logged. A node remembers this, to know which came after it.
+std::uint64_t write_count();
+void set_write_count(std::uint64_t count);
 
 /// Each line that calls backward has its own history, as a GAN's two losses must not mix.
 void record_loss(std::uint64_t call_site, double loss);

@@ -7,6 +7,14 @@
 
 namespace torchblame::detail {
 
+/// An address as a number that can only be compared. Whoever stores one says why a later object at
+/// the same address cannot be mistaken for the first.
+enum class AddressKey : std::uintptr_t {};
+
+inline AddressKey key_of(const void* address) {
+  return AddressKey{reinterpret_cast<std::uintptr_t>(address)};
+}
+
 template <int Bits>
 std::size_t hash_address(const void* address) {
   return (reinterpret_cast<std::uintptr_t>(address) * 0x9e3779b97f4a7c15) >> (64 - Bits);
@@ -38,7 +46,8 @@ class AddressFilter {
 };
 
 /// A small value for each of the addresses tagged lately. It forgets on collision, and never
-/// allocates, which makes it cheap enough for every op.
+/// allocates, which makes it cheap enough for every op. Its user sets or clears the tag of each new
+/// result, so a dead object's tag does not pass to the next one that an op makes at its address.
 template <class Tag, int Bits>
 class TagTable {
  public:

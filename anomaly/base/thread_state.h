@@ -4,23 +4,20 @@
 #include <memory>
 #include <optional>
 
+#include "anomaly/base/batch.h"
 #include "anomaly/base/per_thread.h"
-#include "anomaly/provenance/origin.h"
 
 namespace torchblame::detail {
 
-struct Policy;
-
 struct ThreadState {
-  int hidden = 0;     ///< Above 0, ops are not observed: inside another op, or our own work.
-  int unwatched = 0;  ///< Above 0, an alarm's handler is running.
+  int unobserved_depth = 0;  ///< It is above 0 inside another op, and during our own work.
+  int handler_depth = 0;     ///< It is above 0 while an alarm's handler runs.
   int ignoring = 0;
   int backward_depth = 0;
-  bool is_outside_pool = false;
-  bool is_updating = false;  ///< In a backward pass or an optimizer's step, where no loss is made.
+  bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
+  bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.
   std::optional<std::int64_t> step;
-  std::shared_ptr<const Batch> batch;  ///< The batch that an op read last.
-  std::shared_ptr<Policy> own_policy;  ///< Overrides the scopes, for a replayed step.
+  std::shared_ptr<const Batch> batch;  ///< An op read this batch last.
 };
 
 inline ThreadState& thread_state() {

@@ -6,10 +6,11 @@
 #include <charconv>
 #include <unordered_map>
 
+#include "anomaly/autograd/graph.h"
+#include "anomaly/base/switches.h"
 #include "anomaly/explain/births.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/observer/cuts.h"
-#include "anomaly/observer/observer.h"
 #include "anomaly/observer/writes.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/text.h"
@@ -35,13 +36,16 @@ struct Versions {
   std::uint32_t expected;
 };
 
-at::Tensor overwritten_tensor(const BackwardCall& call, const NodeFailure& failure,
+at::Tensor overwritten_tensor(const BackwardRequest& request, const NodeFailure& failure,
                               const Raised& raised, Versions versions) {
   NodePtr node;
-  each_node(call.request().roots, {}, [&](const NodePtr& each) {
-    if (NodeTrace::of(*each) == failure.metadata) node = without_view_wrapper(each);
+  each_node(request.roots, {}, [&](const NodePtr& each) {
+    const NodeTrace* metadata = NodeTrace::of(*each);
+    if (metadata != nullptr && metadata->failure == failure.number)
+      node = without_view_wrapper(each);
   });
-  for (const at::Tensor& saved : node ? host().saved_tensors(node) : std::vector<at::Tensor>()) {
+  for (const at::Tensor& saved :
+       node ? frontend().saved_tensors(node) : std::vector<at::Tensor>()) {
     if (!saved.is_inference() && std::cmp_equal(saved._version(), versions.found) &&
         (saved.is_nested() || contains(raised.message, list_text(saved.sizes())))) {
       return saved;
@@ -53,10 +57,10 @@ at::Tensor overwritten_tensor(const BackwardCall& call, const NodeFailure& failu
 std::optional<InPlaceWrite> find_write(const NodeFailure& failure, const at::Tensor& saved,
                                        Versions versions) {
   const std::vector<InPlaceWrite> writes = writes_since(failure.writes_before);
-  const void* counter =
-      saved.defined() ? version_counter_of(*saved.unsafeGetTensorImpl()) : nullptr;
-  if (counter == nullptr) {  // Without the tensor, its history must fit no other.
-    std::unordered_map<const void*, std::uint32_t> latest;
+  AddressKey counter =
+      key_of(saved.defined() ? version_counter_of(*saved.unsafeGetTensorImpl()) : nullptr);
+  if (counter == AddressKey{}) {  // Without the tensor, only one may have these two versions.
+    std::unordered_map<AddressKey, std::uint32_t> latest;
     for (const InPlaceWrite& write : writes) {
       if (write.version == versions.expected || latest.contains(write.version_counter)) {
         latest[write.version_counter] = write.version + 1;
@@ -73,16 +77,16 @@ std::optional<InPlaceWrite> find_write(const NodeFailure& failure, const at::Ten
   return write == writes.rend() ? std::nullopt : std::optional(*write);
 }
 
-void explain_overwrite(Report& report, const Raised& raised, const BackwardCall& call,
+void explain_overwrite(Report& report, const Raised& raised, const BackwardRequest& request,
                        const std::optional<NodeFailure>& node, Versions versions) {
   report.kind = "inplace";
   report.message = "a tensor that backward needs was overwritten";
   if (!node) return;
-  const at::Tensor saved = overwritten_tensor(call, *node, raised, versions);
+  const at::Tensor saved = overwritten_tensor(request, *node, raised, versions);
   if (saved.defined()) {
     const TensorFacts facts = facts_of(saved, "", 0);
     report.facts.push_back(
-        fmt::format("{}: {}", name_or(storage_of(saved), "the tensor"), tensor_text(facts)));
+        fmt::format("{}: {}", name_or(weak_storage_of(saved), "the tensor"), tensor_text(facts)));
   }
   if (const auto write = find_write(*node, saved, versions)) {
     const Stack stack = write->trace.resolve();
@@ -97,7 +101,7 @@ void explain_overwrite(Report& report, const Raised& raised, const BackwardCall&
         report.blame.phase == "optimizer"
             ? "call every backward() before this step(), or run the forward pass again after it"
             : "use the out-of-place form of this op, or clone() the tensor before writing to it");
-  } else if (!is_observing()) {
+  } else if (!is_scanning_ops()) {
     report.help.emplace_back(kNeedsWatchedOps);
   } else {
     report.notes.emplace_back(
@@ -161,8 +165,8 @@ void explain_no_graph(Report& report, const at::Tensor& output) {
   report.kind = "no_graph";
   report.message = "the loss has no graph";
   const std::vector<Cut> cuts =
-      is_observing() ? cuts_of(unwrapped(output).front()) : std::vector<Cut>();
-  if (!is_observing()) {
+      is_scanning_ops() ? cuts_of(unwrapped(output).front()) : std::vector<Cut>();
+  if (!is_scanning_ops()) {
     report.help.emplace_back(kNeedsWatchedOps);
   } else if (cuts.empty()) {
     report.message += ": nothing in it was trainable";
@@ -190,9 +194,9 @@ void explain_no_graph(Report& report, const at::Tensor& output) {
 
 }  // namespace
 
-bool explain_classic_error(Report& report, const Raised& raised, const BackwardCall& call,
+bool explain_classic_error(Report& report, const Raised& raised, const BackwardRequest& request,
                            const std::optional<NodeFailure>& node) {
-  const auto& outputs = call.request().outputs;
+  const auto& outputs = request.outputs;
   const auto without_graph =
       std::ranges::find_if(outputs, [](const at::Tensor& each) { return !each.requires_grad(); });
   const auto found = number_after(raised.message, "is at version ");
@@ -200,7 +204,7 @@ bool explain_classic_error(Report& report, const Raised& raised, const BackwardC
   if (without_graph != outputs.end()) {
     explain_no_graph(report, *without_graph);
   } else if (found && expected) {
-    explain_overwrite(report, raised, call, node, {*found, *expected});
+    explain_overwrite(report, raised, request, node, {*found, *expected});
   } else if (contains(raised.message, "through the graph a second time")) {
     explain_freed_graph(report, node);
   } else {

@@ -2,14 +2,15 @@
 
 #include <optional>
 
+#include "anomaly/autograd/backward_request.h"
 #include "anomaly/autograd/node_trace.h"
-#include "anomaly/explain/errors.h"
+#include "anomaly/explain/raised.h"
 
 namespace torchblame::detail {
 
 /// Fills `report` and returns true for autograd's three classic errors: a saved tensor that was
 /// overwritten, a graph that was freed, and an output that has no graph.
-bool explain_classic_error(Report& report, const Raised& raised, const BackwardCall& call,
+bool explain_classic_error(Report& report, const Raised& raised, const BackwardRequest& request,
                            const std::optional<NodeFailure>& node);
 
 }  // namespace torchblame::detail

@@ -8,8 +8,8 @@
 
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/frontend.h"
+#include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
-#include "anomaly/observer/observer.h"
 #include "exceptions/hints.h"
 #include "exceptions/text.h"
 
@@ -20,7 +20,7 @@ constexpr std::size_t kMaxOperandLines = 6;
 constexpr std::size_t kMaxSamplesShown = 8;
 
 std::optional<Cause> cause_of(const Origin& birth, bool in_optimizer) {
-  if (birth.source != Source::Computed) return std::nullopt;
+  if (birth.how != HowBorn::Computed) return std::nullopt;
   return find_cause({birth.op->stem, birth.context.node_name, birth.facts, birth.kind,
                      birth.cause_is_mask, in_optimizer});
 }
@@ -90,7 +90,7 @@ void describe_arrival(Report& report, const Origin& birth) {
   report.blame.label = damage_text(holder, birth.kind, "arrived as");
   report.facts.push_back(
       fmt::format("{}: {}", name.empty() ? holder.name : name, tensor_text(holder)));
-  if (is_observing()) {
+  if (is_scanning_ops()) {
     report.notes.emplace_back(
         "No watched op made this value, and this is the first line that used it: it was loaded, "
         "or computed outside torch or before watching began.");
@@ -107,17 +107,17 @@ bool blame_custom_function(Report& report, const Origin& birth, Edges roots) {
     const at::Tensor* leaf = leaf_of(node);
     if (leaf == nullptr) return birth.context.in_backward && ran(birth)(node);
     return leaf->grad().defined() && leaf->grad().has_storage() &&
-           leaf->grad().storage().unsafeGetStorageImpl() == birth.holder;
+           leaf->grad().storage().unsafeGetStorageImpl() == birth.holder.address();
   };
   // In backward, a tensor that was saved may hold it as well as a gradient.
-  if (birth.facts.result.parameter != nullptr || !is_observing()) return false;
+  if (birth.facts.result.parameter || !is_scanning_ops()) return false;
   const NodePtr function = find_upstream(roots, holds_it, is_custom_function);
   const NodeTrace* metadata = function ? NodeTrace::of(*function) : nullptr;
   if (metadata == nullptr) return false;
   blame_backward(report, {}, forward_stack(metadata->lineage, true));
   report.blame.op = function->name();
   report.blame.step = metadata->step;
-  report.blame.rank = host().rank();
+  report.blame.rank = frontend().rank();
   report.blame.label =
       "in its gradient, " + damage_text(birth.facts.result, birth.kind, "came back as");
   report.message = function->name();
@@ -156,26 +156,26 @@ void describe_samples(Report& report, const Origin& origin) {
 void describe_place(Report& report, const Origin& birth, Edges roots) {
   if (birth.loader && birth.loader->from_worker) {
     report = *birth.loader->from_worker;
-    report.blame.rank = host().rank();
+    report.blame.rank = frontend().rank();
     report.notes.emplace_back("This line ran in a DataLoader worker.");
     return;
   }
-  if (birth.source == Source::Received) {
+  if (birth.how == HowBorn::Received) {
     report.remote = true;
     report.blame.op = birth.op->name;
     report.blame.step = birth.context.step;
-    report.blame.rank = host().rank();
+    report.blame.rank = frontend().rank();
     report.message = "another rank: it arrived through a collective, " + birth.op->name;
     return;
   }
-  if (birth.source == Source::Outside && blame_custom_function(report, birth, roots)) return;
+  if (birth.how == HowBorn::Outside && blame_custom_function(report, birth, roots)) return;
   blame_context(report, birth.context);
   if (birth.op != nullptr && birth.op->name.find("::") != std::string::npos) {
     report.blame.op = birth.op->name;
   }
-  if (birth.source == Source::Computed) {
+  if (birth.how == HowBorn::Computed) {
     describe_computed(report, birth);
-  } else if (birth.source == Source::Outside) {
+  } else if (birth.how == HowBorn::Outside) {
     describe_arrival(report, birth);
   } else {
     report.message = fmt::format("a {} that the program put there", kinds_text(birth.kind));
@@ -215,8 +215,8 @@ Place brief(Place place) {
   return place;
 }
 
-std::string name_or(const void* storage, std::string otherwise) {
-  const auto name = storage == nullptr ? std::nullopt : host().name_of(storage);
+std::string name_or(const WeakStorage& storage, std::string otherwise) {
+  const auto name = storage.is_alive() ? frontend().name_of(storage.address()) : std::nullopt;
   return name ? name->role + " " + name->path : std::move(otherwise);
 }
 

@@ -18,7 +18,7 @@ bool may_be_overflow(const Origin& origin);
 Place brief(Place place);
 
 /// "parameter fc.weight", or `otherwise`.
-std::string name_or(const void* storage, std::string otherwise);
+std::string name_or(const WeakStorage& storage, std::string otherwise);
 
 /// One line for each operand, with the names of parameters.
 std::vector<std::string> operand_lines(const OpFacts& facts);

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/switches.h"
+#include "anomaly/base/thread_state.h"
 #include "anomaly/explain/autograd_errors.h"
 #include "anomaly/explain/births.h"
 #include "anomaly/explain/locate.h"
@@ -42,7 +44,7 @@ bool mentions_non_finite(std::string_view message) {
 // Errors whose cause lies elsewhere: on a rank that has gone, or in a kernel launched earlier.
 std::optional<Report> explain_remote_cause(const Raised& raised) {
   Report report;
-  report.blame.rank = host().rank();
+  report.blame.rank = frontend().rank();
   report.blame.step = thread_state().step;
   if (report.blame.rank && contains_any(raised.message, {"gloo", "NCCL"}) &&
       contains_any(raised.message, {"by peer", "Connection closed", "remote process exited"})) {
@@ -83,9 +85,9 @@ OriginPtr rejected_value(const Raised& raised, const OpFailure* failure) {
   }
   static const OpInfo& reader = pseudo_op("a check of torch's");
   const Inspection inspection = inspect(raised.rejected, reader);
-  if (const Finding* worst = inspection.worst()) {
+  if (const BadTensor* worst = inspection.worst()) {
     OriginPtr origin = worst->origins.best();
-    if (worst->census.nans > 0 || origin->blamed().source != Source::Literal) return origin;
+    if (worst->census.nans > 0 || origin->blamed().how != HowBorn::Literal) return origin;
   }
   // linalg tests a status that an earlier op left, and `int(x)` fails on a number.
   const bool is_linalg = failure != nullptr && failure->op->stem == "linalg_check_errors";
@@ -151,14 +153,14 @@ void explain_node_error(Report& report, const Raised& raised,
 }  // namespace
 
 Report explain_error(const Raised& raised) {
-  const Nested hidden(thread_state().hidden);
+  const Nested unobserved(thread_state().unobserved_depth);
   if (auto remote = explain_remote_cause(raised)) return *remote;
   Report report;
   report.kind = "exception";
   blame_stack(report, raised.stack);
   report.blame.phase = phase_of(raised.stack);
   report.blame.step = thread_state().step;
-  report.blame.rank = host().rank();
+  report.blame.rank = frontend().rank();
 
   if (accelerator().wait_briefly()) settle_device_log();
   const OpFailure* failure = failure_behind(raised);
@@ -184,25 +186,25 @@ Report explain_error(const Raised& raised) {
   return report;
 }
 
-Report explain_backward_error(const Raised& raised, const BackwardCall& call) {
-  const Nested hidden(thread_state().hidden);
+Report explain_backward_error(const Raised& raised, const BackwardRequest& request,
+                              const Trace& call) {
+  const Nested unobserved(thread_state().unobserved_depth);
   const std::optional<NodeFailure> node = take_node_failure();
   if (auto remote = explain_remote_cause(raised)) return *remote;
   Report report;
-  report.blame.rank = host().rank();
+  report.blame.rank = frontend().rank();
   report.blame.step = node && node->step ? node->step : thread_state().step;
-  if (!explain_classic_error(report, raised, call, node)) {
+  if (!explain_classic_error(report, raised, request, node)) {
     // The arguments were refused, or a final callback failed.
-    if (!node && is_watching() && !has_blamable_frame(inside_backward(raised.stack))) {
+    if (!node && is_tracing_nodes() && !has_blamable_frame(inside_backward(raised.stack))) {
       return explain_error(raised);
     }
     explain_node_error(report, raised, node);
     relate_living_nans(report);
   }
   if (report.kind != "no_graph" && (!node || !node->lineage.trace)) note_missing_trace(report);
-  relate(report, brief(place_of(call.trace().resolve(), call.request().accumulates
-                                                            ? "backward() was called here"
-                                                            : "grad() was called here")));
+  relate(report, brief(place_of(call.resolve(), request.accumulates ? "backward() was called here"
+                                                                    : "grad() was called here")));
   report.message += position_text(report.blame);
   return report;
 }

@@ -54,7 +54,7 @@ void blame_context(Report& report, const Context& context) {
     report.blame.phase = phase_of(live);
   }
   report.blame.step = context.step;
-  report.blame.rank = host().rank();
+  report.blame.rank = frontend().rank();
 }
 
 Place place_of(const Context& context, std::string label) {

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <unordered_map>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "anomaly/observer/observer.h"
+#include "anomaly/observer/unboxed_dispatch.h"
 #include "exceptions/shared_state.h"
 #include "exceptions/text.h"
 
@@ -143,7 +145,7 @@ class Listener final : public c10::OpRegistrationListener {
  public:
   void onOperatorRegistered(const c10::OperatorHandle& handle) override {
     Locked<Definitions>()->fresh.push_back(handle.operator_name());
-    new_ops_defined = true;
+    run_after_next_op(register_kernels);
   }
 
   // An op of the same name may come back with another schema.
@@ -178,15 +180,12 @@ struct Registrations {
 
 }  // namespace
 
-std::atomic<bool> new_ops_defined{true};
-
 void register_kernels() {
   const Locked<Registrations> registrations;
   if (registrations->handles.empty()) {  // The listener is told of the existing ops at once.
     registrations->handles.push_back(
         c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>()));
   }
-  new_ops_defined = false;
   const auto names = std::exchange(Locked<Definitions>()->fresh, {});
   for (const c10::OperatorName& name : names) registrations->add(name);
 }

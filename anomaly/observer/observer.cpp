@@ -3,12 +3,12 @@
 #include <c10/core/GradMode.h>
 
 #include <array>
+#include <atomic>
 #include <cstdio>
 #include <span>
 
 #include "anomaly/observer/batches.h"
 #include "anomaly/observer/cuts.h"
-#include "anomaly/observer/dispatch.h"
 #include "anomaly/observer/op_failure.h"
 #include "anomaly/observer/results.h"
 #include "anomaly/observer/writes.h"
@@ -21,7 +21,13 @@
 namespace torchblame::detail {
 namespace {
 
-// Not through torch's warnings, which a program can turn into errors.
+std::atomic<void (*)()> deferred_work{nullptr};
+
+[[gnu::noinline, gnu::cold]] void run_deferred_work() {
+  if (const auto work = deferred_work.exchange(nullptr)) work();
+}
+
+// This does not go through torch's warnings, which a program can turn into errors.
 [[gnu::noinline, gnu::cold]] void complain(const Call& call, const std::exception& error) {
   static std::atomic<bool> said{false};
   if (said.exchange(true)) return;
@@ -75,10 +81,8 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
 
 }  // namespace
 
-std::atomic<bool> observing_ops{false};
-
-void set_observing(bool on) {
-  if (observing_ops.exchange(on) != on) forget_bounds();
+void run_after_next_op(void (*work)()) {
+  deferred_work = work;
 }
 
 // These two run between torch's ops, which leave none of their code in the cache. So their cost is
@@ -103,7 +107,7 @@ void set_observing(bool on) {
 
 [[gnu::hot, gnu::flatten]] void Observation::finish() {
   shielded(call_, [&] {
-    if (has_new_ops()) register_kernels();
+    if (deferred_work.load(std::memory_order_relaxed) != nullptr) run_deferred_work();
     const Special special = call_.op.special;
     if (special == Special::Collective) return;
     if (!thread_.is_updating || c10::GradMode::is_enabled()) track_cuts(call_, thread_);

@@ -2,27 +2,22 @@
 
 #include <ATen/Parallel.h>
 
-#include <atomic>
 #include <exception>
 
+#include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/ops/call.h"
 
 namespace torchblame::detail {
 
-extern std::atomic<bool> observing_ops;
-
-inline bool is_observing() {
-  return observing_ops.load(std::memory_order_relaxed);
-}
-
-void set_observing(bool on);
+/// Has the observer call `work` once, after the next op. The dispatcher's lock is free by then.
+void run_after_next_op(void (*work)());
 
 /// This thread's state if an op that starts now is to be observed, else null.
 inline ThreadState* observing_thread() {
-  if (!is_observing()) return nullptr;
+  if (!is_scanning_ops()) return nullptr;
   ThreadState& thread = thread_state();
-  if (thread.hidden > 0) return nullptr;
+  if (thread.unobserved_depth > 0) return nullptr;
   // On the threads of torch's pool, an op is a part of the op that started them.
   if (!thread.is_outside_pool) thread.is_outside_pool = !at::in_parallel_region();
   return thread.is_outside_pool ? &thread : nullptr;
@@ -34,10 +29,10 @@ class Observation {
   /// `call` has its operands.
   Observation(Call& call, ThreadState& thread)
       : call_(call), thread_(thread), hides_(call.op.custom ? 0 : 1) {
-    thread.hidden += hides_;
+    thread.unobserved_depth += hides_;
     if (call.op.written != 0 || call.op.indexes || call.op.special != Special::None) begin();
   }
-  ~Observation() { thread_.hidden -= hides_; }
+  ~Observation() { thread_.unobserved_depth -= hides_; }
   Observation(const Observation&) = delete;
   Observation& operator=(const Observation&) = delete;
 

@@ -5,7 +5,7 @@
 #include "anomaly/base/per_thread.h"
 #include "anomaly/ops/indices.h"
 #include "anomaly/provenance/call_probe.h"
-#include "anomaly/session/native_errors.h"
+#include "anomaly/stacks/throw_site.h"
 #include "exceptions/text.h"
 
 namespace torchblame::detail {
@@ -37,7 +37,7 @@ OpFailure describe_failure(const Call& call, std::string_view message) {
       continue;
     }
     const Origins held = origins_of(*operand.tensor, scan_memory(*memory).kinds, reader);
-    for (const Kind kind : kEachKind) all.offer(kind, held[kind]);
+    for (const NonFinite kind : kEachKind) all.offer(kind, held[kind]);
   }
   failure.non_finite = all.best();
   return failure;

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/progress.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -15,8 +15,6 @@ constexpr std::uint64_t kMaxWrites = 8192;
 struct WriteLog {
   std::array<InPlaceWrite, kMaxWrites> ring;
 };
-
-std::atomic<std::uint64_t> writes_logged{0};
 
 // Saving a tensor takes a reference to it, or to its version counter.
 bool may_be_saved(const Operand& written) {
@@ -34,20 +32,16 @@ bool may_be_saved(const Operand& written) {
     if (call.results.size() > 1 && !may_be_saved(written)) continue;
     const c10::TensorImpl& impl = *written.tensor->unsafeGetTensorImpl();
     InPlaceWrite& entry = log->ring[number++ % kMaxWrites];
-    entry.version_counter = version_counter_of(impl);
+    entry.version_counter = key_of(version_counter_of(impl));
     entry.version = impl.version_counter().current_version();
     entry.op = &call.op;
     entry.step = thread.step;
     entry.trace = call.results.size() > 1 ? trace : std::exchange(trace, {});
   }
-  writes_logged.store(number, std::memory_order_relaxed);
+  set_write_count(number);
 }
 
 }  // namespace
-
-std::uint64_t write_count() {
-  return writes_logged.load(std::memory_order_relaxed);
-}
 
 void record_writes(const Call& call, const ThreadState& thread) {
   if (NodeTrace::are_all_freed() || call.op.special == Special::BatchNorm) return;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "anomaly/base/tag_table.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/ops/call.h"
 
@@ -13,15 +14,14 @@
 namespace torchblame::detail {
 
 struct InPlaceWrite {
-  const void* version_counter = nullptr;
-  std::uint32_t version = 0;  ///< Before the write.
+  /// This is compared only among writes since some node was made. A tensor that the node saved has
+  /// lived for all that time, so no other counter can have had the address of its counter.
+  AddressKey version_counter{};
+  std::uint32_t version = 0;  ///< The tensor had this version before the write.
   const OpInfo* op = nullptr;
   Trace trace;
   std::optional<std::int64_t> step;
 };
-
-/// Writes recorded so far.
-std::uint64_t write_count();
 
 void record_writes(const Call& call, const ThreadState& thread);
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "anomaly/ops/call.h"
+#include "anomaly/ops/check_info.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {
@@ -26,6 +27,14 @@ class Accelerator {
   /// Waits for the scans queued since the last call, and returns them in order; none on failure.
   virtual std::vector<DeviceScan> collect_scans() { return {}; }
 
+  /// These two queue a check in stream order. They return false if the CPU must do it instead.
+  virtual bool enqueue_check(const CheckInfo& /*check*/, const Memory& /*condition*/) {
+    return false;
+  }
+  virtual bool enqueue_predicate(const CheckInfo& /*check*/, const PredicateProgram& /*program*/,
+                                 std::span<const Memory> /*operands*/) {
+    return false;
+  }
   /// Queues a test of the call's indices, ahead of the op that would die of them.
   virtual void check_indices(const Call& /*call*/) {}
   virtual void capture_finite_check(const at::Tensor& /*tensor*/) {}

@@ -115,8 +115,9 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool p
   op.custom = !op.name.starts_with("aten::") && op.special != Special::Collective;
   op.per_element = contains_any(op.name, {"_foreach_", "aten::_fused_ada", "aten::_fused_sgd"});
   op.growth = op.per_element ? Growth::Unknown : growth_of(op.stem);
-  op.moves = only_moves(op.stem);
-  op.tame = op.moves || is_one_of(op.stem, {"add", "sub", "mul", "neg", "abs", "relu", "clamp",
+  op.only_copies = only_moves(op.stem);
+  op.cannot_make_nan =
+      op.only_copies || is_one_of(op.stem, {"add", "sub", "mul", "neg", "abs", "relu", "clamp",
                                             "clamp_min", "clamp_max", "exp", "tanh", "sigmoid"});
   op.pointwise = pointwise || is_one_of(op.stem, {"copy", "masked_fill", "where"}) ||
                  (op.name.starts_with("aten::_foreach_") &&

@@ -57,13 +57,13 @@ struct OpInfo {
   Special special = Special::None;
   Growth growth = Growth::Unknown;
   bool pointwise = false;
-  bool per_element = false;  ///< Its lists are independent columns, as in `_foreach_add`.
-  bool moves = false;        ///< Only copies or selects values.
-  bool tame = false;         ///< Cannot make a NaN from finite operands.
-  bool custom = false;       ///< May be written with other ops, which are then observed too.
-  bool indexes = false;      ///< Takes indices that it checks against a bound.
-  std::string name;          ///< "aten::_foreach_div_"
-  std::string stem;          ///< "div"
+  bool per_element = false;      ///< Its lists are independent columns, as in `_foreach_add`.
+  bool only_copies = false;      ///< Only copies or selects values.
+  bool cannot_make_nan = false;  ///< Cannot make a NaN from finite operands.
+  bool custom = false;           ///< May be written with other ops, which are then observed too.
+  bool indexes = false;          ///< Takes indices that it checks against a bound.
+  std::string name;              ///< "aten::_foreach_div_"
+  std::string stem;              ///< "div"
   std::vector<ArgumentInfo> arguments;
 };
 

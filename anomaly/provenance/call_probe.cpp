@@ -14,6 +14,7 @@
 #include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/provenance/collectives.h"
+#include "anomaly/tensors/weak_view.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -69,9 +70,9 @@ std::optional<double> value_at(const Operand& operand, const Layout& result,
   return element_at(*memory, offset);
 }
 
-class CallEvidence final : public Evidence {
+class CallProbe final : public Probe {
  public:
-  CallEvidence(const Call& call, const Operand& result, const Memory& memory)
+  CallProbe(const Call& call, const Operand& result, const Memory& memory)
       : call_(call), result_(result), memory_(memory) {}
 
   // The floating-point operands that the result depends on.
@@ -98,7 +99,7 @@ class CallEvidence final : public Evidence {
     return *context_;
   }
 
-  std::optional<std::vector<Kinds>> witness(Kind kind) override {
+  std::optional<std::vector<Kinds>> witness(NonFinite kind) override {
     position_.reset();
     if (!positions_correspond()) return std::nullopt;
     std::vector<Kinds> held(inputs_.size());
@@ -114,7 +115,7 @@ class CallEvidence final : public Evidence {
     return position_ ? std::optional(held) : std::nullopt;
   }
 
-  bool may_pass_on(std::size_t input, Kind kind) override {
+  bool may_pass_on(std::size_t input, NonFinite kind) override {
     if (!positions_correspond()) return true;
     bool passes = false;
     int tries = 0;
@@ -144,13 +145,13 @@ class CallEvidence final : public Evidence {
                     thorough ? kAnySize : kSmallTensor);
   }
 
-  OriginPtr maker_of(std::size_t input, Kind kind) override {
+  OriginPtr maker_of(std::size_t input, NonFinite kind) override {
     auto context = custom_function_of(*sources_[input]->tensor);
     return context ? born_in_function(std::move(*context), kind, input_facts(input, true))
                    : nullptr;
   }
 
-  std::shared_ptr<const WeakTensor> written_parameter() override {
+  std::shared_ptr<const WeakView> written_parameter() override {
     return parameter_behind(*result_.tensor);
   }
 
@@ -170,7 +171,7 @@ class CallEvidence final : public Evidence {
     if (!std::isnan(element_at(number, 0))) return false;
     for (const Sighting& sighting : per_thread<Sightings>().newest_first) {
       if (!sighting.trace || !std::isnan(sighting.value) ||
-          sighting.origin->blamed().reported_in != 0)
+          sighting.origin->blamed().reported_in != kNeverReported)
         continue;
       add_mark(number.region, kNaN, sighting.origin);
       return true;
@@ -244,7 +245,7 @@ OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_li
 }
 
 bool is_sampled(const OpInfo& op, const Memory& operand, const Memory& result) {
-  return op.moves && operand.impl->numel() / kMaxSelectionRatio > result.impl->numel();
+  return op.only_copies && operand.impl->numel() / kMaxSelectionRatio > result.impl->numel();
 }
 
 std::optional<Context> custom_function_of(const at::Tensor& tensor) {
@@ -255,18 +256,19 @@ std::optional<Context> custom_function_of(const at::Tensor& tensor) {
   if (metadata == nullptr || !is_custom_function(*node)) return std::nullopt;
   return Context{.live = metadata->lineage.trace,
                  .step = metadata->step,
-                 .backward_calls = progress().backward_calls,
-                 .optimizer_steps = progress().optimizer_steps};
+                 .backward_calls = run_progress().backward_calls,
+                 .optimizer_steps = run_progress().optimizer_steps};
 }
 
-std::shared_ptr<const WeakTensor> parameter_behind(const at::Tensor& tensor) {
+std::shared_ptr<const WeakView> parameter_behind(const at::Tensor& tensor) {
   const at::TensorBase& base = base_of(tensor);
-  return is_parameter(base) ? std::make_shared<WeakTensor>(base) : nullptr;
+  const auto memory = is_parameter(base) ? memory_of(at::Tensor(base)) : std::nullopt;
+  return memory ? std::make_shared<WeakView>(*memory) : nullptr;
 }
 
-OriginPtr born_in_function(Context context, Kind kind, TensorFacts facts) {
+OriginPtr born_in_function(Context context, NonFinite kind, TensorFacts facts) {
   static const OpInfo& function = pseudo_op("a custom Function");
-  auto origin = make_origin(kind, Source::Computed, &function, std::move(context));
+  auto origin = make_origin(kind, HowBorn::Computed, &function, std::move(context));
   origin->facts.result = std::move(facts);
   return origin;
 }
@@ -278,16 +280,16 @@ void attribute_result(const Call& call, const Operand& result, Kinds kinds) {
   if (has_peers() && !torch::autograd::get_current_node() && !Trace::capture()) return;
   // The ops inside a custom op have been observed, and their lines are closer.
   if (call.op.custom && (kinds & ~marks_in(memory->region).kinds()) == 0) return;
-  CallEvidence evidence(call, result, *memory);
+  CallProbe probe(call, result, *memory);
   Event event = event_of(call, result);
-  event.inputs = evidence.read_inputs();
+  event.inputs = probe.read_inputs();
   event.output.region = memory->region;
   event.output.kinds = kinds;
   const bool may_be_loss = memory->impl->numel() == 1 && c10::GradMode::is_enabled() &&
                            std::ranges::any_of(call.operands, [](const auto& each) {
                              return each.tensor->requires_grad();
                            });
-  Sighting sighting{attribute(event, evidence).best(),
+  Sighting sighting{attribute(event, probe).best(),
                     may_be_loss,
                     element_at(*memory, 0),
                     at::sequence_number::peek() - 1,
@@ -301,9 +303,9 @@ Origins origins_of(const at::Tensor& tensor, Kinds kinds, const OpInfo& reader) 
   if (!memory) return {};
   Call call(reader);
   call.add(0, tensor);
-  CallEvidence evidence(call, call.operands[0], *memory);
-  evidence.read_only(call.operands[0]);
-  return origins_on_arrival(memory->region, kinds, reader, evidence);
+  CallProbe probe(call, call.operands[0], *memory);
+  probe.read_only(call.operands[0]);
+  return origins_on_arrival(memory->region, kinds, reader, probe);
 }
 
 void note_item(const Call& call) {

@@ -24,11 +24,11 @@ OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_li
 bool is_sampled(const OpInfo& op, const Memory& operand, const Memory& result);
 
 /// The parameter that `tensor` is or views, if any.
-std::shared_ptr<const WeakTensor> parameter_behind(const at::Tensor& tensor);
+std::shared_ptr<const WeakView> parameter_behind(const at::Tensor& tensor);
 
 /// A birth in the custom Function that returned `tensor`, if one did.
 std::optional<Context> custom_function_of(const at::Tensor& tensor);
-OriginPtr born_in_function(Context context, Kind kind, TensorFacts facts);
+OriginPtr born_in_function(Context context, NonFinite kind, TensorFacts facts);
 
 /// Marks `result`, which holds `kinds`, with where they came from.
 void attribute_result(const Call& call, const Operand& result, Kinds kinds);

@@ -5,7 +5,9 @@
 
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/ops/bounds.h"
+#include "anomaly/provenance/marks.h"
 #include "anomaly/tensors/tensors.h"
+#include "anomaly/tensors/weak_view.h"
 #include "exceptions/shared_state.h"
 #include "exceptions/text.h"
 
@@ -15,7 +17,7 @@ namespace {
 constexpr std::size_t kMaxShards = 4096;
 
 struct Shards {
-  std::vector<WeakTensor> reduced;
+  std::vector<WeakView> reduced;
 };
 
 std::atomic<bool> any_collective{false};
@@ -32,22 +34,22 @@ void note_collective(const Call& call) {
     const auto memory = memory_of(*operand.tensor);
     if (!memory) continue;
     const Origins sent = marks_in(memory->region);
-    for (const Kind kind : kEachKind) origins.offer(kind, sent[kind]);
+    for (const NonFinite kind : kEachKind) origins.offer(kind, sent[kind]);
   }
   // A sum makes NaN of Infs.
   if (!origins[kNaN]) origins[kNaN] = origins.best(kInfs);
   const Context context = current_context();
-  for (const Kind kind : kEachKind) {
-    if (!origins[kind]) origins[kind] = make_origin(kind, Source::Received, &call.op, context);
+  for (const NonFinite kind : kEachKind) {
+    if (!origins[kind]) origins[kind] = make_origin(kind, HowBorn::Received, &call.op, context);
   }
   for (const Operand& target : call.operands) {
     const auto memory = target.argument == 0 ? memory_of(*target.tensor) : std::nullopt;
     if (memory) forget_bound(memory->region.storage);
     if (!memory || !memory->is_floating()) continue;
-    expect_delivery(memory->region, origins);
+    expect_collective(memory->region, origins);
     if (context.in_backward && contains(call.op.name, "reduce_scatter")) {
       const Locked<Shards> shards;
-      if (shards->reduced.size() < kMaxShards) shards->reduced.emplace_back(*target.tensor);
+      if (shards->reduced.size() < kMaxShards) shards->reduced.emplace_back(*memory);
     }
   }
 }
@@ -57,12 +59,8 @@ bool has_peers() {
 }
 
 std::vector<at::Tensor> take_reduced_shards() {
-  std::vector<at::Tensor> living;
   const auto reduced = std::exchange(Locked<Shards>()->reduced, {});
-  for (const WeakTensor& weak : reduced) {
-    if (at::Tensor shard = weak.lock(); shard.defined()) living.push_back(std::move(shard));
-  }
-  return living;
+  return lock_living(reduced);
 }
 
 }  // namespace torchblame::detail

@@ -23,14 +23,14 @@ struct LoggedInput {
   std::optional<Context> maker;
 };
 
-class LoggedOp final : public Evidence {
+class LoggedOp final : public Probe {
  public:
   Event event{};
   Ticket ticket = 0;
   std::vector<LoggedInput> inputs;
   Context where;
   OpFacts described;
-  std::shared_ptr<const WeakTensor> parameter;
+  std::shared_ptr<const WeakView> parameter;
 
   void judge(std::span<const DeviceScan> scans) {
     described.result.census = scans[ticket].census;
@@ -52,7 +52,7 @@ class LoggedOp final : public Evidence {
   }
 
   Context context() override { return where; }
-  std::optional<std::vector<Kinds>> witness(Kind /*kind*/) override { return std::nullopt; }
+  std::optional<std::vector<Kinds>> witness(NonFinite /*kind*/) override { return std::nullopt; }
   OpFacts facts(bool /*thorough*/) override { return described; }
 
   TensorFacts input_facts(std::size_t input, bool /*thorough*/) override {
@@ -60,20 +60,20 @@ class LoggedOp final : public Evidence {
     return operand < described.operands.size() ? described.operands[operand] : described.result;
   }
 
-  OriginPtr maker_of(std::size_t input, Kind kind) override {
+  OriginPtr maker_of(std::size_t input, NonFinite kind) override {
     const std::optional<Context>& maker = inputs[input].maker;
     return maker ? born_in_function(*maker, kind, input_facts(input, true)) : nullptr;
   }
 
-  std::shared_ptr<const WeakTensor> written_parameter() override { return parameter; }
+  std::shared_ptr<const WeakView> written_parameter() override { return parameter; }
 
  private:
   // The tensor will not be scanned again, so what it holds must be marked now.
   static void remember_unread(const Input& input) {
     const Origins marked = marks_in(input.region);
-    for (const Kind kind : kEachKind) {
+    for (const NonFinite kind : kEachKind) {
       if ((input.kinds.value_or(0) & kind) == 0 || marked[kind]) continue;
-      add_mark(input.region, kind, make_origin(kind, Source::Outside, nullptr, {}));
+      add_mark(input.region, kind, make_origin(kind, HowBorn::Outside, nullptr, {}));
     }
   }
 };
@@ -121,7 +121,7 @@ class DeviceLog {
     if (!entries_.empty()) pin_marks(-1);
     entries_.clear();
     any_logged = false;
-    for (const void* storage : std::exchange(held_, {})) kStorageTraits.release(storage);
+    held_.clear();
     // A replayed graph or a Triton kernel writes without any op, so nothing stays known for long.
     known_.clear();
     return answers;
@@ -134,8 +134,7 @@ class DeviceLog {
   }
 
   Region hold(const Region& region) {
-    kStorageTraits.hold(region.storage);
-    held_.push_back(region.storage);
+    held_.push_back(region.weak_storage());
     return region;
   }
 
@@ -146,7 +145,7 @@ class DeviceLog {
     if (memory.on_cpu()) {
       logged.input.kinds = scan_memory(memory).kinds;
     } else if (!is_whole || !known_.contains(memory.region.storage) ||
-               expected_delivery(memory.region).kinds() != 0) {
+               expected_from_collective(memory.region).kinds() != 0) {
       logged.ticket = enqueue(memory, false);
       logged.maker = custom_function_of(tensor);
       if (is_whole) known_.insert(memory.region.storage);
@@ -154,8 +153,8 @@ class DeviceLog {
   }
 
   std::vector<LoggedOp> entries_;
-  std::vector<const void*> held_;
-  std::unordered_set<const void*> known_;  // Among those held.
+  std::vector<WeakStorage> held_;          // These keep the regions of the entries valid.
+  std::unordered_set<const void*> known_;  // Each of these is among `held_`.
   Ticket tickets_ = 0;
 };
 

@@ -13,14 +13,14 @@ namespace {
 
 DeviceScan scan_on_cpu(const Memory& memory) {
   const Kinds kinds = scan_memory(memory).kinds;
-  const auto any = [&](Kind kind) { return (kinds & kind) != 0 ? 1 : 0; };
+  const auto any = [&](NonFinite kind) { return (kinds & kind) != 0 ? 1 : 0; };
   return {{.nans = any(kNaN), .pos_infs = any(kPosInf), .neg_infs = any(kNegInf)},
           memory.impl->numel() == 1 ? element_at(memory, 0) : 0};
 }
 
 // For devices that we have no kernel for.
 DeviceScan scan_copy(const at::Tensor& tensor) {
-  const Nested hidden(thread_state().hidden);
+  const Nested unobserved(thread_state().unobserved_depth);
   const c10::NoGradGuard no_grad;
   const at::Tensor copy = tensor.cpu();
   const auto memory = memory_of(copy);
@@ -33,15 +33,20 @@ bool has_unreachable_values(const at::Tensor& tensor) {
 
 }  // namespace
 
-const Finding* Inspection::worst(std::size_t first, std::size_t last) const {
-  const Finding* winner = nullptr;
-  for (const Finding& finding : findings) {
-    if (finding.index < first || finding.index >= last) continue;
-    if (winner == nullptr || is_likelier(*finding.origins.best(), *winner->origins.best())) {
-      winner = &finding;
+const BadTensor* Inspection::worst(std::size_t first, std::size_t last) const {
+  const BadTensor* winner = nullptr;
+  for (const BadTensor& bad : bad) {
+    if (bad.index < first || bad.index >= last) continue;
+    if (winner == nullptr || is_likelier(*bad.origins.best(), *winner->origins.best())) {
+      winner = &bad;
     }
   }
   return winner;
+}
+
+const OpInfo& backward_reader() {
+  static const OpInfo& op = pseudo_op("backward");
+  return op;
 }
 
 Inspection inspect(std::span<const at::Tensor> tensors, const OpInfo& reader) {
@@ -51,7 +56,7 @@ Inspection inspect(std::span<const at::Tensor> tensors, const OpInfo& reader) {
                         const DeviceScan& scan) {
     if (memory.impl->numel() == 1) inspection.scalars[index] = scan.first_value;
     if (const Kinds kinds = scan.census.kinds(); kinds != 0) {
-      inspection.findings.push_back({index, part, scan.census, origins_of(part, kinds, reader)});
+      inspection.bad.push_back({index, part, scan.census, origins_of(part, kinds, reader)});
     }
   };
 

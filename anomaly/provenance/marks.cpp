@@ -18,7 +18,7 @@ constexpr std::size_t kCheapToPrune = 256;
 struct Mark {
   std::int64_t begin;
   std::int64_t end;
-  Kind kind;
+  NonFinite kind;
   bool suspect;
   OriginPtr origin;
   std::shared_ptr<const Write> write;
@@ -31,9 +31,9 @@ struct Mark {
 };
 
 struct Record {
-  const StorageTraits* traits = nullptr;
+  WeakStorage storage;
   std::vector<Mark> marks;
-  Origins delivery;
+  Origins from_collective;
 
   void add(Mark mark) {
     if (marks.size() == kMaxMarksPerStorage) {
@@ -62,24 +62,22 @@ struct Ledger {
   Record& obtain(const Region& region) {
     if (Record* record = find(region.storage)) return *record;
     if (records.size() >= limit) prune();
-    region.traits->hold(region.storage);
     filter.add(region.storage);
     Record& record = records[region.storage];
-    record.traits = region.traits;
+    record.storage = region.weak_storage();
     return record;
   }
 
   Records::iterator erase(Records::iterator entry) {
     with_suspects.erase(entry->first);
     filter.remove(entry->first);
-    entry->second.traits->release(entry->first);
     return records.erase(entry);
   }
 
   void prune() {
     if (pins > 0) return;
     for (auto entry = records.begin(); entry != records.end();) {
-      entry = entry->second.traits->is_alive(entry->first) ? std::next(entry) : erase(entry);
+      entry = entry->second.storage.is_alive() ? std::next(entry) : erase(entry);
     }
     limit = (2 * records.size()) + kSpareStorages;
   }
@@ -118,17 +116,17 @@ void replace_marks(const Region& region, const Origins& origins, Kinds suspect,
     }
     return mark.is_replaced_by(region);
   });
-  for (const Kind kind : kEachKind) {
+  for (const NonFinite kind : kEachKind) {
     if ((missing & kind) == 0) continue;
     record.add({region.begin, region.end, kind, (suspect & kind) != 0, origins[kind], write});
   }
   if ((suspect & missing) != 0) ledger->with_suspects.insert(region.storage);
-  if (record.marks.empty() && record.delivery.kinds() == 0) {
+  if (record.marks.empty() && record.from_collective.kinds() == 0) {
     ledger->erase(ledger->records.find(region.storage));
   }
 }
 
-void add_mark(const Region& region, Kind kind, const OriginPtr& origin) {
+void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin) {
   const Locked<Ledger> ledger;
   Record& record = ledger->obtain(region);
   std::erase_if(record.marks,
@@ -136,15 +134,15 @@ void add_mark(const Region& region, Kind kind, const OriginPtr& origin) {
   record.add({region.begin, region.end, kind, false, origin, nullptr});
 }
 
-void expect_delivery(const Region& region, const Origins& origins) {
-  Locked<Ledger>()->obtain(region).delivery = origins;
+void expect_collective(const Region& region, const Origins& origins) {
+  Locked<Ledger>()->obtain(region).from_collective = origins;
 }
 
-Origins expected_delivery(const Region& region) {
+Origins expected_from_collective(const Region& region) {
   if (!may_be_marked(region.storage)) return {};
   const Locked<Ledger> ledger;
   const Record* record = ledger->find(region.storage);
-  return record == nullptr ? Origins() : record->delivery;
+  return record == nullptr ? Origins() : record->from_collective;
 }
 
 std::vector<Suspect> take_suspects() {
@@ -153,10 +151,10 @@ std::vector<Suspect> take_suspects() {
   if (ledger->with_suspects.empty()) return suspects;
   for (const void* storage : std::exchange(ledger->with_suspects, {})) {
     Record& record = *ledger->find(storage);
-    if (!record.traits->is_alive(storage)) continue;
+    if (!record.storage.is_alive()) continue;
     for (Mark& mark : record.marks) {
       if (std::exchange(mark.suspect, false)) {
-        suspects.push_back({storage, mark.kind, mark.origin, std::move(mark.write)});
+        suspects.push_back({record.storage, mark.kind, mark.origin, std::move(mark.write)});
       }
     }
   }
@@ -168,10 +166,10 @@ std::vector<OriginPtr> living_nans() {
   std::unordered_set<const Origin*> seen;
   const Locked<Ledger> ledger;
   for (const auto& [storage, record] : ledger->records) {
-    if (!record.traits->is_alive(storage)) continue;
+    if (!record.storage.is_alive()) continue;
     for (const Mark& mark : record.marks) {
       const Origin& blamed = mark.origin->blamed();
-      if (mark.kind == kNaN && blamed.source == Source::Computed && seen.insert(&blamed).second) {
+      if (mark.kind == kNaN && blamed.how == HowBorn::Computed && seen.insert(&blamed).second) {
         origins.push_back(mark.origin);
       }
     }

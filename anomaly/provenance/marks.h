@@ -5,40 +5,25 @@
 #include <vector>
 
 #include "anomaly/provenance/origin.h"
+#include "anomaly/tensors/region.h"
 
 // Which storages hold non-finite values, and where each kind was born.
 
 namespace torchblame::detail {
 
-/// How to refer to a storage without keeping its memory. A held reference pins the address.
-struct StorageTraits {
-  void (*hold)(const void* storage);
-  void (*release)(const void* storage);
-  bool (*is_alive)(const void* storage);
-};
-
-/// The bytes of a storage from a tensor's first element to its last.
-struct Region {
-  const void* storage = nullptr;
-  const StorageTraits* traits = nullptr;
-  std::int64_t begin = 0;
-  std::int64_t end = 0;
-  bool dense = true;  ///< The tensor covers all of them.
-};
-
-struct WeakTensor;
+class WeakView;
 
 /// An in-place write that brought a new non-finite value into a storage.
 struct Write {
   Context context;
   const OpInfo* op = nullptr;
-  std::shared_ptr<const WeakTensor> parameter;  ///< If the target was a leaf that requires grad.
+  std::shared_ptr<const WeakView> parameter;  ///< If the target was a leaf that requires grad.
 };
 
 /// A new value that is harm if its storage turns out to be part of a model or an optimizer.
 struct Suspect {
-  const void* storage;
-  Kind kind;
+  WeakStorage storage;
+  NonFinite kind;
   OriginPtr origin;
   std::shared_ptr<const Write> write;  ///< Null if the storage was made with the value in it.
 };
@@ -53,11 +38,11 @@ void replace_marks(const Region& region, const Origins& origins, Kinds suspect =
                    const std::shared_ptr<const Write>& write = nullptr);
 
 /// Records a kind that was found in `region`, leaving the others as they are.
-void add_mark(const Region& region, Kind kind, const OriginPtr& origin);
+void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin);
 
 /// Records that a collective will fill `region`: values that turn up there have these origins.
-void expect_delivery(const Region& region, const Origins& origins);
-Origins expected_delivery(const Region& region);
+void expect_collective(const Region& region, const Origins& origins);
+Origins expected_from_collective(const Region& region);
 
 /// The suspects in living storages since the last call.
 std::vector<Suspect> take_suspects();

@@ -12,23 +12,23 @@ namespace {
 constexpr std::uint32_t kThoroughBirths = 4;
 
 bool deserves_measuring(const Origin& origin) {
-  return origin.site && origin.site->births.fetch_add(1) < kThoroughBirths;
+  return origin.history && origin.history->births.fetch_add(1) < kThoroughBirths;
 }
 
 // Where the values in the inputs of one op came from.
 class Inputs {
  public:
-  Inputs(const OpInfo& op, Evidence& evidence) : op_(op), evidence_(evidence) {}
+  Inputs(const OpInfo& op, Probe& probe) : op_(op), probe_(probe) {}
 
   Origins trace(std::size_t index, const Input& input, const Region* output) {
     const Origins marked = marks_in(input.region);
     Origins held;
-    for (const Kind kind : kEachKind) {
+    for (const NonFinite kind : kEachKind) {
       if ((input.kinds.value_or(marked.kinds()) & kind) == 0) continue;
       held[kind] = marked[kind];
-      // What a loader delivered has no line until an op of the program reads it.
+      // What a loader received has no line until an op of the program reads it.
       const bool unplaced = held[kind] && held[kind]->op == nullptr &&
-                            held[kind]->source == Source::Outside && op_.stem != "pin_memory";
+                            held[kind]->how == HowBorn::Outside && op_.stem != "pin_memory";
       if (held[kind] && !unplaced) continue;
       held[kind] = explain(index, input.region, kind, output, held[kind]);
       add_mark(input.region, kind, held[kind]);
@@ -36,57 +36,58 @@ class Inputs {
     return held;
   }
 
-  OriginPtr explain(std::size_t index, const Region& region, Kind kind, const Region* output,
+  OriginPtr explain(std::size_t index, const Region& region, NonFinite kind, const Region* output,
                     const OriginPtr& unplaced = nullptr) {
     // A backend may fill a buffer of its own, and then copy that to the collective's target.
-    for (const Region* target : {&region, op_.moves ? output : nullptr}) {
+    for (const Region* target : {&region, op_.only_copies ? output : nullptr}) {
       if (target == nullptr) continue;
-      if (OriginPtr delivered = expected_delivery(*target)[kind]) return delivered;
+      if (OriginPtr received = expected_from_collective(*target)[kind]) return received;
     }
-    if (OriginPtr maker = evidence_.maker_of(index, kind)) return maker;
-    auto origin = make_origin(kind, Source::Outside, &op_, evidence_.context());
-    origin->facts.result = evidence_.input_facts(index, deserves_measuring(*origin));
-    origin->holder = region.storage;
+    if (OriginPtr maker = probe_.maker_of(index, kind)) return maker;
+    auto origin = make_origin(kind, HowBorn::Outside, &op_, probe_.context());
+    origin->facts.result = probe_.input_facts(index, deserves_measuring(*origin));
+    origin->holder = region.weak_storage();
     if (unplaced) origin->loader = unplaced->loader;
     // `torch.where(mask, x, -inf)` wraps its number in a tensor that no op made.
-    if (origin->facts.result.shape.empty() && origin->facts.result.parameter == nullptr &&
-        op_.moves && kind != kNaN) {
-      origin->source = Source::Literal;
+    if (origin->facts.result.shape.empty() && !origin->facts.result.parameter && op_.only_copies &&
+        kind != kNaN) {
+      origin->how = HowBorn::Literal;
     }
     return origin;
   }
 
  private:
   const OpInfo& op_;
-  Evidence& evidence_;
+  Probe& probe_;
 };
 
 class Attribution {
  public:
-  Attribution(const Event& event, Evidence& evidence)
-      : event_(event), op_(*event.op), evidence_(evidence), inputs_(op_, evidence) {
+  Attribution(const Event& event, Probe& probe)
+      : event_(event), op_(*event.op), probe_(probe), inputs_(op_, probe) {
     held_.reserve(event.inputs.size());
     for (std::size_t i = 0; i < event.inputs.size(); ++i) {
       held_.push_back(inputs_.trace(i, event.inputs[i], &event.output.region));
-      for (const Kind kind : kEachKind) all_.offer(kind, held_.back()[kind]);
+      for (const NonFinite kind : kEachKind) all_.offer(kind, held_.back()[kind]);
     }
   }
 
-  OriginPtr origin_of(Kind kind) {
+  OriginPtr origin_of(NonFinite kind) {
     OriginPtr inherited = passed_on(kind);
     if (inherited) {
       // A harmless NaN elsewhere in an operand, say a missing label, must not hide a new one.
-      if (kind != kNaN || op_.moves || is_prime_suspect(*inherited)) return inherited;
-      const auto witness = evidence_.witness(kind);
+      if (kind != kNaN || op_.only_copies || is_prime_suspect(*inherited)) return inherited;
+      const auto witness = probe_.witness(kind);
       if (!witness) return inherited;
       OriginPtr born = computed(kind, infs_at(witness));
       return is_likelier(*born, *inherited) ? born : inherited;
     }
     if ((event_.literals & (kind == kNaN ? Kinds{kNaN} : kInfs)) != 0) return literal(kind);
 
-    const Origins infs = infs_at(op_.moves ? std::nullopt : evidence_.witness(kind));
+    const Origins infs = infs_at(op_.only_copies ? std::nullopt : probe_.witness(kind));
     const bool has_inf = infs.kinds() != 0 || (event_.literals & kInfs) != 0;
-    const bool can_make = op_.moves ? event_.narrows : (kind != kNaN || !op_.tame || has_inf);
+    const bool can_make =
+        op_.only_copies ? event_.narrows : (kind != kNaN || !op_.cannot_make_nan || has_inf);
     if (!can_make) {
       const auto unread =
           std::ranges::find_if(event_.inputs, [](const Input& input) { return !input.kinds; });
@@ -105,7 +106,7 @@ class Attribution {
     Kinds fresh = origins.kinds();
     for (std::size_t i = 0; i < held_.size(); ++i) {
       if (event_.inputs[i].region.storage != event_.output.region.storage) continue;
-      for (const Kind kind : kEachKind) {
+      for (const NonFinite kind : kEachKind) {
         if (held_[i][kind] == origins[kind]) fresh &= ~kind;
       }
     }
@@ -115,18 +116,19 @@ class Attribution {
  private:
   static bool is_prime_suspect(const Origin& origin) {
     const Origin& blamed = origin.blamed();
-    return blamed.source == Source::Computed && (!blamed.site || blamed.site->healthy_steps == 0);
+    return blamed.how == HowBorn::Computed &&
+           (!blamed.history || blamed.history->healthy_steps == 0);
   }
 
   // Of rival origins, one whose values `where` or `fmax` has left out is not to blame.
-  OriginPtr passed_on(Kind kind) const {
+  OriginPtr passed_on(NonFinite kind) const {
     const auto is_rival = [&](const Origins& held) {
       return held[kind] && held[kind] != all_[kind];
     };
     if (std::ranges::none_of(held_, is_rival)) return all_[kind];
     Origins passing;
     for (std::size_t i = 0; i < held_.size(); ++i) {
-      if (held_[i][kind] && evidence_.may_pass_on(i, kind)) passing.offer(kind, held_[i][kind]);
+      if (held_[i][kind] && probe_.may_pass_on(i, kind)) passing.offer(kind, held_[i][kind]);
     }
     return passing[kind] ? passing[kind] : all_[kind];
   }
@@ -136,8 +138,8 @@ class Attribution {
   // An Inf from outside is a mask if healthy steps have had it too, and bad data otherwise. With
   // too few steps to tell, only -inf that meets a softmax is taken for a mask.
   bool is_mask(const Origin& inf) const {
-    if (inf.source != Source::Outside) return inf.source == Source::Literal;
-    const std::uint32_t healthy = inf.site ? inf.site->healthy_steps.load() : 0;
+    if (inf.how != HowBorn::Outside) return inf.how == HowBorn::Literal;
+    const std::uint32_t healthy = inf.history ? inf.history->healthy_steps.load() : 0;
     const bool undecided = healthy == 1 || inf.context.backward_calls == 0;
     return healthy > 1 || (undecided && inf.kind == kNegInf && is_softmax());
   }
@@ -146,7 +148,7 @@ class Attribution {
   Origins infs_at(const std::optional<std::vector<Kinds>>& witness) const {
     Origins infs;
     for (std::size_t i = 0; i < held_.size(); ++i) {
-      for (const Kind kind : {kPosInf, kNegInf}) {
+      for (const NonFinite kind : {kPosInf, kNegInf}) {
         if (!witness || ((*witness)[i] & kind) != 0) infs.offer(kind, held_[i][kind]);
       }
     }
@@ -155,18 +157,18 @@ class Attribution {
     return infs;
   }
 
-  OriginPtr literal(Kind kind) {
-    auto origin = make_origin(kind, Source::Literal, &op_, evidence_.context());
-    origin->facts = evidence_.facts(false);
+  OriginPtr literal(NonFinite kind) {
+    auto origin = make_origin(kind, HowBorn::Literal, &op_, probe_.context());
+    origin->facts = probe_.facts(false);
     return origin;
   }
 
-  OriginPtr computed(Kind kind, const Origins& infs) {
-    auto origin = make_origin(kind, Source::Computed, &op_, evidence_.context());
+  OriginPtr computed(NonFinite kind, const Origins& infs) {
+    auto origin = make_origin(kind, HowBorn::Computed, &op_, probe_.context());
     origin->cause = infs.best();
     origin->cause_is_mask = origin->cause && is_mask(*origin->cause);
     const bool takes_blame = !origin->cause || origin->cause_is_mask;
-    origin->facts = evidence_.facts(takes_blame && deserves_measuring(*origin));
+    origin->facts = probe_.facts(takes_blame && deserves_measuring(*origin));
     // Masks are built as the log of zeros and ones, or from finfo.min, which overflows in a sum.
     origin->looks_like_mask =
         kind == kNegInf && std::ranges::any_of(origin->facts.operands, [&](const auto& operand) {
@@ -179,7 +181,7 @@ class Attribution {
 
   const Event& event_;
   const OpInfo& op_;
-  Evidence& evidence_;
+  Probe& probe_;
   Inputs inputs_;
   std::vector<Origins> held_;
   Origins all_;
@@ -187,35 +189,33 @@ class Attribution {
 
 }  // namespace
 
-Origins attribute(const Event& event, Evidence& evidence) {
+Origins attribute(const Event& event, Probe& probe) {
   const Output& output = event.output;
   Origins origins;
   if (output.kinds == 0) {
     replace_marks(output.region, origins);
     return origins;
   }
-  Attribution attribution(event, evidence);
+  Attribution attribution(event, probe);
   Kinds suspect = 0;
-  for (const Kind kind : kEachKind) {
+  for (const NonFinite kind : kEachKind) {
     if ((output.kinds & kind) == 0) continue;
     origins[kind] = attribution.origin_of(kind);
     note_in_use(*origins[kind]);
-    const bool is_computed = origins[kind]->blamed().source == Source::Computed;
+    const bool is_computed = origins[kind]->blamed().how == HowBorn::Computed;
     if (is_computed || (kind == kNaN && output.in_place)) suspect |= kind;
   }
   suspect &= event.excused ? 0 : attribution.newly_held(origins);
   std::shared_ptr<const Write> write;
   if (suspect != 0 && output.in_place) {
-    write =
-        std::make_shared<Write>(Write{evidence.context(), event.op, evidence.written_parameter()});
+    write = std::make_shared<Write>(Write{probe.context(), event.op, probe.written_parameter()});
   }
   replace_marks(output.region, origins, suspect, write);
   return origins;
 }
 
-Origins origins_on_arrival(const Region& region, Kinds kinds, const OpInfo& reader,
-                           Evidence& evidence) {
-  return Inputs(reader, evidence).trace(0, {region, kinds}, nullptr);
+Origins origins_on_arrival(const Region& region, Kinds kinds, const OpInfo& reader, Probe& probe) {
+  return Inputs(reader, probe).trace(0, {region, kinds}, nullptr);
 }
 
 }  // namespace torchblame::detail

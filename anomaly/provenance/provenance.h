@@ -35,28 +35,27 @@ struct Event {
 };
 
 /// What the rule asks for only when a value is born.
-class Evidence {
+class Probe {
  public:
-  virtual ~Evidence() = default;
+  virtual ~Probe() = default;
   virtual Context context() = 0;
   /// What each input holds at a position where the result is `kind` and no input is. Empty if
   /// there is none, or if positions do not correspond.
-  virtual std::optional<std::vector<Kinds>> witness(Kind kind) = 0;
+  virtual std::optional<std::vector<Kinds>> witness(NonFinite kind) = 0;
   /// False if the result is known to be `kind` only at positions where this input is not.
-  virtual bool may_pass_on(std::size_t /*input*/, Kind /*kind*/) { return true; }
+  virtual bool may_pass_on(std::size_t /*input*/, NonFinite /*kind*/) { return true; }
   /// With the values at the latest witness. Large tensors are measured only if `thorough`.
   virtual OpFacts facts(bool thorough) = 0;
   virtual TensorFacts input_facts(std::size_t input, bool thorough) = 0;
   /// The birth of an unmarked value in an input, if code that runs no ops is known to have made it.
-  virtual OriginPtr maker_of(std::size_t input, Kind kind) = 0;
-  virtual std::shared_ptr<const WeakTensor> written_parameter() = 0;
+  virtual OriginPtr maker_of(std::size_t input, NonFinite kind) = 0;
+  virtual std::shared_ptr<const WeakView> written_parameter() = 0;
 };
 
 /// Finds the origin of each kind in the event's output, and marks the output with them.
-Origins attribute(const Event& event, Evidence& evidence);
+Origins attribute(const Event& event, Probe& probe);
 
 /// The origins of `kinds` in a region that something reads. Unmarked ones arrive here.
-Origins origins_on_arrival(const Region& region, Kinds kinds, const OpInfo& reader,
-                           Evidence& evidence);
+Origins origins_on_arrival(const Region& region, Kinds kinds, const OpInfo& reader, Probe& probe);
 
 }  // namespace torchblame::detail

@@ -10,30 +10,20 @@
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/base/switches.h"
 #include "anomaly/explain/births.h"
 #include "anomaly/observer/cuts.h"
-#include "anomaly/observer/observer.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/collectives.h"
+#include "anomaly/session/nested_leaves.h"
 #include "anomaly/stacks/backward_caller.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {
 
-// Reentrant checkpointing runs backward passes of its own, also for leaves that soon die.
-struct NestedLeaves {
-  std::vector<WeakTensor> leaves;
-};
-
 struct LastCall {
   bool has_judged = false;
 };
-
-const OpInfo& reader() {
-  static const OpInfo& op = pseudo_op("backward");
-  return op;
-}
 
 }  // namespace
 
@@ -43,11 +33,8 @@ void BackwardCall::enter() {
   is_nested_ = torch::autograd::get_current_graph_task_id() != -1;
   policy_ = active_policy();
   trace_ = Trace::capture();
-  if (!is_nested_) Locked<BackwardCaller>()->trace = trace_;
-  if (!is_nested_ && request_.accumulates && policy_) {
-    ++progress().backward_calls;
-    ++progress().round;
-  }
+  if (!is_nested_) set_backward_caller(trace_);
+  if (!is_nested_ && request_.accumulates && policy_) count_backward_call();
   if (!is_nested_) deliver_failed_checks(false);
   if (policy_ && !is_nested_) {
     LossScaling scaling = find_loss_scaling(
@@ -58,7 +45,7 @@ void BackwardCall::enter() {
     // A GPU is waited for once, at the end. Peers must not be left alone in a collective.
     if (!losses_.empty() && !has_peers() &&
         std::ranges::all_of(losses_, [](const at::Tensor& loss) { return loss.is_cpu(); })) {
-      judge_losses(inspect(losses_, reader()));
+      judge_losses(inspect(losses_, backward_reader()));
     }
     if (!has_peers()) deliver_queued(false);
   }
@@ -76,16 +63,9 @@ void BackwardCall::stop_running() {
 
 void BackwardCall::leave(std::span<const at::Tensor> results) {
   stop_running();
-  if (is_observing() && !is_nested_) note_gradients(results, trace_);
+  if (is_scanning_ops() && !is_nested_) note_gradients(results, trace_);
   if (is_nested_) {
-    if (!policy_) return;
-    if (thread_state().backward_depth > 0) {
-      std::ranges::transform(leaves_, std::back_inserter(per_thread<NestedLeaves>().leaves),
-                             [](const at::Tensor& leaf) { return WeakTensor(leaf); });
-    } else {  // On an engine thread, which cannot tell who called backward.
-      const Locked<NestedLeaves> shared;
-      for (const at::Tensor& leaf : leaves_) shared->leaves.emplace_back(leaf);
-    }
+    if (policy_) note_nested_leaves(leaves_);
     return;
   }
   if (policy_) {
@@ -128,7 +108,7 @@ void BackwardCall::find_loss_of_native_call() {
 }
 
 void BackwardCall::walk_graph() {
-  const bool marks_freed = is_watching() && !request_.keep_graph;
+  const bool marks_freed = is_tracing_nodes() && !request_.keep_graph;
   const bool needs_leaves = policy_ && request_.accumulates;
   if (!marks_freed && !needs_leaves) return;
   leaves_.clear();
@@ -146,7 +126,7 @@ void BackwardCall::judge_losses(const Inspection& inspection) {
   if (const auto value = count == 0 ? std::nullopt : inspection.scalars[0]) {
     record_loss(trace_.hash(), *value);
   }
-  const Finding* worst = inspection.worst(0, count);
+  const BadTensor* worst = inspection.worst(0, count);
   if (worst == nullptr) return;
   // A gradient penalty is made of scaled gradients, and overflows with them.
   if (scale_.defined() && worst->origins.best()->blamed().context.in_backward) return;
@@ -162,25 +142,30 @@ void BackwardCall::judge_losses(const Inspection& inspection) {
 }
 
 void BackwardCall::judge_gradients(std::span<const at::Tensor> results) {
-  auto nested = std::exchange(per_thread<NestedLeaves>().leaves, {});
-  std::ranges::move(std::exchange(Locked<NestedLeaves>()->leaves, {}), std::back_inserter(nested));
-  for (const WeakTensor& weak : nested) {
-    if (at::Tensor leaf = weak.lock(); leaf.defined()) leaves_.push_back(std::move(leaf));
-  }
   std::vector<at::Tensor> tensors = losses_;
   const std::size_t first = tensors.size();
+  const std::size_t own_leaves = leaves_.size();
   for (const at::Tensor& leaf : leaves_) tensors.push_back(leaf.grad());
+  for (LeafGradient& nested : take_nested_leaves()) {
+    leaves_.push_back(std::move(nested.leaf));
+    tensors.push_back(std::move(nested.gradient));
+  }
   tensors.insert(tensors.end(), results.begin(), results.end());
   if (has_peers()) std::ranges::move(take_reduced_shards(), std::back_inserter(tensors));
 
-  const Inspection inspection = inspect(tensors, reader());
+  const Inspection inspection = inspect(tensors, backward_reader());
   per_thread<LastCall>().has_judged = policy_->is_tripwire;
-  for (const Finding& finding : inspection.findings) {
-    const std::size_t index = finding.index - first;
-    if (finding.index >= first && index < leaves_.size()) spoiled_.push_back(leaves_[index]);
+  for (const BadTensor& bad : inspection.bad) {
+    const std::size_t index = bad.index - first;
+    if (bad.index < first || index >= leaves_.size()) continue;
+    if (index < own_leaves) {
+      spoiled_.push_back(leaves_[index]);
+    } else {
+      spoiled_nested_.push_back(bad.part);
+    }
   }
   judge_losses(inspection);
-  const Finding* worst = inspection.worst(first);
+  const BadTensor* worst = inspection.worst(first);
   if (worst == nullptr) return;
   if (has_sounded_) {
     mark_reported(inspection);
@@ -189,10 +174,10 @@ void BackwardCall::judge_gradients(std::span<const at::Tensor> results) {
   const std::size_t leaf = worst->index - first;
   Harm harm = request_.accumulates ? harm_of(*worst, "the gradient", "backward() accumulated it")
                                    : harm_of(*worst, "the result of grad()", "grad() returned it");
-  if (leaf < leaves_.size()) harm.named = storage_of(unwrapped(leaves_[leaf]).front());
+  if (leaf < leaves_.size()) harm.named = weak_storage_of(unwrapped(leaves_[leaf]).front());
   if (request_.accumulates) {
     harm.notes = {fmt::format("{} of {} gradients are not usable: clear them with zero_grad().",
-                              inspection.findings.size(), tensors.size() - first)};
+                              inspection.bad.size(), tensors.size() - first)};
   }
   if (scale_.defined()) {
     is_bad_ = true;
@@ -239,6 +224,7 @@ void BackwardCall::sound(Harm harm) {
   }
   if (policy_->is_tripwire) {
     for (const at::Tensor& leaf : spoiled_) leaf.mutable_grad().reset();
+    for (const at::Tensor& gradient : spoiled_nested_) gradient.zero_();
   }
   harm.weights = weights;
   harm.roots = request_.roots;
@@ -249,8 +235,8 @@ void BackwardCall::sound(Harm harm) {
 void check_pending_loss(const at::Tensor& loss) {
   const auto policy = active_policy();
   if (!policy || std::exchange(per_thread<LastCall>().has_judged, false)) return;
-  const Inspection inspection = inspect({&loss, 1}, reader());
-  if (const Finding* worst = inspection.worst()) {
+  const Inspection inspection = inspect({&loss, 1}, backward_reader());
+  if (const BadTensor* worst = inspection.worst()) {
     sound_alarm(*policy, harm_of(*worst, "the loss", "the step returned it"));
   }
 }

@@ -8,18 +8,10 @@
 #include <vector>
 
 #include "anomaly/alarms/alarms.h"
+#include "anomaly/autograd/backward_request.h"
 #include "anomaly/base/thread_state.h"
 
 namespace torchblame::detail {
-
-struct BackwardRequest {
-  std::vector<Edge> roots;
-  std::vector<Edge> wanted;
-  /// The tensors behind `roots`, and any that have no graph. C++ callers do not reveal them.
-  std::vector<at::Tensor> outputs;
-  bool keep_graph = false;
-  bool accumulates = true;  ///< `backward` rather than `grad`.
-};
 
 /// One call of `backward` or `grad`, at whose entry and return harm is looked for.
 class BackwardCall {
@@ -56,7 +48,8 @@ class BackwardCall {
   at::Tensor scale_;                ///< A `GradScaler`'s, if the gradients are scaled.
   std::vector<at::Tensor> losses_;  ///< Not judged yet.
   std::vector<at::Tensor> leaves_;
-  std::vector<at::Tensor> spoiled_;  ///< The leaves whose gradient is not finite.
+  std::vector<at::Tensor> spoiled_;         ///< The leaves whose gradient is not finite.
+  std::vector<at::Tensor> spoiled_nested_;  ///< The bad gradients of nested passes.
   std::optional<Nested> running_;
 };
 

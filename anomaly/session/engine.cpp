@@ -89,7 +89,7 @@ void interpose_engine(bool on) {
   autograd::set_default_engine_stub(on ? tracing_engine : real_engine);
 }
 
-bool engine_needs_host() {
+bool engine_belongs_to_python() {
   const autograd::Engine& engine = real_engine();
   return typeid(engine) != typeid(autograd::Engine);
 }

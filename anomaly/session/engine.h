@@ -6,6 +6,6 @@ namespace torchblame::detail {
 void interpose_engine(bool on);
 
 /// True if torch's engine belongs to a Python interpreter, whose nodes need a dictionary.
-bool engine_needs_host();
+bool engine_belongs_to_python();
 
 }  // namespace torchblame::detail

@@ -6,17 +6,20 @@
 #include <utility>
 
 #include "anomaly/alarms/audit.h"
+#include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/session/engine.h"
 #include "anomaly/session/native_errors.h"
+#include "anomaly/session/native_frontend.h"
+#include "anomaly/session/scope.h"
 #include "anomaly/stacks/native_frames.h"
 #include "torchblame/anomaly.h"
 
 namespace torchblame {
 
-DetectAnomaly::DetectAnomaly(Options options) : id_(detail::next_scope_id()) {
+DetectAnomaly::DetectAnomaly(Options options) : id_(detail::next_tick()) {
   TORCH_CHECK_VALUE(options.max_skips >= 0, "max_skips must not be negative");
-  TORCH_CHECK(!detail::has_native_host() || !detail::engine_needs_host(),
+  TORCH_CHECK(!detail::frontend().is_native() || !detail::engine_belongs_to_python(),
               "in a Python process, import torchblame before using its C++ guards");
   detail::trace_native_errors();
   detail::open_scope(id_, std::make_shared<detail::Policy>(std::move(options)));
@@ -38,6 +41,16 @@ Ignore::Ignore() {
 
 Ignore::~Ignore() {
   --detail::thread_state().ignoring;
+}
+
+Step::Step(const torch::nn::Module* model, std::optional<std::int64_t> index, Batch batch) {
+  detail::trace_native_errors();
+  detail::open_native_step(model, index, std::move(batch));
+}
+
+Step::~Step() {
+  if (std::uncaught_exceptions() > exceptions_) detail::explain_native_error_in_flight();
+  detail::close_native_step();
 }
 
 void check_finite(const at::Tensor& tensor) {

@@ -1,19 +1,16 @@
 #include "anomaly/session/native_errors.h"
 
-#include <c10/util/Backtrace.h>
-#include <c10/util/Logging.h>
 #include <c10/util/Type.h>
-#include <torch/csrc/profiler/unwind/unwind.h>
 
-#include <algorithm>
 #include <deque>
 #include <memory>
-#include <regex>
 #include <typeinfo>
 
+#include "anomaly/base/tag_table.h"
 #include "anomaly/explain/errors.h"
-#include "anomaly/session/native_step.h"
+#include "anomaly/session/native_frontend.h"
 #include "anomaly/stacks/native_frames.h"
+#include "anomaly/stacks/throw_site.h"
 #include "exceptions/shared_state.h"
 #include "exceptions/text.h"
 #include "torchblame/anomaly.h"
@@ -24,32 +21,12 @@ namespace {
 
 constexpr std::size_t kMaxExplained = 32;
 
-class ThrowSite final : public c10::OptimisticLazyValue<std::string> {
- public:
-  std::vector<void*> addresses = torch::unwind::unwind();
-  Trace trace = Trace::capture();
-  std::optional<StackFrame> thrower;
-  bool is_explained = false;
-  std::string report_text;
-
- private:
-  std::string compute() const override {
-    const std::string frames = has_native_host() ? backtrace_->get() : "";
-    return report_text.empty() ? frames : frames + "\ntorchblame: " + report_text + "\n";
-  }
-
-  c10::Backtrace backtrace_ = c10::get_lazy_backtrace(2);
-};
-
-struct LastThrow {
-  std::shared_ptr<ThrowSite> site;
-};
-
-// An error is known again by the report in its text or, if that cannot be changed, by its address.
+// An error is known again by the report in its text. One whose text cannot be changed must have
+// both the address and the text that it had, as holding it would keep alive whatever it holds.
 struct Explained {
   Report report;
   std::string text;
-  const std::exception* address;
+  AddressKey address;
 };
 
 struct Explanations {
@@ -61,60 +38,17 @@ struct Explanations {
   }
 };
 
-void install_hook() {
-  [[maybe_unused]] static const bool installed = [] {
-    c10::SetStackTraceFetcher(std::function<c10::Backtrace()>(
-        [] { return per_thread<LastThrow>().site = std::make_shared<ThrowSite>(); }));
-    return true;
-  }();
-}
-
 }  // namespace
 
 void trace_native_errors() {
-  if (!has_native_host()) return;
+  if (!frontend().is_native()) return;
   use_native_frames();
-  install_hook();
-}
-
-void keep_native_frames() {
-  install_hook();
-}
-
-void note_throw_site(const std::exception& error) {
-  const auto& site = per_thread<LastThrow>().site;
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  if (!site || has_native_host() || from_torch == nullptr || !from_torch->backtrace()) return;
-  static const std::regex pattern("raised from (.+) at (.+):([0-9]{1,9}) ");
-  const std::string& text = from_torch->backtrace()->get();
-  if (std::smatch parts; std::regex_search(text, parts, pattern)) {
-    site->thrower = {.file = parts[2], .line = std::stoi(parts[3]), .function = parts[1]};
-  }
-}
-
-std::optional<NativeFrames> native_frames_of_last_error() {
-  const auto site = per_thread<LastThrow>().site;
-  if (!site) return std::nullopt;
-  Stack native = symbolize(site->addresses);
-  const auto interpreter =
-      std::find_if(native.rbegin(), native.rend(), [](const StackFrame& frame) {
-        return contains_any(frame.file, {"/libpython", "/bin/python"}) ||
-               frame.function.starts_with("_PyEval") || frame.function.starts_with("PyObject_");
-      });
-  native.erase(native.begin(), interpreter.base());
-  std::erase_if(native, [](const StackFrame& frame) {
-    return frame.function.empty() ||
-           contains_any(frame.file, {"/libtorchblame.so", "/libc10.so"}) ||
-           frame.function.starts_with("c10::") || frame.function.starts_with("torch::unwind");
-  });
-  if (site->thrower && (native.empty() || native.back().line == 0))
-    native.push_back(*site->thrower);
-  return NativeFrames{std::move(native), site->trace.resolve()};
+  keep_throw_sites();
 }
 
 void explain_native_error_in_flight() noexcept {
   try {
-    const auto site = per_thread<LastThrow>().site;
+    const auto site = last_throw_site();
     // If no error owns the site, the exception in flight is of another type.
     if (!site || site.use_count() <= 2 || std::exchange(site->is_explained, true)) return;
     Raised raised{.type = "c10::Error", .stack = site->trace.resolve()};
@@ -124,7 +58,7 @@ void explain_native_error_in_flight() noexcept {
     add_native_step_context(report, raised.stack,
                             failure && report.blame.op ? &failure->facts : nullptr);
     site->report_text = to_string(report);
-    Locked<Explanations>()->add({std::move(report), site->report_text, nullptr});
+    Locked<Explanations>()->add({std::move(report), site->report_text, {}});
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user's error matters more
   }
 }
@@ -133,19 +67,19 @@ void explain_native_backward_error(const std::exception& error, const BackwardCa
   try {
     if (report_of(error)) return;
     const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-    const auto site = from_torch != nullptr ? per_thread<LastThrow>().site : nullptr;
+    const auto site = from_torch != nullptr ? last_throw_site() : nullptr;
     if (site) site->is_explained = true;
     Report report = explain_backward_error({.type = c10::demangle(typeid(error).name()),
                                             .message = std::string(message_of(error)),
                                             .stack = site ? site->trace.resolve() : Stack()},
-                                           call);
+                                           call.request(), call.trace());
     if (from_torch == nullptr) {
-      Locked<Explanations>()->add({std::move(report), error.what(), &error});
+      Locked<Explanations>()->add({std::move(report), error.what(), key_of(&error)});
       return;
     }
     const std::string text = to_string(report);
     const_cast<c10::Error*>(from_torch)->add_context("\ntorchblame: " + text);
-    Locked<Explanations>()->add({std::move(report), text, nullptr});
+    Locked<Explanations>()->add({std::move(report), text, {}});
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user's error matters more
   }
 }
@@ -157,7 +91,8 @@ std::optional<Report> report_of(const std::exception& error) {
   const std::string_view what = error.what();
   const detail::Locked<detail::Explanations> known;
   for (const detail::Explained& each : known->newest_first) {
-    if ((each.address == nullptr || each.address == &error) && detail::contains(what, each.text)) {
+    if ((each.address == detail::AddressKey{} || each.address == detail::key_of(&error)) &&
+        detail::contains(what, each.text)) {
       return each.report;
     }
   }

@@ -19,13 +19,23 @@ namespace torchblame::detail {
 namespace {
 
 using c10::DispatchKey;
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+using WeakImpl = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
 constexpr std::int64_t kParallelGrainBytes = 131072;
 
 c10::StorageImpl* as_storage(const void* storage) {
   return const_cast<c10::StorageImpl*>(static_cast<const c10::StorageImpl*>(storage));
 }
+
+const StorageTraits kStorageTraits{
+    [](const void* storage) { c10::raw::weak_intrusive_ptr::incref(as_storage(storage)); },
+    [](const void* storage) { WeakImpl::reclaim(as_storage(storage)); },
+    [](const void* storage) {
+      WeakImpl weak = WeakImpl::reclaim(as_storage(storage));
+      const bool alive = !weak.expired();
+      weak.release();
+      return alive;
+    }};
 
 // Tensors whose sizes and strides do not describe values in their storage.
 constexpr c10::DispatchKeySet kIndirect({DispatchKey::Functionalize, DispatchKey::ZeroTensor,
@@ -134,15 +144,9 @@ Census take_census(const Memory& memory, bool has_rows) {
 
 }  // namespace
 
-const StorageTraits kStorageTraits{
-    [](const void* storage) { c10::raw::weak_intrusive_ptr::incref(as_storage(storage)); },
-    [](const void* storage) { WeakStorage::reclaim(as_storage(storage)); },
-    [](const void* storage) {
-      WeakStorage weak = WeakStorage::reclaim(as_storage(storage));
-      const bool alive = !weak.expired();
-      weak.release();
-      return alive;
-    }};
+WeakStorage weak_storage_of(const at::Tensor& tensor) {
+  return {storage_of(tensor), &kStorageTraits};
+}
 
 double largest_of(c10::ScalarType type) {
   return facts_of_type(type).largest;
@@ -188,7 +192,7 @@ std::vector<at::Tensor> unwrapped(const at::Tensor& tensor) {
   if (!(keys.has(DispatchKey::Python) || keys.has_any(kIndirect)) || memory_of(tensor))
     return {tensor};
   std::vector<at::Tensor> parts;
-  for (const at::Tensor& inner : host().inner_tensors(tensor)) {
+  for (const at::Tensor& inner : frontend().inner_tensors(tensor)) {
     std::ranges::move(unwrapped(inner), std::back_inserter(parts));
   }
   return parts.empty() ? std::vector{tensor} : parts;
@@ -249,7 +253,7 @@ TensorFacts facts_of(const at::Tensor& tensor, std::string name, std::int64_t ce
   facts.is_number = impl.is_wrapped_number();
   if (!impl.is_nested() && !impl.has_symbolic_sizes_strides()) facts.shape = impl.sizes().vec();
   if (is_parameter(tensor) || is_parameter(base_of(tensor))) {
-    facts.parameter = storage_of(tensor);
+    facts.parameter = weak_storage_of(tensor);
   }
   const auto memory = memory_of(tensor);
   if (!memory || !memory->on_cpu() || type.read == nullptr) return facts;

@@ -9,23 +9,12 @@
 #include <utility>
 #include <vector>
 
-#include "anomaly/provenance/marks.h"
+#include "anomaly/tensors/region.h"
 #include "anomaly/tensors/scan.h"
 
 // Tensors as plain memory. Nothing here runs an op: ops fail on unusual tensors, and are visible.
 
 namespace torchblame::detail {
-
-struct WeakTensor {
-  explicit WeakTensor(const at::TensorBase& tensor) : impl(tensor.getIntrusivePtr()) {}
-  at::Tensor lock() const {
-    auto strong = impl.lock();
-    return strong ? at::Tensor(std::move(strong)) : at::Tensor();
-  }
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl;
-};
-
-extern const StorageTraits kStorageTraits;
 
 /// Null for a dtype that cannot be non-finite.
 constexpr const Encoding* encoding_of(c10::ScalarType type) {
@@ -62,6 +51,9 @@ double largest_of(c10::ScalarType type);
 inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
+
+/// It is empty for a tensor that has no storage.
+WeakStorage weak_storage_of(const at::Tensor& tensor);
 
 /// The storage of an ordinary strided tensor on the CPU, else null.
 inline const c10::StorageImpl* plain_storage_of(const at::Tensor& tensor) {

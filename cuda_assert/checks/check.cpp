@@ -6,9 +6,8 @@
 
 #include "anomaly/alarms/audit.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/ops/accelerator.h"
 #include "anomaly/stacks/native_frames.h"
-#include "cuda_assert/kernels/elements.h"
-#include "cuda_assert/runtime/gpu.h"
 
 namespace torchblame {
 namespace detail {
@@ -25,19 +24,14 @@ CheckFailure tally(const Memory& memory) {
   return failure;
 }
 
-bool launch_on_gpu(const at::Tensor& condition, const Memory& memory, const CheckRequest& request) {
-  abi::ConditionArgs args{};
-  return describe_elements({&memory, 1}, memory.layout.sizes, args.shape, args.operands) &&
-         launch_check(
-             describe_check(request, {&condition, 1}, condition.sizes()),
-             [](const Device& device, bool) { return device.check; }, args.shape.numel, args.launch,
-             &args);
-}
-
 void check_part(const at::Tensor& condition, const CheckRequest& request) {
   if (holds_at_once(condition) || condition.is_meta() || condition.numel() == 0) return;
   auto memory = condition.layout() == c10::kStrided ? memory_of(condition) : std::nullopt;
-  if (memory && condition.is_cuda() && launch_on_gpu(condition, *memory, request)) return;
+  if (memory && condition.is_cuda() &&
+      accelerator().enqueue_check(describe_check(request, {&condition, 1}, condition.sizes()),
+                                  *memory)) {
+    return;
+  }
   if (condition.is_cuda()) deliver_failed_checks(false);  // A trap may be why the launch failed.
   const at::Tensor values = memory && memory->on_cpu() ? condition : plain_cpu_copy(condition);
   memory = memory_of(values);
@@ -59,7 +53,7 @@ bool holds_at_once(const at::Tensor& condition) {
 }
 
 at::Tensor plain_cpu_copy(const at::Tensor& tensor) {
-  const Nested hidden(thread_state().hidden);
+  const Nested unobserved(thread_state().unobserved_depth);
   const c10::NoGradGuard no_grad;
   if (tensor.is_nested()) return tensor.contiguous().values().cpu();
   return (tensor.layout() == c10::kStrided ? tensor : tensor.to_dense()).cpu().contiguous();

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/observer/cuts.h"
-#include "anomaly/observer/observer.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/text.h"
 
@@ -20,18 +20,18 @@ constexpr std::size_t kMaxMessage = 4096;
 // A condition has no node, but the observer knows the one that it was computed from.
 Trace forward_trace_of(const at::Tensor& tensor) {
   if (Trace own = trace_of_node_behind(tensor)) return own;
-  if (!is_observing()) return {};
+  if (!is_scanning_ops()) return {};
   for (Cut& cut : cuts_of(tensor)) {
     if (cut.source) return std::move(cut.source);
   }
   return {};
 }
 
-std::int64_t integer_of(abi::Word bits, c10::ScalarType type) {
+std::int64_t integer_of(std::uint64_t bits, c10::ScalarType type) {
   return type == c10::kLong ? static_cast<std::int64_t>(bits) : static_cast<std::int32_t>(bits);
 }
 
-std::string value_text(abi::Word bits, c10::ScalarType type) {
+std::string value_text(std::uint64_t bits, c10::ScalarType type) {
   if (type == c10::kBool) return bits != 0 ? "True" : "False";
   if (type == c10::kLong) return std::to_string(integer_of(bits, type));
   const double value = decode(type, bits);
@@ -63,13 +63,13 @@ CheckInfo describe_check(const CheckRequest& request, std::span<const at::Tensor
                          c10::IntArrayRef shape) {
   CheckInfo check{.message = std::string(request.message.substr(0, kMaxMessage)),
                   .on_fail = request.on_fail,
-                  .site = request.site,
+                  .traced_line = request.traced_line,
                   .trace = Trace::capture(),
                   .step = thread_state().step,
                   .shape = c10::DimVector(shape),
                   .device = checked.front().device()};
   for (const at::Tensor& tensor : checked) {
-    if (!check.forward && !request.site) check.forward = forward_trace_of(tensor);
+    if (!check.forward && !request.traced_line) check.forward = forward_trace_of(tensor);
   }
   return check;
 }
@@ -77,15 +77,15 @@ CheckInfo describe_check(const CheckRequest& request, std::span<const at::Tensor
 Report explain_check(const CheckInfo& check, const CheckFailure& failure) {
   Report report;
   const Stack stack = check.trace.resolve();
-  if (check.site) {
-    report.blame = blame_compiled(*check.site, stack);
+  if (check.traced_line) {
+    report.blame = blame_compiled(*check.traced_line, stack);
   } else {
     blame_stack(report, stack);
     report.blame.phase = has_role(stack, Role::BackwardEntry) ? "backward" : phase_of(stack);
   }
   report.blame.label = failure_text(check, failure);
   report.blame.step = check.step;
-  report.blame.rank = host().rank();
+  report.blame.rank = frontend().rank();
   if (check.rule) {
     report.kind = "device_fault";
     report.blame.op = check.op->name;
@@ -102,7 +102,10 @@ Report explain_check(const CheckInfo& check, const CheckFailure& failure) {
       const auto& [name, type] = check.operands[i];
       values.push_back(fmt::format("{} = {}", name, value_text(failure.values.at(i), type)));
     }
-    report.facts.push_back(fmt::format("there: {}{}", fmt::join(values, ", "), check.scalars));
+    for (const auto& [name, value] : check.keywords) {
+      std::visit([&](auto each) { values.push_back(fmt::format("{} = {}", name, each)); }, value);
+    }
+    report.facts.push_back(fmt::format("there: {}", fmt::join(values, ", ")));
   }
   relate(report, place_of(check.forward.resolve(), "the checked values were computed here"));
   if (check.is_captured) {
@@ -113,10 +116,10 @@ Report explain_check(const CheckInfo& check, const CheckFailure& failure) {
 }
 
 std::string sketch_check(const CheckInfo& check, const CheckFailure& failure) {
-  const std::string place = check.site
-                                ? fmt::format("  {}:{}\n", printable(check.site->file.value_or("")),
-                                              check.site->line.value_or(0))
-                                : check.trace.sketch();
+  const std::string place =
+      check.traced_line ? fmt::format("  {}:{}\n", printable(check.traced_line->file.value_or("")),
+                                      check.traced_line->line.value_or(0))
+                        : check.trace.sketch();
   return fmt::format("torchblame: {} failed on {}: {}\n{}",
                      check.rule ? check.op->stem : "the check \"" + printable(check.message) + "\"",
                      check.device.str(), failure_text(check, failure), place);
@@ -124,7 +127,7 @@ std::string sketch_check(const CheckInfo& check, const CheckFailure& failure) {
 
 void deliver_now(const CheckInfo& check, const CheckFailure& failure) {
   if (check.on_fail != OnFail::Warn) throw CheckError(explain_check(check, failure));
-  host().warn(explain_check(check, failure));
+  frontend().warn(explain_check(check, failure));
 }
 
 }  // namespace torchblame::detail

@@ -2,33 +2,30 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/native/TypeProperties.h>
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <atomic>
 #include <map>
-#include <tuple>
 #include <utility>
 
 #include "anomaly/alarms/audit.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/ops/accelerator.h"
 #include "cuda_assert/checks/check.h"
 #include "cuda_assert/driver/compile.h"
 #include "cuda_assert/kernels/elements.h"
-#include "cuda_assert/runtime/gpu.h"
+#include "cuda_assert/kernels/kernel_sources.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {
 
-constexpr const char* kSymbol = "torchblame_predicate";
 constexpr std::array kScalarTypes{"a bool", "an int", "a float"};
 
 using HostFunction = void (*)(const abi::PredicateArgs*, abi::Record*);
 
-// By predicate, device, and the operands' dtypes followed by their common one.
-struct Compiled
-    : std::map<std::tuple<std::uint64_t, const Device*, std::vector<c10::ScalarType>>, void*> {};
+struct HostPredicates
+    : std::map<std::pair<std::uint64_t, std::vector<c10::ScalarType>>, HostFunction> {};
 
 std::atomic<std::uint64_t> last_predicate_id{0};
 
@@ -61,23 +58,44 @@ c10::Device common_device(std::span<const at::Tensor> tensors) {
   return first->device();
 }
 
-bool fill_args(std::span<const at::Tensor> tensors, c10::IntArrayRef shape,
-               const std::vector<Keyword>& keywords, abi::PredicateArgs& args) {
+// The result is empty unless every tensor is strided and has values.
+std::vector<Memory> memories_of(std::span<const at::Tensor> tensors) {
   std::vector<Memory> memories;
   for (const at::Tensor& tensor : tensors) {
     const auto memory = memory_of(tensor);
-    if (!memory || memory->impl != tensor.unsafeGetTensorImpl()) return false;
+    if (!memory || memory->impl != tensor.unsafeGetTensorImpl()) return {};
     memories.push_back(*memory);
   }
-  for (std::size_t i = 0; i < keywords.size(); ++i) {
-    if (const double* real = std::get_if<double>(&keywords[i].second)) {
-      args.scalars[i].real = *real;
-    } else {
-      args.scalars[i].integer =
-          std::visit([](auto value) { return static_cast<abi::Index>(value); }, keywords[i].second);
+  return memories;
+}
+
+HostFunction host_function(const PredicateProgram& program) {
+  const std::pair key(program.id, program.types);
+  if (const Locked<HostPredicates> known; known->contains(key)) return known->at(key);
+  const auto function =
+      reinterpret_cast<HostFunction>(compile_for_host(program.source(), kPredicateSymbol));
+  return (*Locked<HostPredicates>())[key] = function;
+}
+
+CheckFailure run_on_host(const PredicateProgram& program, std::span<const at::Tensor> tensors,
+                         c10::IntArrayRef shape, std::span<const Keyword> keywords) {
+  abi::PredicateArgs args{};
+  const auto describe = [&](std::span<const at::Tensor> operands) {
+    const std::vector<Memory> memories = memories_of(operands);
+    return !memories.empty() && describe_predicate(memories, shape, keywords, args);
+  };
+  std::vector<at::Tensor> copies;
+  if (!tensors[0].is_cpu() || !describe(tensors)) {
+    for (const at::Tensor& tensor : tensors) {
+      copies.push_back(plain_cpu_copy(plain_cpu_copy(tensor).expand(shape)));
     }
+    if (!describe(copies)) return {};  // Fake tensors have no values.
   }
-  return describe_elements(memories, shape, args.shape, args.operands);
+  abi::Record record{};
+  host_function(program)(&args, &record);
+  CheckFailure failure{record.count, static_cast<std::int64_t>(record.first)};
+  std::ranges::copy(record.values, failure.values.begin());
+  return failure;
 }
 
 }  // namespace
@@ -108,8 +126,14 @@ void Predicate::operator()(std::span<const at::Tensor> tensors, std::span<const 
     shape = at::infer_size_dimvector(shape, operand.sizes());
     operands.push_back(std::move(operand));
   }
-  if (c10::multiply_integers(shape) > 0 && !device.is_meta())
-    run(operands, shape, scalars, request);
+  try {
+    if (c10::multiply_integers(shape) > 0 && !device.is_meta()) {
+      run(operands, shape, scalars, request);
+    }
+  } catch (const CompileError& error) {
+    TORCH_CHECK_VALUE(false, "the predicate ", source_.name(), " does not compile:\n", error.what(),
+                      "\n", source_.listing());
+  }
   deliver_queued(false);
 }
 
@@ -121,39 +145,22 @@ void Predicate::run(std::span<const at::Tensor> tensors, c10::IntArrayRef shape,
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       check.operands.push_back({source_.tensor_names()[i], tensors[i].scalar_type()});
     }
-    for (const auto& [name, value] : keywords) {
-      std::visit([&](auto each) { check.scalars += fmt::format(", {} = {}", name, each); }, value);
-    }
+    check.keywords = keywords;
     return check;
   };
-  abi::PredicateArgs args{};
-  const bool is_plain = fill_args(tensors, shape, keywords, args);
-  const auto choose = [&](const Device& device, bool is_capturing) {
-    return static_cast<Kernel>(compiled(tensors, &device, !is_capturing));
-  };
-  if (is_plain && tensors[0].is_cuda() &&
-      launch_check(describe(), choose, args.shape.numel, args.launch, &args)) {
-    return;
+  const PredicateProgram program = program_for(tensors);
+  if (tensors[0].is_cuda()) {
+    const std::vector<Memory> memories = memories_of(tensors);
+    if (!memories.empty() && accelerator().enqueue_predicate(describe(), program, memories)) return;
   }
-  std::vector<at::Tensor> copies;
-  if (!is_plain || !tensors[0].is_cpu()) {
-    for (const at::Tensor& tensor : tensors) {
-      copies.push_back(plain_cpu_copy(plain_cpu_copy(tensor).expand(shape)));
-    }
-    if (!fill_args(copies, shape, keywords, args)) return;  // Fake tensors have no values.
-  }
-  abi::Record record{};
-  reinterpret_cast<HostFunction>(compiled(tensors, nullptr, true))(&args, &record);
-  if (record.count == 0) return;
-  CheckFailure failure{record.count, static_cast<std::int64_t>(record.first)};
-  std::ranges::copy(record.values, failure.values.begin());
+  const CheckFailure failure = run_on_host(program, tensors, shape, keywords);
+  if (failure.count == 0) return;
   CheckInfo check = describe();
   check.device = c10::kCPU;
   deliver_now(check, failure);
 }
 
-void* Predicate::compiled(std::span<const at::Tensor> tensors, const Device* device,
-                          bool may_load) const {
+PredicateProgram Predicate::program_for(std::span<const at::Tensor> tensors) const {
   std::vector<c10::ScalarType> types;
   at::native::ResultTypeState promotion;
   for (const at::Tensor& tensor : tensors) {
@@ -161,22 +168,9 @@ void* Predicate::compiled(std::span<const at::Tensor> tensors, const Device* dev
     promotion = at::native::update_result_type_state(tensor, promotion);
   }
   types.push_back(at::native::result_type(promotion));
-  const Compiled::key_type key(id_, device, types);
-  if (const Locked<Compiled> known; known->contains(key)) return known->at(key);
-
-  TORCH_CHECK(may_load,
-              "the first call of a predicate compiles it, which cannot be done while a "
-              "CUDA graph is captured: run the step once before capturing it");
-  const std::string program = source_.program(std::span(types).first(tensors.size()), types.back());
-  void* function = nullptr;
-  try {
-    function =
-        device != nullptr ? device->load(program, kSymbol) : compile_for_host(program, kSymbol);
-  } catch (const CompileError& error) {
-    TORCH_CHECK_VALUE(false, "the predicate ", source_.name(), " does not compile:\n", error.what(),
-                      "\n", source_.listing());
-  }
-  return (*Locked<Compiled>())[key] = function;
+  return {id_, types, [this, types] {
+            return source_.program(std::span(types).first(types.size() - 1), types.back());
+          }};
 }
 
 }  // namespace torchblame::detail

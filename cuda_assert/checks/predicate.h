@@ -20,9 +20,8 @@ class Predicate {
  private:
   void run(std::span<const at::Tensor> tensors, c10::IntArrayRef shape,
            const std::vector<Keyword>& keywords, const CheckRequest& request) const;
-  /// The kernel for a device, or the function for the host if `device` is null.
-  void* compiled(std::span<const at::Tensor> tensors, const class Device* device,
-                 bool may_load) const;
+  /// Its `types` are those of the tensors, followed by their common one.
+  PredicateProgram program_for(std::span<const at::Tensor> tensors) const;
 
   PredicateSource source_;
   std::uint64_t id_;

@@ -5,15 +5,13 @@
 #include <cstdint>
 #include <span>
 #include <string>
-#include <variant>
 #include <vector>
+
+#include "anomaly/ops/check_info.h"
 
 // Reads a predicate's signature, and writes the kernel around it.
 
 namespace torchblame::detail {
-
-using ScalarValue = std::variant<bool, std::int64_t, double>;
-using Keyword = std::pair<std::string, ScalarValue>;
 
 class PredicateSource {
  public:

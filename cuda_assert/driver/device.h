@@ -13,7 +13,7 @@ namespace torchblame::detail {
 using Stream = CUstream_st*;
 using Kernel = CUfunc_st*;
 
-/// Host pages that a device can write, at the address that each of them uses.
+/// Frontend pages that a device can write, at the address that each of them uses.
 struct MappedPages {
   void* host;
   void* device;

@@ -43,6 +43,21 @@ bool describe_elements(std::span<const Memory> operands, std::span<const std::in
   return true;
 }
 
+static_assert(abi::kMaxOperands == kMaxCheckOperands);
+
+bool describe_predicate(std::span<const Memory> operands, std::span<const std::int64_t> sizes,
+                        std::span<const Keyword> keywords, abi::PredicateArgs& args) {
+  for (std::size_t i = 0; i < keywords.size(); ++i) {
+    if (const double* real = std::get_if<double>(&keywords[i].second)) {
+      args.scalars[i].real = *real;
+    } else {
+      args.scalars[i].integer =
+          std::visit([](auto value) { return static_cast<abi::Index>(value); }, keywords[i].second);
+    }
+  }
+  return describe_elements(operands, sizes, args.shape, args.operands);
+}
+
 bool describe_values(const Memory& memory, abi::Shape& shape, abi::View& view) {
   const Layout& layout = memory.layout;
   const abi::Index width = layout.encoding->width;

@@ -10,4 +10,7 @@ extern const std::string_view kElementwiseSource;  ///< kernel_abi.h, then eleme
 extern const std::string_view kKernelsSource;
 extern const std::string_view kPredicatePrelude;
 
+/// The function that the program of a predicate defines.
+inline constexpr const char* kPredicateSymbol = "torchblame_predicate";
+
 }  // namespace torchblame::detail

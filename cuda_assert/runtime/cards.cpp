@@ -41,18 +41,22 @@ std::terminate_handler previous_terminate = nullptr;
 
 // In a Python program, the interpreter's own exit hook has done this.
 void report_at_exit() {
-  if (!has_native_host()) return;
+  if (!frontend().is_native()) return;
   accelerator().wait_briefly();
   accelerator().collect_checks(false);
   bool failed = false;
   while (const auto failure = take_failed_check()) {
-    host().warn(failure->report);
+    frontend().warn(failure->report);
     failed |= !failure->only_warns;
   }
   if (failed) fail_at_exit();
 }
 
 }  // namespace
+
+Locked<Cards> lock_cards() {
+  return {};
+}
 
 bool is_usable() {
   return !broken && !inherited;

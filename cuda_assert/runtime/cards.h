@@ -7,6 +7,7 @@
 
 #include "cuda_assert/runtime/device_scan.h"
 #include "cuda_assert/runtime/mailbox.h"
+#include "exceptions/shared_state.h"
 
 // The cards that this process has used, and what it does about them as it forks, exits or aborts.
 
@@ -27,6 +28,8 @@ struct Cards {
   bool is_dead = false;              // A wait has found the context so.
   bool is_death_explained = false;
 };
+
+Locked<Cards> lock_cards();
 
 /// False once our GPU path has failed, and in a child whose parent had used a card.
 bool is_usable();

@@ -22,7 +22,7 @@ void explain_unknown_fault(Report& report) {
 
 std::optional<Arrival> take_fatal() {
   if (!has_cards()) return std::nullopt;
-  const Locked<Cards> cards;
+  const auto cards = lock_cards();
   gather(*cards, true);
   // torch's exception carries the trap's report, so it is not raised a second time.
   std::erase_if(cards->unexplained, [](const Arrival& each) { return each.ring == abi::kTrap; });
@@ -52,7 +52,7 @@ bool explain_death(Report& report, bool is_certain) {
   } else {
     explain_unknown_fault(report);
   }
-  const Locked<Cards> cards;
+  const auto cards = lock_cards();
   cards->is_dead = cards->is_death_explained = true;
   return true;
 }

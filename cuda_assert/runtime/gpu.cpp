@@ -1,4 +1,4 @@
-#include "cuda_assert/runtime/gpu.h"
+// The `Accelerator` for CUDA. If our own GPU path fails, it warns once and leaves work to the CPU.
 
 #include <c10/util/Exception.h>
 
@@ -13,10 +13,10 @@
 
 #include "anomaly/base/frontend.h"
 #include "anomaly/ops/accelerator.h"
-#include "cuda_assert/kernels/elements.h"
 #include "cuda_assert/runtime/cards.h"
 #include "cuda_assert/runtime/device_fault.h"
 #include "cuda_assert/runtime/index_check.h"
+#include "cuda_assert/runtime/launch.h"
 #include "exceptions/pending.h"
 #include "exceptions/shared_state.h"
 
@@ -36,7 +36,7 @@ class Cuda final : public Accelerator {
 
   bool is_capturing_anywhere() override {
     if (!has_cards()) return false;
-    const Locked<Cards> cards;
+    const auto cards = lock_cards();
     return std::ranges::any_of(cards->by_index, [&](const auto& card) {
       return card && is_capturing(c10::Device(c10::kCUDA, card->device.index()));
     });
@@ -47,7 +47,7 @@ class Cuda final : public Accelerator {
     if (!memory.impl->is_cuda() || !is_usable()) return false;
     attempt([&] {
       Stream stream = current_stream(memory.impl->device());
-      const Locked<Cards> cards;
+      const auto cards = lock_cards();
       Card& card = warm_card(*cards, memory.impl->device());
       card.scanning.insert(stream);
       if (!card.scans) card.scans = std::make_unique<ScanTable>(card.device);
@@ -76,38 +76,37 @@ class Cuda final : public Accelerator {
     return scans;
   }
 
+  bool enqueue_check(const CheckInfo& check, const Memory& condition) override {
+    return launch_condition(check, condition);
+  }
+
+  bool enqueue_predicate(const CheckInfo& check, const PredicateProgram& program,
+                         std::span<const Memory> operands) override {
+    return launch_predicate(check, program, operands);
+  }
+
   void check_indices(const Call& call) override { launch_index_checks(call); }
 
   void capture_finite_check(const at::Tensor& tensor) override {
     const auto memory = memory_of(tensor);
     if (!memory || !memory->is_floating()) return;
-    abi::ConditionArgs args{};
-    const Encoding& encoding = *memory->layout.encoding;
-    args.scalars[0].integer = static_cast<abi::Index>(encoding.mask);
-    args.scalars[1].integer = static_cast<abi::Index>(encoding.flip);
-    args.scalars[2].integer = static_cast<abi::Index>(encoding.threshold);
-    const bool launched =
-        describe_values(*memory, args.shape, args.operands[0]) &&
-        launch_check(
-            describe_check({"the tensor is finite"}, {&tensor, 1}, {args.shape.numel}),
-            [](const Device& device, bool) { return device.check_finite; }, args.shape.numel,
-            args.launch, &args);
-    TORCH_CHECK(launched, "check_finite cannot be captured in a CUDA graph here");
+    TORCH_CHECK(launch_finite_check(tensor, *memory),
+                "check_finite cannot be captured in a CUDA graph here");
   }
 
   void collect_checks(bool wait) override {
     if (!has_cards()) return;
     if (wait && !is_capturing_anywhere()) wait_for(busy_cards(false));
     const std::vector<Arrival> arrivals = take_arrivals(wait);
-    const bool is_dead = Locked<Cards>()->is_dead;
+    const bool is_dead = lock_cards()->is_dead;
     for (const Arrival& arrival : arrivals) {
       queue_failed_check(
           {explain_arrival(arrival, is_dead), arrival.check.on_fail == OnFail::Warn});
     }
     // Checks that never ran must not seem to have passed.
-    if (!is_dead || std::exchange(Locked<Cards>()->is_death_explained, true)) return;
+    if (!is_dead || std::exchange(lock_cards()->is_death_explained, true)) return;
     Report report;
-    report.blame.rank = host().rank();
+    report.blame.rank = frontend().rank();
     explain_death(report, true);
     queue_failed_check({std::move(report)});
   }
@@ -137,7 +136,7 @@ class Cuda final : public Accelerator {
  private:
   // A bad index that the context has outlived was refused on the host, or is legal on this device.
   static void end_scans(bool is_alive) {
-    const Locked<Cards> cards;
+    const auto cards = lock_cards();
     for (const auto& card : cards->by_index) {
       if (card) card->scanning.clear();
     }
@@ -147,7 +146,7 @@ class Cuda final : public Accelerator {
   }
 
   static std::vector<Arrival> take_arrivals(bool thorough) {
-    const Locked<Cards> cards;
+    const auto cards = lock_cards();
     gather(*cards, thorough);
     if (cards->fatal && cards->fatal->ring == abi::kTrap) {
       cards->is_dead = cards->is_death_explained = true;
@@ -162,27 +161,5 @@ class Cuda final : public Accelerator {
 [[maybe_unused]] const bool installed = (set_accelerator(&immortal<Cuda>()), true);
 
 }  // namespace
-
-bool launch_check(CheckInfo check, const KernelChoice& choose, abi::Index elements,
-                  abi::Launch& launch, void* args) {
-  return is_usable() && attempt([&] {
-           Stream stream = current_stream(check.device);
-           check.is_captured = is_capturing(stream);
-           const Locked<Cards> cards;
-           TORCH_CHECK(!check.is_captured || find_card(*cards, check.device) != nullptr,
-                       "the first check on a GPU loads kernels, which cannot be done while a CUDA "
-                       "graph is captured: run the step once before capturing it");
-           Card& card = warm_card(*cards, check.device);
-           Kernel kernel = choose(card.device, check.is_captured);
-           launch = card.mailbox.register_check(std::move(check), stream);
-           try {
-             card.device.launch(kernel, stream, elements, args);
-           } catch (const GpuFault&) {
-             card.mailbox.withdraw(launch);
-             throw;
-           }
-           gather(*cards, false);
-         });
-}
 
 }  // namespace torchblame::detail

@@ -6,7 +6,7 @@
 #include "anomaly/ops/accelerator.h"
 #include "cuda_assert/kernels/elements.h"
 #include "cuda_assert/runtime/cards.h"
-#include "cuda_assert/runtime/gpu.h"
+#include "cuda_assert/runtime/launch.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -32,7 +32,7 @@ void check_host_indices(const Call& call, const IndexRule& rule) {
                   {1, bad->flat_position, {static_cast<abi::Word>(bad->value)}}};
   arrival.check.device = call.tensor("self")->device();
   attempt([&] {
-    const Locked<Cards> cards;
+    const auto cards = lock_cards();
     warm_card(*cards, arrival.check.device);
     if (!cards->fatal) cards->fatal = std::move(arrival);
   });

@@ -25,7 +25,7 @@ train()
 
 NOTHING_LEFT = """
 gc.collect()
-assert torchblame._C.live_nodes() == 0 and not torchblame._C.is_watching()
+assert torchblame._C.live_nodes() == 0 and not torchblame._C.is_tracing_nodes()
 assert not torch.is_anomaly_enabled() and not still_watches()
 """
 
@@ -108,7 +108,7 @@ STRESSES = {
         def survives(lines):
             def trace(frame, event, _):
                 nonlocal lines
-                if frame.f_code.co_filename.endswith("_patches/install.py") and (lines := lines - 1) == 0:
+                if "_patches" in frame.f_code.co_filename and (lines := lines - 1) == 0:
                     raise KeyboardInterrupt
                 return trace
             try:

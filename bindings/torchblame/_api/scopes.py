@@ -86,7 +86,7 @@ class detect_anomaly(Decorator):
 
     @uncompiled
     def __enter__(self) -> Self:
-        scope = _Scope(C.next_scope_id(), self._policy)
+        scope = _Scope(C.next_tick(), self._policy)
         scope.open()
         self._open.append((threading.get_ident(), scope))
         return self
@@ -127,7 +127,7 @@ class set_detect_anomaly:
         policy = _make_policy(check_nan, on_anomaly, max_skips)
         if not mode:
             C.deliver_queued(True)
-        self._scope = _Scope(C.next_scope_id(), policy if mode else None)
+        self._scope = _Scope(C.next_tick(), policy if mode else None)
         self._scope.open()
         self._replaced = self._standing[:]
         self._standing[:] = [self._scope]

@@ -47,7 +47,7 @@ class step(Decorator):
     @uncompiled
     def __enter__(self) -> Self:
         outer_index = C.swap_step(self._index)
-        steps.open.append(OpenStep(self, self._model, self._batch, outer_index, C.next_scope_id()))
+        steps.open.append(OpenStep(self, self._model, self._batch, outer_index, C.next_tick()))
         return self
 
     def _make_innermost(self) -> bool:

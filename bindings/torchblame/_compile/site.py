@@ -57,8 +57,8 @@ def traced_site() -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def native_site(site: str) -> C.Site:
-    return C.Site(json.loads(site))
+def native_site(site: str) -> C.TracedLine:
+    return C.TracedLine(json.loads(site))
 
 
 def live_site() -> dict[str, Any]:

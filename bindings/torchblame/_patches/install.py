@@ -102,16 +102,16 @@ def _fetch(original: Function) -> Function:
     def fetch(self: object, possibly_batched_index: object) -> object:
         leaves_process = sys._getframe(1).f_code.co_name == "_worker_loop"
         batch = original(self, possibly_batched_index)
-        return _loader.deliver(self, possibly_batched_index, batch, leaves_process)
+        return _loader.hand_on_batch(self, possibly_batched_index, batch, leaves_process)
 
     return fetch
 
 
 def _watched_worker(worker_loop: Function | None, *args: Any, **kwargs: Any) -> None:
     """A worker that was not forked must start watching by itself."""
-    if not C.is_watching():
+    if not C.is_tracing_nodes():
         acquire()
-        C.open_scope(C.next_scope_id(), C.Policy(True, False, None, 0))
+        C.open_scope(C.next_tick(), C.Policy(True, False, None, 0))
     (worker_loop or _original_worker_loop)(*args, **kwargs)
 
 

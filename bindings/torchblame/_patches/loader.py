@@ -28,7 +28,7 @@ def _index_texts(index: object) -> list[str]:
 
 
 def _adopt(batch: object, indices: list[str], flaws: list[Any]) -> object:
-    if _C.is_observing():
+    if _C.is_scanning_ops():
         _C.adopt_batch([tensor for _, tensor in tensors_in(batch)], indices, flaws)
     return batch
 
@@ -49,9 +49,9 @@ class _Parcel:
         return _arrive, self.contents
 
 
-def deliver(fetcher: object, index: object, batch: object, leaves_process: bool) -> object:
+def hand_on_batch(fetcher: object, index: object, batch: object, leaves_process: bool) -> object:
     """Takes note of a batch that was just fetched, and returns what to hand on."""
-    if not _C.is_observing():
+    if not _C.is_scanning_ops():
         return batch
     indices = _index_texts(index) if isinstance(fetcher, fetch._MapDatasetFetcher) else []
     flaws = _C.examine_batch([tensor for _, tensor in tensors_in(batch)], indices, leaves_process)

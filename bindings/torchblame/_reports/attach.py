@@ -43,7 +43,7 @@ def store_report(error: BaseException, data: dict[str, Any]) -> None:
 
         key = _fingerprint(error)
         _key_errors.pop(key, None)
-        _key_errors[key] = C.next_scope_id(), data
+        _key_errors[key] = C.next_tick(), data
         for oldest in list(_key_errors)[:-_MAX_KEY_ERRORS]:
             _key_errors.pop(oldest, None)
     else:

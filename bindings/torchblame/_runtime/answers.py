@@ -166,5 +166,5 @@ def at_exit() -> None:
             _C.fail_at_exit()
             for callback in on_failure_at_exit:
                 callback(error)
-    _C.open_scope(_C.next_scope_id(), None)  # Daemon threads may go on.
+    _C.open_scope(_C.next_tick(), None)  # Daemon threads may go on.
     _C.shut_down()

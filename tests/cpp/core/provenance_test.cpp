@@ -14,15 +14,15 @@ namespace {
 const StorageTraits kImmortal{[](const void*) {}, [](const void*) {},
                               [](const void*) { return true; }};
 
-struct NoEvidence final : Evidence {
+struct BlindProbe final : Probe {
   Context context() override { return {.backward_calls = 5}; }
-  std::optional<std::vector<Kinds>> witness(Kind /*kind*/) override { return std::nullopt; }
+  std::optional<std::vector<Kinds>> witness(NonFinite /*kind*/) override { return std::nullopt; }
   OpFacts facts(bool /*thorough*/) override { return {}; }
   TensorFacts input_facts(std::size_t /*input*/, bool /*thorough*/) override {
     return {.shape = {4}};
   }
-  OriginPtr maker_of(std::size_t /*input*/, Kind /*kind*/) override { return nullptr; }
-  std::shared_ptr<const WeakTensor> written_parameter() override { return nullptr; }
+  OriginPtr maker_of(std::size_t /*input*/, NonFinite /*kind*/) override { return nullptr; }
+  std::shared_ptr<const WeakView> written_parameter() override { return nullptr; }
 };
 
 Input tensor(Kinds kinds) {
@@ -38,9 +38,9 @@ const OpInfo& line(const char* op) {
 }
 
 Input run(const OpInfo& op, const std::vector<Input>& inputs, Kinds result, Kinds literals = 0) {
-  NoEvidence evidence;
+  BlindProbe probe;
   const Input output = tensor(result);
-  attribute({&op, inputs, {output.region, result}, literals}, evidence);
+  attribute({&op, inputs, {output.region, result}, literals}, probe);
   return output;
 }
 
@@ -82,7 +82,7 @@ TEST(Provenance, AnInfFromOutsideIsBadDataUnlessHealthyStepsHadIt) {
   const OpInfo& add = line("add");
   const OpInfo& mul = line("mul");
   const auto poison = [&] { return run(mul, {run(add, {tensor(kPosInf)}, kPosInf)}, kNaN); };
-  EXPECT_EQ(blamed(poison()).source, Source::Outside);
+  EXPECT_EQ(blamed(poison()).how, HowBorn::Outside);
   end_step(false);
   for (int step = 0; step < 2; ++step) {
     run(add, {tensor(kPosInf)}, kPosInf);
@@ -99,16 +99,16 @@ TEST(Provenance, ACleanViewOfAMarkedStoragePassesNothingOn) {
 }
 
 TEST(Provenance, PartsOfOneStorageKeepTheirOwnOrigins) {
-  NoEvidence evidence;
+  BlindProbe probe;
   const OpInfo& early = line("log_");
   const OpInfo& late = line("sqrt_");
   Region front = tensor(0).region;
   Region back = front;
   front.end = back.begin = 8;
-  attribute({&early, {}, {front, kNaN, true}}, evidence);
-  attribute({&late, {}, {back, kNaN, true}}, evidence);
+  attribute({&early, {}, {front, kNaN, true}}, probe);
+  attribute({&late, {}, {back, kNaN, true}}, probe);
   EXPECT_EQ(marks_in(back)[kNaN]->op, &late);
-  attribute({&late, {}, {front, 0, true}}, evidence);
+  attribute({&late, {}, {front, 0, true}}, probe);
   EXPECT_EQ(marks_in(front).kinds(), 0);
   EXPECT_EQ(marks_in(back).kinds(), kNaN);
 }

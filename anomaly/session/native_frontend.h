@@ -5,18 +5,15 @@
 
 #include "anomaly/base/frontend.h"
 #include "anomaly/observer/op_failure.h"
+#include "torchblame/anomaly.h"
 
-// What the C++ `Step` guards of this thread know.
+// The frontend of a C++ program. It knows what the `Step` guards of this thread were given.
 
 namespace torchblame::detail {
 
-struct NamedState {
-  StateTensor state;
-  std::string path;
-};
-
-/// The parameters and buffers of the innermost step's model.
-std::vector<NamedState> native_step_state();
+void open_native_step(const torch::nn::Module* model, std::optional<std::int64_t> index,
+                      Step::Batch batch);
+void close_native_step();
 
 /// Adds the module call frames and the batch. Native frames do not tell which module they run, so
 /// that is taken from the parameter among the failing op's `operands`, if given.

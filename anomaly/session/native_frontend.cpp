@@ -1,18 +1,17 @@
-#include "anomaly/session/native_step.h"
+#include "anomaly/session/native_frontend.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <torch/nn/module.h>
 
+#include <iostream>
 #include <utility>
 
 #include "anomaly/base/thread_state.h"
-#include "anomaly/session/native_errors.h"
 #include "anomaly/tensors/tensors.h"
-#include "torchblame/anomaly.h"
+#include "exceptions/shared_state.h"
 
-namespace torchblame {
-namespace detail {
+namespace torchblame::detail {
 namespace {
 
 struct OpenStep {
@@ -25,8 +24,12 @@ struct Steps {
   std::vector<OpenStep> open;
 };
 
-}  // namespace
+struct NamedState {
+  StateTensor state;
+  std::string path;
+};
 
+// The parameters and buffers of the model of the innermost step.
 std::vector<NamedState> native_step_state() {
   const auto& open = per_thread<Steps>().open;
   if (open.empty() || open.back().model == nullptr) return {};
@@ -40,11 +43,50 @@ std::vector<NamedState> native_step_state() {
   return state;
 }
 
+class NativeFrontend final : public Frontend {
+ public:
+  bool is_native() const override { return true; }
+
+  std::vector<StateTensor> state() override {
+    std::vector<StateTensor> tensors;
+    for (const NamedState& named : native_step_state()) tensors.push_back(named.state);
+    return tensors;
+  }
+
+  std::optional<Name> name_of(const void* storage) override {
+    for (const NamedState& named : native_step_state()) {
+      if (storage_of(named.state.tensor) != storage) continue;
+      return Name{named.state.role == StateRole::Parameter ? "parameter" : "buffer", named.path};
+    }
+    return std::nullopt;
+  }
+
+  void warn(const Report& report) override {
+    std::cerr << "torchblame: " + to_string(report) + "\n";
+  }
+};
+
+[[maybe_unused]] const bool has_frontend = (set_frontend(&immortal<NativeFrontend>()), true);
+
+}  // namespace
+
+void open_native_step(const torch::nn::Module* model, std::optional<std::int64_t> index,
+                      Step::Batch batch) {
+  per_thread<Steps>().open.push_back(
+      {model, std::move(batch), std::exchange(thread_state().step, index)});
+}
+
+void close_native_step() {
+  auto& open = per_thread<Steps>().open;
+  thread_state().step = open.back().outer_index;
+  open.pop_back();
+}
+
 void add_native_step_context(Report& report, Frames stack, const OpFacts* operands) {
   for (const TensorFacts& operand :
        operands != nullptr ? operands->operands : std::vector<TensorFacts>()) {
-    const auto name =
-        operand.parameter == nullptr ? std::nullopt : host().name_of(operand.parameter);
+    const auto name = operand.parameter.is_alive() ? frontend().name_of(operand.parameter.address())
+                                                   : std::nullopt;
     if (!name) continue;
     const auto dot = name->path.rfind('.');
     report.blame.module = name->path.substr(0, dot == std::string::npos ? 0 : dot);
@@ -64,19 +106,4 @@ void add_native_step_context(Report& report, Frames stack, const OpFacts* operan
   report.notes.push_back(fmt::format("batch: {{{}}}", fmt::join(entries, ", ")));
 }
 
-}  // namespace detail
-
-Step::Step(const torch::nn::Module* model, std::optional<std::int64_t> index, Batch batch) {
-  detail::trace_native_errors();
-  detail::per_thread<detail::Steps>().open.push_back(
-      {model, std::move(batch), std::exchange(detail::thread_state().step, index)});
-}
-
-Step::~Step() {
-  if (std::uncaught_exceptions() > exceptions_) detail::explain_native_error_in_flight();
-  auto& open = detail::per_thread<detail::Steps>().open;
-  detail::thread_state().step = open.back().outer_index;
-  open.pop_back();
-}
-
-}  // namespace torchblame
+}  // namespace torchblame::detail

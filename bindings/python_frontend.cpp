@@ -1,4 +1,4 @@
-#include "bindings/python_host.h"
+#include "bindings/python_frontend.h"
 
 #include "anomaly/base/frontend.h"
 #include "bindings/convert.h"
@@ -30,8 +30,10 @@ py::handle dict_in(const NodeSlots& slots) {
   return static_cast<PyObject*>(slots[0]);
 }
 
-class PythonHost final : public detail::Host {
+class PythonFrontend final : public detail::Frontend {
  public:
+  bool is_native() const override { return false; }
+
   [[gnu::hot, gnu::flatten]] void attach(NodeSlots& slots) override { attach_dict(slots); }
   [[gnu::hot, gnu::flatten]] void detach(NodeSlots& slots) override { detach_dict(slots); }
 
@@ -96,8 +98,8 @@ class PythonHost final : public detail::Host {
 
 }  // namespace
 
-void use_python_host() {
-  detail::set_host(&detail::immortal<PythonHost>());
+void use_python_frontend() {
+  detail::set_frontend(&detail::immortal<PythonFrontend>());
   verify_metadata_layout();
 }
 

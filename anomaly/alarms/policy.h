@@ -1,0 +1,34 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <unordered_set>
+#include <utility>
+
+#include "torchblame/options.h"
+
+namespace torchblame::detail {
+
+/// A scope's options, and what it remembers across the times that it is entered.
+struct Policy {
+  explicit Policy(Options chosen) : options(std::move(chosen)) {}
+  const Options options;
+  bool is_tripwire = false;  ///< An alarm will be followed by a rerun, which needs clean gradients.
+  std::atomic<int> bad_steps{0};
+  std::unordered_set<std::string> announced;  ///< Guarded in `alarms.cpp`.
+};
+
+/// Sets the policy of the newest open scope, or none.
+void set_scope_policy(std::shared_ptr<Policy> policy);
+
+/// Puts this thread under a policy that overrides the scopes, as `replay` does. Returns the old
+/// one.
+std::shared_ptr<Policy> swap_own_policy(std::shared_ptr<Policy> policy);
+bool has_own_policy();
+
+/// The policy under which this thread looks for harm, or null if it does not.
+std::shared_ptr<Policy> active_policy();
+
+}  // namespace torchblame::detail

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <ATen/core/boxing/KernelFunction.h>
+#include <ATen/core/operator_name.h>
+
+#include <optional>
+
+#include "anomaly/ops/op_info.h"
+
+namespace torchblame::detail {
+
+inline constexpr c10::DispatchKeySet kBelowObserver(c10::DispatchKeySet::FULL_AFTER,
+                                                    c10::DispatchKey::BackendSelect);
+
+/// A kernel that needs no boxing, if the op is common enough to have one.
+std::optional<c10::KernelFunction> unboxed_kernel(const c10::OperatorName& name, const OpInfo& op);
+
+}  // namespace torchblame::detail

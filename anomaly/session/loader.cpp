@@ -1,0 +1,80 @@
+#include "anomaly/session/loader.h"
+
+#include <utility>
+
+#include "anomaly/autograd/node_trace.h"
+#include "anomaly/explain/births.h"
+#include "anomaly/observer/batches.h"
+#include "anomaly/provenance/call_probe.h"
+#include "anomaly/provenance/marks.h"
+#include "anomaly/tensors/tensors.h"
+
+namespace torchblame::detail {
+namespace {
+
+std::vector<std::string> samples_with(NonFinite kind, const Memory& memory, const Batch& batch) {
+  const Layout& layout = memory.layout;
+  if (layout.sizes.empty() || std::cmp_not_equal(layout.sizes[0], batch.indices.size())) {
+    return batch.indices;
+  }
+  std::vector<std::string> samples;
+  Layout row = layout;
+  row.sizes = layout.sizes.subspan(1);
+  row.strides = layout.strides.subspan(1);
+  for (const std::string& index : batch.indices) {
+    if ((scan(row).kinds & kind) != 0) samples.push_back(index);
+    row.data += layout.strides[0] * layout.lanes * layout.encoding->width;
+  }
+  return samples;
+}
+
+}  // namespace
+
+std::vector<BatchFlaw> examine_batch(std::span<const at::Tensor> tensors, const Batch& batch,
+                                     bool in_worker) {
+  std::vector<BatchFlaw> flaws;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const auto memory = memory_of(tensors[i]);
+    if (!memory || !memory->on_cpu() || !memory->is_floating()) continue;
+    const Kinds kinds = scan_memory(*memory).kinds;
+    const Origins marked = marks_in(memory->region);
+    for (const NonFinite kind : kEachKind) {
+      if ((kinds & kind) == 0) continue;
+      const OriginPtr& origin = marked[kind];
+      BatchFlaw flaw{i,
+                     kind,
+                     origin && origin->how == HowBorn::Literal,
+                     origin && origin->blamed().looks_like_mask,
+                     {samples_with(kind, *memory, batch), std::nullopt}};
+      if (origin && !in_worker) {
+        add_mark(memory->region, kind,
+                 with_note(*origin, std::make_shared<LoaderNote>(std::move(flaw.note))));
+        continue;
+      }
+      if (origin && origin->blamed().how == HowBorn::Computed) {
+        flaw.note.from_worker = describe_birth(*origin);
+      }
+      flaws.push_back(std::move(flaw));
+    }
+  }
+  return flaws;
+}
+
+void adopt_batch(std::span<const at::Tensor> tensors, Batch batch, std::vector<BatchFlaw> flaws) {
+  for (BatchFlaw& flaw : flaws) {
+    const auto memory =
+        flaw.tensor < tensors.size() ? memory_of(tensors[flaw.tensor]) : std::nullopt;
+    if (!memory) continue;
+    static const OpInfo& loader = pseudo_op("a DataLoader worker");
+    const bool has_birth = flaw.note.from_worker.has_value();
+    const HowBorn unborn = flaw.is_literal ? HowBorn::Literal : HowBorn::Outside;
+    auto origin = make_origin(flaw.kind, has_birth ? HowBorn::Computed : unborn,
+                              has_birth || flaw.is_literal ? &loader : nullptr, current_context());
+    origin->looks_like_mask = flaw.looks_like_mask;
+    origin->loader = std::make_shared<LoaderNote>(std::move(flaw.note));
+    add_mark(memory->region, flaw.kind, origin);
+  }
+  register_batch(tensors, std::move(batch));
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "anomaly/base/batch.h"
+#include "anomaly/stacks/trace.h"
+
+namespace torchblame::detail {
+
+/// Where a node was made. A node made in backward has a parent: the node that was running then.
+struct Lineage {
+  Trace trace;
+  std::shared_ptr<const Lineage> parent;
+};
+
+/// Where and when an op ran.
+struct Context {
+  Trace live;  ///< The stack of the thread that ran the op.
+  bool in_backward = false;
+  Lineage node;  ///< In backward, this says where the running node was made.
+  std::string node_name;
+  std::uint64_t node_sequence = 0;
+  std::optional<std::int64_t> step;
+  std::int64_t backward_calls = 0;  ///< This many had begun in the run by then.
+  std::int64_t optimizer_steps = 0;
+  std::shared_ptr<const Batch> batch;
+};
+
+}  // namespace torchblame::detail
