@@ -66,7 +66,7 @@ compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observ
 
 # This part needs no torch. Its headers are on the path only for fmt.
 compile_together(_torch_free exceptions exceptions/*.cpp)
-compile_together(_torch_free provenance anomaly/base/progress.cpp anomaly/ops/op_info.cpp
+compile_together(_torch_free provenance anomaly/base/progress.cpp anomaly/ops/op_*.cpp
   anomaly/provenance/marks.cpp anomaly/provenance/origin.cpp anomaly/provenance/provenance.cpp
   anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp)
 list(REMOVE_ITEM _sources ${_torch_free})

@@ -26,46 +26,46 @@ bool made_from_finite(const Birth& birth, NonFinite kind) {
 }
 
 bool is_zero_by_zero(const Birth& birth) {
-  return birth.op == "div" && made_from_finite(birth, kNaN) &&
+  return birth.family == Family::Divide && made_from_finite(birth, kNaN) &&
          birth.facts.value("other").value_or(0) == 0;
 }
 
 bool divides_by_zero(const Birth& birth) {
   const OpFacts& facts = birth.facts;
-  if (is_one_of(birth.op, {"div", "remainder", "fmod", "floor_divide"})) {
+  if (birth.family == Family::Divide || birth.family == Family::Remainder) {
     return is_zero(facts.value("other")) || is_zero(facts.value("scalar")) ||
            is_zero_by_zero(birth);
   }
-  if (birth.op == "rsqrt") return birth.kind != kNaN;
-  if (birth.op == "reciprocal") return is_zero(facts.value("self"));
-  if (birth.op == "pow") {
+  if (birth.family == Family::ReciprocalRoot) return birth.kind != kNaN;
+  if (birth.family == Family::Reciprocal) return is_zero(facts.value("self"));
+  if (birth.family == Family::Power) {
     return is_zero(facts.value("self")) && is_negative(facts.value("exponent"));
   }
-  return birth.op == "addcdiv" && is_zero(facts.value("tensor2"));
+  return birth.family == Family::DivideAndAdd && is_zero(facts.value("tensor2"));
 }
 
 // A finite forward value whose derivative is infinite.
 Found singular_gradient(const Birth& birth) {
-  if (birth.node.empty() || !divides_by_zero(birth)) return std::nullopt;
-  if (birth.node.starts_with("SqrtBackward")) {
+  if (!divides_by_zero(birth)) return std::nullopt;
+  if (birth.node_family == Family::SquareRoot) {
     return Cause{
         "the gradient of sqrt at zero",
         "sqrt has an infinite slope at 0; use (x + eps).sqrt() or x.clamp(min=eps).sqrt()"};
   }
-  if (birth.node.starts_with("PowBackward")) {
+  if (birth.node_family == Family::Power) {
     return Cause{
         "the gradient of a power below 1 at zero",
         "x ** p has an infinite slope at 0 when p < 1; clamp the base to a small eps first"};
   }
-  if (is_one_of(birth.node, {"LogBackward0", "Log2Backward0", "Log10Backward0"})) {
+  if (birth.node_family == Family::Log) {
     return Cause{"the gradient of log at zero",
                  "log has an infinite slope at 0; clamp its input to a small eps first"};
   }
-  if (is_one_of(birth.node, {"AcosBackward0", "AsinBackward0"})) {
+  if (birth.node_family == Family::ArcSine) {
     return Cause{"the gradient of acos or asin at 1 or -1",
                  "the slope is infinite there; clamp the input to [-1 + eps, 1 - eps]"};
   }
-  if (birth.node.starts_with("StdBackward")) {
+  if (birth.node_family == Family::StandardDeviation) {
     return Cause{"the gradient of std at zero",
                  "std has an infinite slope when all values are equal; use (x.var() + eps).sqrt()"};
   }
@@ -87,7 +87,7 @@ Found outside_domain(const Birth& birth) {
   const auto input = birth.facts.value("self");
   const bool is_real = !birth.facts.result.dtype.starts_with("complex");
   const bool was_negative = is_real && made_from_finite(birth, kNaN);
-  if (is_one_of(birth.op, {"log", "log2", "log10"})) {
+  if (birth.family == Family::Log) {
     if (made_from_finite(birth, kNegInf)) {
       return Cause{"the log of zero",
                    "log(0) is -inf; clamp the input to a small eps, or use log_softmax, "
@@ -98,16 +98,19 @@ Found outside_domain(const Birth& birth) {
                    "log needs a positive input; find out why it is negative, or clamp it"};
     }
   }
-  if (is_one_of(birth.op, {"sqrt", "rsqrt"}) && was_negative) {
+  if ((birth.family == Family::SquareRoot || birth.family == Family::ReciprocalRoot) &&
+      was_negative) {
     return Cause{"the square root of a negative number",
                  "if rounding took the input just below 0, clamp it with min=eps"};
   }
-  if (is_one_of(birth.op, {"acos", "asin", "atanh"}) && input && std::abs(*input) >= 1) {
+  if ((birth.family == Family::ArcSine || birth.family == Family::ArcTanh) && input &&
+      std::abs(*input) >= 1) {
     return Cause{fmt::format("{} of {:.9g}", birth.op, *input),
                  "clamp the input to [-1 + eps, 1 - eps]"};
   }
   const auto exponent = birth.facts.value("exponent");
-  if (birth.op == "pow" && is_negative(input) && exponent && *exponent != std::trunc(*exponent)) {
+  if (birth.family == Family::Power && is_negative(input) && exponent &&
+      *exponent != std::trunc(*exponent)) {
     return Cause{"a negative base with a fractional exponent",
                  "a fractional power needs a base that is not negative; clamp it, or use "
                  "x.sign() * x.abs() ** p"};
@@ -117,12 +120,12 @@ Found outside_domain(const Birth& birth) {
 
 Found masked_value(const Birth& birth) {
   if (!birth.from_mask || birth.kind != kNaN) return std::nullopt;
-  if (is_one_of(birth.op, {"softmax", "log_softmax"})) {
+  if (birth.family == Family::Softmax) {
     return Cause{"a fully masked softmax row",
                  "softmax of a row that is all -inf is NaN; leave one position unmasked, or mask "
                  "with torch.finfo(dtype).min and zero that row afterwards"};
   }
-  if (birth.op == "mul" &&
+  if (birth.family == Family::Multiply &&
       (is_zero(birth.facts.value("self")) || is_zero(birth.facts.value("other")))) {
     return Cause{"0 times a masked value",
                  "0 * inf is NaN; replace the masked values with masked_fill before multiplying"};
@@ -134,8 +137,10 @@ Found too_few_values(const Birth& birth) {
   const OpFacts& facts = birth.facts;
   const TensorFacts* input = facts.operand("self");
   if (input == nullptr || birth.kind != kNaN) return std::nullopt;
-  const bool is_spread = is_one_of(birth.op, {"std", "var", "std_mean", "var_mean"});
-  if (input->numel() == 0 && (is_spread || birth.op == "mean" || contains(birth.op, "loss"))) {
+  const bool is_spread =
+      birth.family == Family::StandardDeviation || birth.family == Family::Variance;
+  if (input->numel() == 0 && (is_spread || birth.family == Family::Mean ||
+                              birth.family == Family::Loss || birth.family == Family::ClassLoss)) {
     return Cause{"a mean over no values",
                  "the input is empty; skip this term, or divide its sum by max(count, 1)"};
   }
@@ -146,7 +151,7 @@ Found too_few_values(const Birth& birth) {
   }
   const TensorFacts* target = facts.operand("target");
   const auto ignored = facts.value("ignore_index");
-  if (birth.op.starts_with("nll_loss") && target != nullptr && target->census && ignored &&
+  if (birth.family == Family::ClassLoss && target != nullptr && target->census && ignored &&
       target->census->min == ignored && target->census->max == ignored) {
     return Cause{"a batch whose labels are all ignored",
                  fmt::format("every label is ignore_index ({}), so the mean is 0 / 0; drop such "
@@ -159,7 +164,7 @@ Found too_few_values(const Birth& birth) {
 Found overflow(const Birth& birth) {
   const TensorFacts& result = birth.facts.result;
   if (birth.kind == kNaN || birth.from_mask) return std::nullopt;
-  if (is_one_of(birth.op, {"exp", "expm1"})) {
+  if (birth.family == Family::Exp) {
     return Cause{"an overflow in exp",
                  fmt::format("exp overflows {} above {:.2f}; subtract the maximum first, or use "
                              "logsumexp, softmax or softplus",
@@ -167,40 +172,14 @@ Found overflow(const Birth& birth) {
                  true};
   }
   const auto is_ordinary = [](std::optional<double> value) { return value && *value != 0; };
-  const bool only_grows = is_one_of(birth.op, {"add",
-                                               "sub",
-                                               "mul",
-                                               "addcmul",
-                                               "lerp",
-                                               "mm",
-                                               "addmm",
-                                               "bmm",
-                                               "baddbmm",
-                                               "mv",
-                                               "addmv",
-                                               "dot",
-                                               "convolution",
-                                               "convolution_backward",
-                                               "sum",
-                                               "mean",
-                                               "cumsum",
-                                               "prod",
-                                               "cumprod",
-                                               "var",
-                                               "std",
-                                               "norm",
-                                               "linalg_vector_norm",
-                                               "mse_loss",
-                                               "mse_loss_backward",
-                                               "sinh",
-                                               "cosh",
-                                               "exp2",
-                                               "copy"}) ||
-                          (birth.op == "pow" && is_ordinary(birth.facts.value("self"))) ||
-                          (birth.op == "div" && is_ordinary(birth.facts.value("other")));
+  const bool only_grows =
+      birth.only_overflows ||
+      (birth.family == Family::Power && is_ordinary(birth.facts.value("self"))) ||
+      (birth.family == Family::Divide && is_ordinary(birth.facts.value("other")));
   if (!only_grows) return std::nullopt;
-  return Cause{birth.op == "copy" ? fmt::format("an overflow in a cast to {}", result.dtype)
-                                  : fmt::format("an overflow in {}", birth.op),
+  return Cause{birth.family == Family::Copy
+                   ? fmt::format("an overflow in a cast to {}", result.dtype)
+                   : fmt::format("an overflow in {}", birth.op),
                fmt::format("{} holds at most {}; scale the operands down{}", result.dtype,
                            number_text(result.largest),
                            result.dtype == "float16" ? ", or use bfloat16 or float32 here" : ""),

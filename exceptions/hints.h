@@ -5,13 +5,16 @@
 #include <string_view>
 
 #include "exceptions/facts.h"
+#include "exceptions/op_family.h"
 
 namespace torchblame::detail {
 
 /// The birth of a non-finite value, as far as help depends on it.
 struct Birth {
-  std::string_view op;    ///< Without namespace and decoration: "div" for aten::_foreach_div_.
-  std::string_view node;  ///< The autograd node that ran the op, if any.
+  std::string_view op;  ///< Without namespace and decoration: "div" for aten::_foreach_div_.
+  Family family;
+  Family node_family;  ///< In backward, the running node differentiates an op of this family.
+  bool only_overflows;
   const OpFacts& facts;
   NonFinite kind;
   bool from_mask = false;  ///< An operand held a deliberate Inf.

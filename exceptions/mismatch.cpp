@@ -39,19 +39,19 @@ Mismatch compare(Axis left, Axis right, std::int64_t groups = 1) {
                      list_text(right.tensor->shape), needs);
 }
 
-Mismatch layer_mismatch(std::string_view op, const OpFacts& facts) {
+Mismatch layer_mismatch(Family op, const OpFacts& facts) {
   const TensorFacts* input = facts.operand("input");
   const TensorFacts* weight = facts.operand("weight");
   if (input == nullptr || weight == nullptr) return std::nullopt;
   const std::int64_t rank = std::ssize(weight->shape);
-  if (op == "linear") return compare({input, -1}, {weight, -1});
-  if (op == "convolution") {
+  if (op == Family::Linear) return compare({input, -1}, {weight, -1});
+  if (op == Family::Convolution) {
     const Axis channels{input, 1 - rank};
     if (facts.value("transposed").value_or(0) != 0) return compare(channels, {weight, 0});
     return compare(channels, {weight, 1}, std::llround(facts.value("groups").value_or(1)));
   }
-  if (contains_any(op, {"batch_norm", "group_norm"})) return compare({input, 1}, {weight, 0});
-  if (contains_any(op, {"layer_norm", "rms_norm"})) {
+  if (op == Family::ChannelNorm) return compare({input, 1}, {weight, 0});
+  if (op == Family::LayerNorm) {
     for (std::int64_t dim = -1; dim >= -rank; --dim) {
       if (auto found = compare({input, dim}, {weight, dim})) return found;
     }
@@ -59,7 +59,7 @@ Mismatch layer_mismatch(std::string_view op, const OpFacts& facts) {
   return std::nullopt;
 }
 
-Mismatch pair_mismatch(std::string_view op, const OpFacts& facts, const TensorFacts& a,
+Mismatch pair_mismatch(Family op, const OpFacts& facts, const TensorFacts& a,
                        const TensorFacts& b) {
   const std::int64_t rank = std::min(std::ssize(a.shape), std::ssize(b.shape));
   const auto size = [](const TensorFacts& tensor, std::int64_t dim) {
@@ -67,8 +67,9 @@ Mismatch pair_mismatch(std::string_view op, const OpFacts& facts, const TensorFa
   };
   const std::int64_t joined = std::llround(facts.value("dim").value_or(0));
   for (std::int64_t dim = -1; dim >= -rank; --dim) {
-    const bool free = op == "cat" ? dim == joined || dim + rank == joined
-                                  : op != "stack" && (size(a, dim) == 1 || size(b, dim) == 1);
+    const bool free = op == Family::Concatenate
+                          ? dim == joined || dim + rank == joined
+                          : op != Family::Stack && (size(a, dim) == 1 || size(b, dim) == 1);
     if (free) continue;
     if (auto found = compare({&a, dim}, {&b, dim})) return found;
   }
@@ -86,16 +87,16 @@ Mismatch first_pair(const OpFacts& facts, Differs differs) {
   return std::nullopt;
 }
 
-Mismatch shape_mismatch(std::string_view op, const OpFacts& facts, std::string_view error) {
+Mismatch shape_mismatch(Family op, const OpFacts& facts, std::string_view error) {
   const auto& operands = facts.operands;
   if (operands.size() < 2) return std::nullopt;
-  if (is_one_of(op, {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"})) {
+  if (op == Family::MatrixProduct) {
     const TensorFacts& right = operands.back();
     return compare({&operands[operands.size() - 2], -1},
                    {&right, right.shape.size() > 1 ? -2 : -1});
   }
-  if (op.starts_with("nll_loss")) return compare({operands.data(), 0}, {&operands[1], 0});
-  if (is_one_of(op, {"cat", "stack"}) ||
+  if (op == Family::ClassLoss) return compare({operands.data(), 0}, {&operands[1], 0});
+  if (op == Family::Concatenate || op == Family::Stack ||
       contains_any(error, {"must match the size", "broadcast"})) {
     return first_pair(facts,
                       [&](const auto& a, const auto& b) { return pair_mismatch(op, facts, a, b); });
@@ -105,8 +106,7 @@ Mismatch shape_mismatch(std::string_view op, const OpFacts& facts, std::string_v
 
 }  // namespace
 
-std::optional<std::string> find_mismatch(std::string_view op, const OpFacts& facts,
-                                         std::string_view error) {
+std::optional<std::string> find_mismatch(Family op, const OpFacts& facts, std::string_view error) {
   if (auto found = shape_mismatch(op, facts, error)) return found;
   // Many ops accept mixed devices or dtypes, so a difference counts only if torch objected to it.
   return first_pair(facts, [&](const TensorFacts& a, const TensorFacts& b) -> Mismatch {
@@ -114,7 +114,7 @@ std::optional<std::string> find_mismatch(std::string_view op, const OpFacts& fac
       return fmt::format("{} is on {}, but {} is on {}", a.name, a.device, b.name, b.device);
     }
     if (a.dtype != b.dtype && (a.largest > 0 || b.largest > 0) && contains(error, "type") &&
-        op != "embedding" && !op.starts_with("nll_loss")) {
+        op != Family::Embedding && op != Family::ClassLoss) {
       return fmt::format("{} is {}, but {} is {}", a.name, a.dtype, b.name, b.dtype);
     }
     return std::nullopt;

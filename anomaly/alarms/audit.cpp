@@ -26,12 +26,12 @@ bool is_harm(const Suspect& suspect, StateRole role) {
   // A parameter that is made or loaded with log-probabilities is meant to have their -inf.
   if (role == StateRole::Parameter) {
     return suspect.kind == kNaN ||
-           (suspect.write && (suspect.kind == kPosInf || !suspect.write->op->only_copies));
+           (suspect.write && (suspect.kind == kPosInf || !suspect.write->op->only_copies()));
   }
   if (suspect.origin->holder.address() == suspect.storage.address()) return false;
   // A buffer may hold missing values, but not statistics that were computed from them.
   return suspect.kind == kNaN && how != HowBorn::Literal &&
-         (how == HowBorn::Computed || (suspect.write && !suspect.write->op->only_copies));
+         (how == HowBorn::Computed || (suspect.write && !suspect.write->op->only_copies()));
 }
 
 struct Hit {

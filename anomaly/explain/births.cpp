@@ -21,8 +21,9 @@ constexpr std::size_t kMaxSamplesShown = 8;
 
 std::optional<Cause> cause_of(const Origin& birth, bool in_optimizer) {
   if (birth.how != HowBorn::Computed) return std::nullopt;
-  return find_cause({birth.op->stem, birth.context.node_name, birth.facts, birth.kind,
-                     birth.cause_is_mask, in_optimizer});
+  return find_cause({birth.op->stem, birth.op->family, row_of_node(birth.context.node_name).family,
+                     birth.op->has(kOverflows), birth.facts, birth.kind, birth.cause_is_mask,
+                     in_optimizer});
 }
 
 std::string op_text(const Origin& origin) {
@@ -41,7 +42,8 @@ auto ran(const Origin& origin) {
 bool is_in_unselected_branch(const Origin& origin, Edges roots) {
   const auto is_zero = [](const TensorFacts& operand) { return operand.witness == 0.0; };
   const auto selects = [](const Node& node) {
-    return contains_any(node.name(), {"WhereBackward", "MaskedFillBackward"});
+    const Family family = row_of_node(node.name()).family;
+    return family == Family::Where || family == Family::MaskedFill;
   };
   const auto& operands = origin.facts.operands;
   return origin.kind == kNaN && origin.context.in_backward && !operands.empty() &&
@@ -75,7 +77,7 @@ void describe_computed(Report& report, const Origin& birth) {
            brief(place_of(birth.cause->context, fmt::format("the {} of the mask comes from here",
                                                             kinds_text(birth.cause->kind)))));
   }
-  const bool is_fused = birth.op->name == "compiled code";
+  const bool is_fused = birth.op->family == Family::CompiledGraph;
   if (is_fused)
     report.facts.clear();  // The inputs of a whole graph say nothing about one op in it.
   if (is_fused || ran_in_compiled_graph(birth)) report.help.push_back(replay_help());
@@ -170,7 +172,7 @@ void describe_place(Report& report, const Origin& birth, Edges roots) {
   }
   if (birth.how == HowBorn::Outside && blame_custom_function(report, birth, roots)) return;
   blame_context(report, birth.context);
-  if (birth.op != nullptr && birth.op->name.find("::") != std::string::npos) {
+  if (birth.op != nullptr && !birth.op->is_pseudo) {
     report.blame.op = birth.op->name;
   }
   if (birth.how == HowBorn::Computed) {

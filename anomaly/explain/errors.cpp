@@ -76,7 +76,7 @@ bool rejects_values(const OpFailure& failure, std::string_view message) {
   return mentions_non_finite(message) ||
          contains_any(message, {"between 0 and 1", "p_in", "<= p", "std >= 0", "Poisson rate",
                                 "probability", "positive-definite", "failed to converge"}) ||
-         failure.op->stem == "assert_async";
+         failure.op->family == Family::Assertion;
 }
 
 OriginPtr rejected_value(const Raised& raised, const OpFailure* failure) {
@@ -90,7 +90,7 @@ OriginPtr rejected_value(const Raised& raised, const OpFailure* failure) {
     if (worst->census.nans > 0 || origin->blamed().how != HowBorn::Literal) return origin;
   }
   // linalg tests a status that an earlier op left, and `int(x)` fails on a number.
-  const bool is_linalg = failure != nullptr && failure->op->stem == "linalg_check_errors";
+  const bool is_linalg = failure != nullptr && failure->op->family == Family::StatusCheck;
   if (is_linalg || mentions_non_finite(raised.message)) {
     for (const Sighting& sighting : recent_sightings()) {
       if (sighting.trace && is_same_line(sighting.trace, raised.stack)) return sighting.origin;
@@ -101,7 +101,7 @@ OriginPtr rejected_value(const Raised& raised, const OpFailure* failure) {
 
 void describe_operands(Report& report, const OpFailure& failure, std::string_view message) {
   auto detail = failure.bad_index;
-  if (!detail) detail = find_mismatch(failure.op->stem, failure.facts, message);
+  if (!detail) detail = find_mismatch(failure.op->family, failure.facts, message);
   report.blame.label = detail.value_or("");
   report.facts = operand_lines(failure.facts);
 }
@@ -175,7 +175,7 @@ Report explain_error(const Raised& raised) {
     // to.
     if (raised.reconstructed) describe_operands(report, *raised.reconstructed, raised.message);
     if (report.blame.label.empty()) describe_operands(report, *failure, raised.message);
-    if (contains(failure->op->name, "::")) report.blame.op = failure->op->name;
+    if (!failure->op->is_pseudo) report.blame.op = failure->op->name;
     report.message += " from " + failure->op->stem;
   }
   if (report.blame.module && !report.blame.module->empty()) {

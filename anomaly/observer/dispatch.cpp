@@ -13,7 +13,6 @@
 #include "anomaly/observer/observer.h"
 #include "anomaly/observer/unboxed_dispatch.h"
 #include "exceptions/shared_state.h"
-#include "exceptions/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -93,29 +92,19 @@ bool is_written(const c10::Argument& argument) {
 
 bool is_worth_observing(const c10::OperatorHandle& handle) {
   const c10::FunctionSchema& schema = handle.schema();
-  const std::string_view name = schema.name();
-  if (is_one_of(name, {"aten::detach", "aten::lift_fresh", "aten::_local_scalar_dense",
-                       "aten::_linalg_check_errors", "aten::_assert_async", "aten::squeeze_",
-                       "aten::unsqueeze_", "aten::t_", "aten::transpose_"})) {
-    return true;
-  }
-  if (name.starts_with("c10d::")) return !contains_any(name, {"barrier", "send", "check_for_nan"});
-  // These return memory that is not filled yet, or only change what a tensor looks at.
-  if (contains_any(name, {"c10d_functional", "_dtensor::", "symm_mem::", "inductor::", "profiler::",
-                          "torchblame::", "empty", "resize", "aten::set_", "aten::_unsafe_view",
-                          "aten::record_stream", "_with_same_feature_meta", "aten::_coalesced",
-                          "_and_tensors", "aten::_nested_view", "aten::_reshape_alias",
-                          "aten::unsafe_split"}) ||
-      handle.hasTag(at::Tag::inplace_view) || schema.is_vararg() || schema.is_varret()) {
+  const OpRow& row = row_of(schema.name());
+  if (row.special == Special::Collective) return true;
+  const bool writes = std::ranges::any_of(schema.arguments(), is_written);
+  if (row.watch != Watch::BySchema)
+    return row.watch == (writes ? Watch::InPlace : Watch::OutOfPlace);
+  if (handle.hasTag(at::Tag::inplace_view) || schema.is_vararg() || schema.is_varret())
     return false;
-  }
   const auto is_tensor = [](const c10::Argument& each) { return holds_tensors(each.type()); };
   const auto is_new_tensor = [&](const c10::Argument& each) {
     return is_tensor(each) && each.alias_info() == nullptr;
   };
   if (std::ranges::none_of(schema.arguments(), is_tensor) ||
-      (std::ranges::none_of(schema.returns(), is_new_tensor) &&
-       std::ranges::none_of(schema.arguments(), is_written))) {
+      (!writes && std::ranges::none_of(schema.returns(), is_new_tensor))) {
     return false;
   }
   // A purely composite op is seen through its parts.

@@ -71,12 +71,13 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
 
 [[gnu::noinline, gnu::cold]] void prepare_unusual(Call& call) {
   if (call.op.special == Special::BatchNorm && call.number("training") == 0.0) {
+    // Only the running statistics, and any `out=` tensors, count as written.
     for (Operand& operand : call.operands) {
-      if (call.name_of(operand).starts_with("running_")) operand.access = Access::Read;
+      if (operand.access == Access::Update) operand.access = Access::Read;
     }
   }
   if (call.op.special == Special::Collective) note_collective(call);
-  if (call.op.indexes && call.reads_device()) accelerator().check_indices(call);
+  if (call.op.takes_indices() && call.reads_device()) accelerator().check_indices(call);
 }
 
 }  // namespace
@@ -90,7 +91,7 @@ void run_after_next_op(void (*work)()) {
 
 [[gnu::hot, gnu::flatten]] void Observation::begin() {
   shielded(call_, [&] {
-    if (call_.op.indexes || call_.op.special == Special::BatchNorm ||
+    if (call_.op.takes_indices() || call_.op.special == Special::BatchNorm ||
         call_.op.special == Special::Collective) [[unlikely]] {
       prepare_unusual(call_);
     }

@@ -30,7 +30,8 @@ class Observation {
   Observation(Call& call, ThreadState& thread)
       : call_(call), thread_(thread), hides_(call.op.custom ? 0 : 1) {
     thread.unobserved_depth += hides_;
-    if (call.op.written != 0 || call.op.indexes || call.op.special != Special::None) begin();
+    if (call.op.written != 0 || call.op.takes_indices() || call.op.special != Special::None)
+      begin();
   }
   ~Observation() { thread_.unobserved_depth -= hides_; }
   Observation(const Observation&) = delete;

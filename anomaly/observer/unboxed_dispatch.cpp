@@ -88,57 +88,69 @@ class UnboxedKernel<Result(Args...)> final : public c10::OperatorKernel {
 };
 
 template <class... Ops>
-std::optional<c10::KernelFunction> kernel_among(const c10::OperatorName& name, const OpInfo& op) {
-  std::optional<c10::KernelFunction> kernel;
-  const auto matches = [&]<class Op>() {
-    if (name.name != Op::name || name.overload_name != Op::overload_name) return false;
-    using Kernel = UnboxedKernel<typename Op::schema>;
-    kernel = c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(
-        std::make_unique<Kernel>(op, &Op::redispatch));
-    return true;
-  };
-  (matches.template operator()<Ops>() || ...);
-  return kernel;
-}
+struct OpList {
+  static std::vector<c10::OperatorName> names() { return {{Ops::name, Ops::overload_name}...}; }
+
+  static std::optional<c10::KernelFunction> kernel(const c10::OperatorName& name,
+                                                   const OpInfo& op) {
+    std::optional<c10::KernelFunction> kernel;
+    const auto matches = [&]<class Op>() {
+      if (name.name != Op::name || name.overload_name != Op::overload_name) return false;
+      using Kernel = UnboxedKernel<typename Op::schema>;
+      kernel = c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(
+          std::make_unique<Kernel>(op, &Op::redispatch));
+      return true;
+    };
+    (matches.template operator()<Ops>() || ...);
+    return kernel;
+  }
+};
+
+// Being listed here makes an op cheaper to observe, and changes nothing else.
+namespace ops = at::_ops;
+using CommonOps = OpList<
+    ops::add_Tensor, ops::add__Tensor, ops::add_Scalar, ops::add__Scalar, ops::add_out,
+    ops::sub_Tensor, ops::sub__Tensor, ops::sub_Scalar, ops::rsub_Scalar, ops::rsub_Tensor,
+    ops::mul_Tensor, ops::mul__Tensor, ops::mul_Scalar, ops::mul__Scalar, ops::mul_out,
+    ops::div_Tensor, ops::div__Tensor, ops::div_Scalar, ops::div__Scalar, ops::neg, ops::abs,
+    ops::sgn, ops::exp, ops::log, ops::log1p, ops::sqrt, ops::sqrt_, ops::rsqrt, ops::reciprocal,
+    ops::sin, ops::cos, ops::erf, ops::pow_Tensor_Scalar, ops::pow_Tensor_Tensor, ops::pow_Scalar,
+    ops::maximum, ops::minimum, ops::clamp, ops::clamp_, ops::clamp_min, ops::addcmul,
+    ops::addcmul_, ops::addcdiv_, ops::lerp__Scalar, ops::where_self, ops::masked_fill_Scalar,
+    ops::masked_fill__Scalar, ops::tanh, ops::tanh_, ops::tanh_backward, ops::sigmoid,
+    ops::sigmoid_, ops::sigmoid_backward, ops::relu, ops::relu_, ops::threshold_backward, ops::gelu,
+    ops::gelu_backward, ops::silu, ops::silu_, ops::silu_backward, ops::leaky_relu,
+    ops::leaky_relu_backward, ops::hardtanh, ops::hardtanh_backward, ops::_softmax,
+    ops::_safe_softmax, ops::_softmax_backward_data, ops::_log_softmax,
+    ops::_log_softmax_backward_data, ops::mm, ops::bmm, ops::addmm, ops::baddbmm, ops::convolution,
+    ops::convolution_backward, ops::native_layer_norm, ops::native_layer_norm_backward,
+    ops::native_batch_norm, ops::native_batch_norm_backward, ops::native_group_norm,
+    ops::native_group_norm_backward, ops::max_pool2d_with_indices,
+    ops::max_pool2d_with_indices_backward, ops::embedding, ops::embedding_dense_backward,
+    ops::_scaled_dot_product_flash_attention_for_cpu,
+    ops::_scaled_dot_product_flash_attention_for_cpu_backward,
+    ops::_scaled_dot_product_efficient_attention, ops::_scaled_dot_product_flash_attention,
+    ops::native_dropout, ops::native_dropout_backward, ops::nll_loss_forward,
+    ops::nll_loss_backward, ops::mse_loss, ops::mse_loss_backward, ops::sum, ops::sum_dim_IntList,
+    ops::mean, ops::mean_dim, ops::max, ops::max_dim, ops::min, ops::amax, ops::argmax, ops::cumsum,
+    ops::any, ops::all, ops::topk, ops::linalg_vector_norm, ops::eq_Scalar, ops::eq_Tensor,
+    ops::ne_Scalar, ops::ne_Tensor, ops::lt_Scalar, ops::lt_Tensor, ops::le_Scalar, ops::le_Tensor,
+    ops::gt_Scalar, ops::gt_Tensor, ops::ge_Scalar, ops::ge_Tensor, ops::bitwise_not,
+    ops::bitwise_and_Tensor, ops::bitwise_or_Tensor, ops::logical_not, ops::isnan, ops::copy_,
+    ops::clone, ops::cat, ops::stack, ops::fill__Scalar, ops::zero_, ops::bernoulli__float,
+    ops::normal_, ops::uniform_, ops::index_Tensor, ops::index_put_, ops::_index_put_impl_,
+    ops::index_select, ops::gather, ops::tril, ops::triu, ops::repeat, ops::constant_pad_nd,
+    ops::slice_backward, ops::select_backward, ops::detach, ops::lift_fresh,
+    ops::_local_scalar_dense>;
 
 }  // namespace
 
 std::optional<c10::KernelFunction> unboxed_kernel(const c10::OperatorName& name, const OpInfo& op) {
-  namespace ops = at::_ops;
-  return kernel_among<
-      ops::add_Tensor, ops::add__Tensor, ops::add_Scalar, ops::add__Scalar, ops::add_out,
-      ops::sub_Tensor, ops::sub__Tensor, ops::sub_Scalar, ops::rsub_Scalar, ops::rsub_Tensor,
-      ops::mul_Tensor, ops::mul__Tensor, ops::mul_Scalar, ops::mul__Scalar, ops::mul_out,
-      ops::div_Tensor, ops::div__Tensor, ops::div_Scalar, ops::div__Scalar, ops::neg, ops::abs,
-      ops::sgn, ops::exp, ops::log, ops::log1p, ops::sqrt, ops::sqrt_, ops::rsqrt, ops::reciprocal,
-      ops::sin, ops::cos, ops::erf, ops::pow_Tensor_Scalar, ops::pow_Tensor_Tensor, ops::pow_Scalar,
-      ops::maximum, ops::minimum, ops::clamp, ops::clamp_, ops::clamp_min, ops::addcmul,
-      ops::addcmul_, ops::addcdiv_, ops::lerp__Scalar, ops::where_self, ops::masked_fill_Scalar,
-      ops::masked_fill__Scalar, ops::tanh, ops::tanh_, ops::tanh_backward, ops::sigmoid,
-      ops::sigmoid_, ops::sigmoid_backward, ops::relu, ops::relu_, ops::threshold_backward,
-      ops::gelu, ops::gelu_backward, ops::silu, ops::silu_, ops::silu_backward, ops::leaky_relu,
-      ops::leaky_relu_backward, ops::hardtanh, ops::hardtanh_backward, ops::_softmax,
-      ops::_safe_softmax, ops::_softmax_backward_data, ops::_log_softmax,
-      ops::_log_softmax_backward_data, ops::mm, ops::bmm, ops::addmm, ops::baddbmm,
-      ops::convolution, ops::convolution_backward, ops::native_layer_norm,
-      ops::native_layer_norm_backward, ops::native_batch_norm, ops::native_batch_norm_backward,
-      ops::native_group_norm, ops::native_group_norm_backward, ops::max_pool2d_with_indices,
-      ops::max_pool2d_with_indices_backward, ops::embedding, ops::embedding_dense_backward,
-      ops::_scaled_dot_product_flash_attention_for_cpu,
-      ops::_scaled_dot_product_flash_attention_for_cpu_backward,
-      ops::_scaled_dot_product_efficient_attention, ops::_scaled_dot_product_flash_attention,
-      ops::native_dropout, ops::native_dropout_backward, ops::nll_loss_forward,
-      ops::nll_loss_backward, ops::mse_loss, ops::mse_loss_backward, ops::sum, ops::sum_dim_IntList,
-      ops::mean, ops::mean_dim, ops::max, ops::max_dim, ops::min, ops::amax, ops::argmax,
-      ops::cumsum, ops::any, ops::all, ops::topk, ops::linalg_vector_norm, ops::eq_Scalar,
-      ops::eq_Tensor, ops::ne_Scalar, ops::ne_Tensor, ops::lt_Scalar, ops::lt_Tensor,
-      ops::le_Scalar, ops::le_Tensor, ops::gt_Scalar, ops::gt_Tensor, ops::ge_Scalar,
-      ops::ge_Tensor, ops::bitwise_not, ops::bitwise_and_Tensor, ops::bitwise_or_Tensor,
-      ops::logical_not, ops::isnan, ops::copy_, ops::clone, ops::cat, ops::stack, ops::fill__Scalar,
-      ops::zero_, ops::bernoulli__float, ops::normal_, ops::uniform_, ops::index_Tensor,
-      ops::index_put_, ops::_index_put_impl_, ops::index_select, ops::gather, ops::tril, ops::triu,
-      ops::repeat, ops::constant_pad_nd, ops::slice_backward, ops::select_backward, ops::detach,
-      ops::lift_fresh, ops::_local_scalar_dense>(name, op);
+  return CommonOps::kernel(name, op);
+}
+
+std::vector<c10::OperatorName> unboxed_ops() {
+  return CommonOps::names();
 }
 
 }  // namespace torchblame::detail

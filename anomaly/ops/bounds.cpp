@@ -105,7 +105,7 @@ double bound_of(const Operand& operand, const Call& call, const at::Tensor& resu
   }
   if (type == c10::kBool) return 1;
   if (encoding_of(type) == nullptr) {
-    return call.op.only_copies && call.op.special != Special::Transfer ? 0 : kUnknown;
+    return call.op.only_copies() && call.op.special != Special::Transfer ? 0 : kUnknown;
   }
   if (operand.access != Access::Read) return call.overwritten_bound;
   if (const double known = known_bound(tensor); known < kUnknown) return known;

@@ -87,7 +87,7 @@ struct Call {
   /// The operands that the values of `result` can come from, or all if it is null.
   Selection feeding(const Operand* result) const {
     Selection found;
-    const bool own_column_only = result != nullptr && op.per_element;
+    const bool own_column_only = result != nullptr && op.has(kColumns);
     for (auto rest = std::span(operands); !rest.empty();) {
       // A search, since an optimizer's lists are as long as the model has parameters.
       const auto end = std::ranges::upper_bound(rest, rest[0].argument, {}, &Operand::argument);

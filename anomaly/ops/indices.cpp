@@ -40,23 +40,21 @@ std::vector<IndexRule> advanced_indexing_rules(const Call& call, const at::Tenso
 }  // namespace
 
 std::vector<IndexRule> index_rules(const Call& call) {
-  const std::string_view op = call.op.stem;
-  const at::Tensor* self = call.tensor(op == "embedding" ? "weight" : "self");
-  if (!call.op.indexes || self == nullptr || self->dim() == 0) return {};
-  if (is_one_of(op, {"index", "index_put", "index_put_impl"})) {
-    return advanced_indexing_rules(call, *self);
-  }
-  const bool is_loss = op.starts_with("nll_loss");
-  const char* name = is_loss ? "target" : (op == "embedding" ? "indices" : "index");
+  const Indexing indexing = call.op.indexing;
+  const at::Tensor* self = call.tensor(indexing == Indexing::Rows ? "weight" : "self");
+  if (indexing == Indexing::None || self == nullptr || self->dim() == 0) return {};
+  if (indexing == Indexing::Advanced) return advanced_indexing_rules(call, *self);
+  const char* name =
+      indexing == Indexing::Classes ? "target" : (indexing == Indexing::Rows ? "indices" : "index");
   IndexRule rule{call.tensor(name), name, 0, self->size(0), std::nullopt, {}};
   if (!holds_indices(rule.indices)) return {};
-  if (op == "embedding") {
+  if (indexing == Indexing::Rows) {
     rule.bound = "the embedding has " + counted(rule.size, "row");
-  } else if (is_loss) {
+  } else if (indexing == Indexing::Classes) {
     rule.size = self->size(self->dim() > 1 ? 1 : 0);
     rule.ignored = std::llround(call.number("ignore_index").value_or(-100));
     rule.bound = fmt::format("the input has {} classes", rule.size);
-  } else if (op == "take") {
+  } else if (indexing == Indexing::Flat) {
     rule.size = self->numel();
     rule.bound = "the input has " + counted(rule.size, "element");
   } else {
@@ -66,7 +64,8 @@ std::vector<IndexRule> index_rules(const Call& call) {
     rule.size = self->size(dim);
     rule.bound = dimension_text(dim, *self);
   }
-  if (is_one_of(op, {"take", "index_fill"})) rule.low = -rule.size;
+  if (indexing == Indexing::Flat || indexing == Indexing::SlicesFromEitherEnd)
+    rule.low = -rule.size;
   return {rule};
 }
 

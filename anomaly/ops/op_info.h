@@ -2,15 +2,16 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
+
+#include "anomaly/ops/op_table.h"
 
 namespace torchblame::detail {
 
 enum class Access : std::uint8_t {
   Read,
-  Update,     ///< Read, then written.
-  Overwrite,  ///< Written whole; what it held does not matter.
+  Update,     ///< The op reads it, and then writes it.
+  Overwrite,  ///< The op writes all of it, so what it held does not matter.
 };
 
 struct ArgumentInfo {
@@ -18,56 +19,39 @@ struct ArgumentInfo {
   Access access = Access::Read;
 };
 
-/// Ops that need more than a scan of their results.
-enum class Special : std::uint8_t {
-  None,
-  Detach,
-  Item,        ///< Turns a tensor into a number.
-  Lift,        ///< Announces a tensor made from a list or an array.
-  BatchNorm,   ///< Writes its running statistics while training, and does not declare it.
-  Collective,  ///< Fills its first argument later, on another thread.
-  Transfer,    ///< Moves a batch to another device or to pinned memory.
-};
-
-/// How large a result can get, given how large the operands are. See `bounds.h`.
-enum class Growth : std::uint8_t {
-  Unknown,
-  Unrecorded,  ///< A blank tensor, which is what extensions fill without any op.
-  Same,
-  Unit,
-  Sum,
-  Blend,
-  Product,
-  Cubic,
-  SumOfProducts,
-  Power,
-  Quotient,
-};
-
-/// What the observer knows of an op before any call. Instances live for ever.
+/// What the observer knows of an op before any call: its schema and its row. Instances live for
+/// ever.
 struct OpInfo {
   Access access(std::size_t argument) const {
     if (argument >= 64 || ((written >> argument) & 1) == 0) return Access::Read;
     return ((overwritten >> argument) & 1) == 0 ? Access::Update : Access::Overwrite;
   }
 
-  // What each call reads comes first, in one cache line.
-  std::uint64_t written = 0;  ///< A bit for each argument.
+  bool has(Traits trait) const { return (traits & trait) != 0; }
+  bool only_copies() const { return has(kCopies); }
+  bool cannot_make_nan() const { return has(kCopies | kMakesNoNan); }
+  bool takes_indices() const { return indexing != Indexing::None; }
+
+  // What each call reads comes first, so that it lies in one cache line.
+  std::uint64_t written = 0;  ///< It has a bit for each argument.
   std::uint64_t overwritten = 0;
   Special special = Special::None;
   Growth growth = Growth::Unknown;
-  bool pointwise = false;
-  bool per_element = false;      ///< Its lists are independent columns, as in `_foreach_add`.
-  bool only_copies = false;      ///< Only copies or selects values.
-  bool cannot_make_nan = false;  ///< Cannot make a NaN from finite operands.
-  bool custom = false;           ///< May be written with other ops, which are then observed too.
-  bool indexes = false;          ///< Takes indices that it checks against a bound.
-  std::string name;              ///< "aten::_foreach_div_"
-  std::string stem;              ///< "div"
+  Indexing indexing = Indexing::None;
+  Family family = Family::Other;
+  Traits traits = 0;
+  bool custom = false;     ///< It may be written with other ops, which are then observed too.
+  bool is_pseudo = false;  ///< It has no name in the dispatcher, and so none in `blame.op`.
+  std::string name;        ///< An example is "aten::_foreach_div_".
+  std::string stem;        ///< An example is "div". Reports call the op by it.
   std::vector<ArgumentInfo> arguments;
 };
 
-/// Fills in all that follows from the name and the arguments.
-OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool pointwise);
+/// Joins an op's schema with its row. `is_pointwise` is torch's tag.
+OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool is_pointwise);
+
+/// An `OpInfo` for something that reads tensors and is no call of the dispatcher.
+const OpInfo& pseudo_op(const std::string& name, std::vector<ArgumentInfo> arguments = {
+                                                     {"input"}, {"written", Access::Update}});
 
 }  // namespace torchblame::detail

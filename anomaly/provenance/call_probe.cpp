@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <map>
 #include <numeric>
 #include <utility>
 
@@ -15,7 +14,6 @@
 #include "anomaly/base/thread_state.h"
 #include "anomaly/provenance/collectives.h"
 #include "anomaly/tensors/weak_view.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {
@@ -157,11 +155,11 @@ class CallProbe final : public Probe {
 
  private:
   bool positions_correspond() const {
-    return call_.op.pointwise && memory_.impl == result_.tensor->unsafeGetTensorImpl();
+    return call_.op.has(kPointwise) && memory_.impl == result_.tensor->unsafeGetTensorImpl();
   }
 
   bool is_left_out(std::size_t input, const Coordinates& position) const {
-    if (call_.op.stem != "where") return false;
+    if (call_.op.family != Family::Where) return false;
     const auto condition = value_at(call_.operands[0], memory_.layout, position);
     return condition && (*condition != 0) != (call_.name_of(*sources_[input]) == "self");
   }
@@ -213,7 +211,7 @@ Event event_of(const Call& call, const Operand& result) {
   for (const Operand* operand : call.feeding(&result)) {
     const c10::ScalarType type = operand->tensor->scalar_type();
     event.narrows |=
-        call.op.stem == "copy" && (largest_of(type) == 0 || largest_of(type) > largest);
+        call.op.family == Family::Copy && (largest_of(type) == 0 || largest_of(type) > largest);
     if (!operand->tensor->unsafeGetTensorImpl()->is_wrapped_number()) continue;
     if (const auto memory = memory_of(*operand->tensor)) {
       event.literals |= kinds_of(element_at(*memory, 0));
@@ -229,7 +227,7 @@ OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_li
     const Operand& operand = *each;
     if (facts.operands.size() == kMaxOperandFacts && result != nullptr) break;
     std::string name(call.name_of(operand));
-    if (operand.column != kNoColumn && !call.op.per_element) {
+    if (operand.column != kNoColumn && !call.op.has(kColumns)) {
       name += fmt::format("[{}]", operand.column);
     }
     const bool overwritten = operand.access != Access::Read && result != nullptr;
@@ -245,7 +243,7 @@ OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_li
 }
 
 bool is_sampled(const OpInfo& op, const Memory& operand, const Memory& result) {
-  return op.only_copies && operand.impl->numel() / kMaxSelectionRatio > result.impl->numel();
+  return op.only_copies() && operand.impl->numel() / kMaxSelectionRatio > result.impl->numel();
 }
 
 std::optional<Context> custom_function_of(const at::Tensor& tensor) {
@@ -294,7 +292,7 @@ void attribute_result(const Call& call, const Operand& result, Kinds kinds) {
                     element_at(*memory, 0),
                     at::sequence_number::peek() - 1,
                     {}};
-  if (call.op.stem.starts_with("linalg")) sighting.trace = Trace::capture();
+  if (call.op.family == Family::Factorization) sighting.trace = Trace::capture();
   per_thread<Sightings>().add(std::move(sighting));
 }
 
@@ -322,15 +320,6 @@ void note_item(const Call& call) {
 std::vector<Sighting> recent_sightings() {
   const auto& sightings = per_thread<Sightings>().newest_first;
   return {sightings.begin(), sightings.end()};
-}
-
-const OpInfo& pseudo_op(const std::string& name, std::vector<ArgumentInfo> arguments) {
-  struct PseudoOps : std::map<std::string, OpInfo> {};
-  std::string key = name;
-  for (const ArgumentInfo& argument : arguments) key += " " + argument.name;
-  OpInfo op = describe_op(name, std::move(arguments), false);
-  op.custom = false;
-  return Locked<PseudoOps>()->try_emplace(std::move(key), std::move(op)).first->second;
 }
 
 }  // namespace torchblame::detail

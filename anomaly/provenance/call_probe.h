@@ -51,8 +51,4 @@ struct Sighting {
 /// The latest few, newest first.
 std::vector<Sighting> recent_sightings();
 
-/// An `OpInfo` for something that reads tensors and is no op of the dispatcher.
-const OpInfo& pseudo_op(const std::string& name, std::vector<ArgumentInfo> arguments = {
-                                                     {"input"}, {"written", Access::Update}});
-
 }  // namespace torchblame::detail

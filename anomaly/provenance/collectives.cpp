@@ -9,7 +9,6 @@
 #include "anomaly/tensors/tensors.h"
 #include "anomaly/tensors/weak_view.h"
 #include "exceptions/shared_state.h"
-#include "exceptions/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -26,11 +25,9 @@ std::atomic<bool> any_collective{false};
 
 void note_collective(const Call& call) {
   any_collective = true;
-  const bool is_in_place = contains_any(call.op.name, {"allreduce", "::reduce_", "broadcast"}) &&
-                           !contains(call.op.name, "scatter");
   Origins origins;
   for (const Operand& operand : call.operands) {
-    if (operand.argument == 0 && !is_in_place) continue;
+    if (operand.argument == 0 && !call.op.has(kSendsTarget)) continue;
     const auto memory = memory_of(*operand.tensor);
     if (!memory) continue;
     const Origins sent = marks_in(memory->region);
@@ -47,7 +44,7 @@ void note_collective(const Call& call) {
     if (memory) forget_bound(memory->region.storage);
     if (!memory || !memory->is_floating()) continue;
     expect_collective(memory->region, origins);
-    if (context.in_backward && contains(call.op.name, "reduce_scatter")) {
+    if (context.in_backward && call.op.has(kShards)) {
       const Locked<Shards> shards;
       if (shards->reduced.size() < kMaxShards) shards->reduced.emplace_back(*memory);
     }

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "exceptions/text.h"
-
 namespace torchblame::detail {
 namespace {
 
@@ -28,7 +26,7 @@ class Inputs {
       held[kind] = marked[kind];
       // What a loader received has no line until an op of the program reads it.
       const bool unplaced = held[kind] && held[kind]->op == nullptr &&
-                            held[kind]->how == HowBorn::Outside && op_.stem != "pin_memory";
+                            held[kind]->how == HowBorn::Outside && op_.family != Family::PinMemory;
       if (held[kind] && !unplaced) continue;
       held[kind] = explain(index, input.region, kind, output, held[kind]);
       add_mark(input.region, kind, held[kind]);
@@ -39,7 +37,7 @@ class Inputs {
   OriginPtr explain(std::size_t index, const Region& region, NonFinite kind, const Region* output,
                     const OriginPtr& unplaced = nullptr) {
     // A backend may fill a buffer of its own, and then copy that to the collective's target.
-    for (const Region* target : {&region, op_.only_copies ? output : nullptr}) {
+    for (const Region* target : {&region, op_.only_copies() ? output : nullptr}) {
       if (target == nullptr) continue;
       if (OriginPtr received = expected_from_collective(*target)[kind]) return received;
     }
@@ -49,8 +47,8 @@ class Inputs {
     origin->holder = region.weak_storage();
     if (unplaced) origin->loader = unplaced->loader;
     // `torch.where(mask, x, -inf)` wraps its number in a tensor that no op made.
-    if (origin->facts.result.shape.empty() && !origin->facts.result.parameter && op_.only_copies &&
-        kind != kNaN) {
+    if (origin->facts.result.shape.empty() && !origin->facts.result.parameter &&
+        op_.only_copies() && kind != kNaN) {
       origin->how = HowBorn::Literal;
     }
     return origin;
@@ -76,7 +74,7 @@ class Attribution {
     OriginPtr inherited = passed_on(kind);
     if (inherited) {
       // A harmless NaN elsewhere in an operand, say a missing label, must not hide a new one.
-      if (kind != kNaN || op_.only_copies || is_prime_suspect(*inherited)) return inherited;
+      if (kind != kNaN || op_.only_copies() || is_prime_suspect(*inherited)) return inherited;
       const auto witness = probe_.witness(kind);
       if (!witness) return inherited;
       OriginPtr born = computed(kind, infs_at(witness));
@@ -84,10 +82,10 @@ class Attribution {
     }
     if ((event_.literals & (kind == kNaN ? Kinds{kNaN} : kInfs)) != 0) return literal(kind);
 
-    const Origins infs = infs_at(op_.only_copies ? std::nullopt : probe_.witness(kind));
+    const Origins infs = infs_at(op_.only_copies() ? std::nullopt : probe_.witness(kind));
     const bool has_inf = infs.kinds() != 0 || (event_.literals & kInfs) != 0;
     const bool can_make =
-        op_.only_copies ? event_.narrows : (kind != kNaN || !op_.cannot_make_nan || has_inf);
+        op_.only_copies() ? event_.narrows : (kind != kNaN || !op_.cannot_make_nan() || has_inf);
     if (!can_make) {
       const auto unread =
           std::ranges::find_if(event_.inputs, [](const Input& input) { return !input.kinds; });
@@ -133,15 +131,13 @@ class Attribution {
     return passing[kind] ? passing[kind] : all_[kind];
   }
 
-  bool is_softmax() const { return contains_any(op_.stem, {"softmax", "attention"}); }
-
   // An Inf from outside is a mask if healthy steps have had it too, and bad data otherwise. With
   // too few steps to tell, only -inf that meets a softmax is taken for a mask.
   bool is_mask(const Origin& inf) const {
     if (inf.how != HowBorn::Outside) return inf.how == HowBorn::Literal;
     const std::uint32_t healthy = inf.history ? inf.history->healthy_steps.load() : 0;
     const bool undecided = healthy == 1 || inf.context.backward_calls == 0;
-    return healthy > 1 || (undecided && inf.kind == kNegInf && is_softmax());
+    return healthy > 1 || (undecided && inf.kind == kNegInf && op_.has(kTakesMasks));
   }
 
   // The Infs that took part in a result: those at its position if that is known, else all.
@@ -153,7 +149,8 @@ class Attribution {
       }
     }
     // exp(-inf) is 0, and one +inf spoils any softmax row.
-    if (op_.stem == "exp" || (infs[kPosInf] && is_softmax())) infs[kNegInf] = nullptr;
+    if (op_.family == Family::Exp || (infs[kPosInf] && op_.has(kTakesMasks)))
+      infs[kNegInf] = nullptr;
     return infs;
   }
 
@@ -172,7 +169,7 @@ class Attribution {
     // Masks are built as the log of zeros and ones, or from finfo.min, which overflows in a sum.
     origin->looks_like_mask =
         kind == kNegInf && std::ranges::any_of(origin->facts.operands, [&](const auto& operand) {
-          if (op_.stem == "log")
+          if (op_.family == Family::Log)
             return operand.census && operand.census->min == 0.0 && operand.census->max == 1.0;
           return operand.largest > 0 && operand.witness == -operand.largest;
         });

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "exceptions/op_family.h"
+
+namespace torchblame::detail {
+
+/// Which variants of an op the observer sees.
+enum class Watch : std::uint8_t {
+  BySchema,  ///< It sees those that read a tensor, and make or write one.
+  Never,     ///< The op returns memory that is not filled yet, or only changes what a tensor views.
+  OutOfPlace,  ///< It sees the variant that writes nothing, although that makes no new values.
+  InPlace,     ///< It sees the variant that autograd counts as a write, although no value changes.
+};
+
+/// What the observer does for an op besides scanning its results.
+enum class Special : std::uint8_t {
+  None,
+  Detach,
+  Item,        ///< The op turns a tensor into a number.
+  Lift,        ///< The op announces a tensor that was made from a list or an array.
+  BatchNorm,   ///< The op writes its running statistics while training, and does not declare it.
+  Collective,  ///< The op fills its first argument later, on another thread.
+  Transfer,    ///< The op may move a batch to another device or to pinned memory.
+};
+
+/// How large a result can get, given how large the operands are. `bounds.cpp` has the formulas.
+enum class Growth : std::uint8_t {
+  Unknown,
+  Unrecorded,  ///< The op blanks a tensor, which an extension may then fill without any op.
+  Same,
+  Unit,
+  Sum,
+  Blend,
+  Product,
+  Cubic,
+  SumOfProducts,
+  Power,
+  Quotient,
+};
+
+/// Which argument holds an op's indices, and what they count.
+enum class Indexing : std::uint8_t {
+  None,
+  Rows,      ///< `indices` counts the rows of `weight`.
+  Advanced,  ///< `indices` has a tensor for some of the dimensions of `self`, as in `x[i, j]`.
+  Classes,   ///< `target` counts the classes of `self`.
+  Flat,      ///< `index` counts the elements of `self`.
+  Slices,    ///< Each value of `index` picks a slice along `dim`.
+  SlicesFromEitherEnd,  ///< It is like `Slices`, and takes negative indices too.
+  Elements,             ///< Each value of `index` picks one element along `dim`.
+};
+
+using Traits = std::uint16_t;
+/// The op only copies or selects values. That implies `kMakesNoNan`.
+inline constexpr Traits kCopies = 1 << 0;
+/// The op cannot make a NaN from finite operands.
+inline constexpr Traits kMakesNoNan = 1 << 1;
+/// An Inf that the op makes from finite operands can only be an overflow.
+inline constexpr Traits kOverflows = 1 << 2;
+/// Each result comes from the operands at its own position, although torch does not tag the op so.
+inline constexpr Traits kPointwise = 1 << 3;
+/// The op is not pointwise, although it has a `_foreach_` variant.
+inline constexpr Traits kReduces = 1 << 4;
+/// What the op's target held before does not matter.
+inline constexpr Traits kFills = 1 << 5;
+/// The op's lists are independent columns, as those of a `_foreach_` op are.
+inline constexpr Traits kColumns = 1 << 6;
+/// A -inf in an operand is a mask to the op.
+inline constexpr Traits kTakesMasks = 1 << 7;
+/// The collective sends what its target holds.
+inline constexpr Traits kSendsTarget = 1 << 8;
+/// The collective leaves each rank its shard of a sum, as FSDP does with gradients.
+inline constexpr Traits kShards = 1 << 9;
+
+/// All that is known of an op beyond its schema.
+struct OpRow {
+  std::string_view stem;
+  Family family = Family::Other;
+  Traits traits = 0;
+  Growth growth = Growth::Unknown;
+  Indexing indexing = Indexing::None;
+  Special special = Special::None;
+  Watch watch = Watch::BySchema;
+};
+
+/// An op's name without what marks its variants: "div" for "aten::_foreach_div_". The name of an
+/// op outside `aten` is its own stem.
+std::string_view stem_of(std::string_view name);
+
+/// The row of the op with this full name. An op that has none gets the defaults.
+const OpRow& row_of(std::string_view name);
+
+/// The row of the op that a built-in autograd node such as "SqrtBackward0" differentiates.
+const OpRow& row_of_node(std::string_view name);
+
+std::span<const OpRow> op_rows();
+
+}  // namespace torchblame::detail
