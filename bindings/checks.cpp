@@ -57,10 +57,10 @@ void bind_checks(py::module_& module) {
       .def(py::init([](py::handle report) {
         return TracedLine{std::make_shared<const Blame>(from_dict(report).blame)};
       }));
-  module.def("blame_frames", [](py::handle frames) {
+  module.def("blame_of", [](py::handle frames) {
     Report report;
-    detail::blame_stack(report, to_stack(frames));
-    return to_dict(report);
+    detail::point_at(report.blame, to_stack(frames));
+    return py::object(to_dict(report)["blame"]);
   });
   module.def("check", check);
   module.def("check_finite", [](py::handle object, py::handle traced_line) {

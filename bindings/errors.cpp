@@ -2,8 +2,9 @@
 
 #include <utility>
 
+#include "anomaly/alarms/deliver.h"
 #include "anomaly/explain/errors.h"
-#include "anomaly/provenance/call_probe.h"
+#include "anomaly/explain/make_report.h"
 #include "anomaly/session/backward.h"
 #include "anomaly/stacks/throw_site.h"
 #include "bindings/convert.h"
@@ -61,6 +62,14 @@ py::list native_frames(py::handle frames) {
 
 void bind_errors(py::module_& module) {
   module.def("explain_error", explain_error);
+  module.def("start_diagnosis",
+             [] { return to_dict(detail::start_diagnosis(detail::ReportKind::Exception)); });
+  module.def("make_report", [](py::handle diagnosis) {
+    return to_dict(detail::make_report(diagnosis_from_dict(diagnosis)));
+  });
+  module.def("raise_report", [](py::handle diagnosis) {
+    detail::deliver(detail::make_report(diagnosis_from_dict(diagnosis)), detail::Channel::Raise);
+  });
   module.def("keep_native_frames", detail::keep_throw_sites);
   module.def("native_frames", native_frames);
 }

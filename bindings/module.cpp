@@ -8,6 +8,7 @@
 #include "bindings/report_dict.h"
 #include "bindings/stack.h"
 #include "exceptions/pending.h"
+#include "exceptions/wording/tensor_text.h"
 #include "torchblame/errors.h"
 
 namespace torchblame::python {
@@ -17,9 +18,12 @@ void translate(std::exception_ptr thrown) {  // NOLINT(*-value-param): pybind11'
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const py::object type =
-        glue().attr(error.report().kind == "check" ? "CheckError" : "AnomalyError");
-    const py::object raised = ask_glue("make_error", to_dict(error.report()));
+    // torch raises a RuntimeError for a dead device, and so do we.
+    const auto& diagnosis = error.report().diagnosis;
+    const bool is_check = dynamic_cast<const CheckError*>(&error) != nullptr &&
+                          !(diagnosis && diagnosis->kind == detail::ReportKind::DeviceFault);
+    const py::object type = glue().attr(is_check ? "CheckError" : "AnomalyError");
+    const py::object raised = ask_glue("make_error", type, to_dict(error.report()));
     // At the recursion limit no Python can run, and the text alone must do.
     PyErr_SetObject(type.ptr(),
                     (raised.is_none() ? py::object(from_utf8(error.what())) : raised).ptr());
@@ -35,7 +39,7 @@ py::object trace_of(py::handle node) {
   const auto* metadata = native ? detail::NodeTrace::of(*native) : nullptr;
   if (metadata == nullptr || !metadata->lineage.trace) return py::none();
   Report report;
-  detail::blame_stack(report, metadata->lineage.trace.resolve(detail::Naming::LinesOnly));
+  detail::point_at(report.blame, metadata->lineage.trace.resolve(detail::Naming::LinesOnly));
   return to_dict(report)["blame"]["stack"];
 }
 

@@ -51,7 +51,7 @@ class PythonFrontend final : public detail::Frontend {
       int role = 0;
       for (const py::handle group : groups) {
         for (at::Tensor& tensor : tensors_in(group)) {
-          state.push_back({std::move(tensor), static_cast<detail::StateRole>(role)});
+          state.push_back({std::move(tensor), static_cast<detail::TensorRole>(role)});
         }
         ++role;
       }
@@ -62,9 +62,12 @@ class PythonFrontend final : public detail::Frontend {
   std::optional<detail::Name> name_of(const void* storage) override {
     return ask(
         "name_of", [&] { return py::make_tuple(reinterpret_cast<std::uintptr_t>(storage)); },
-        [](const py::tuple& name) {
-          return std::optional(detail::Name{to_utf8(name[0]), to_utf8(name[1])});
-        });
+        name_from_dict);
+  }
+
+  std::optional<std::string> batch_summary() override {
+    return ask("batch_summary", no_arguments,
+               [](const py::object& text) { return std::optional(to_utf8(text)); });
   }
 
   std::vector<at::Tensor> inner_tensors(const at::Tensor& tensor) override {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <type_traits>
@@ -12,13 +13,15 @@ namespace torchblame::python {
 namespace {
 
 constexpr int kVersion = 1;
-constexpr py::ssize_t kMaxItems = 256;  // More than any report of ours has in a list.
+constexpr std::size_t kMaxShownItems = 256;  // No text shows more of a list, so a huge one is cut.
 
-// The one list of each record's fields, for both directions.
+// This lists the fields of the public records, and of those that do not use `TORCHBLAME_FIELDS`.
 template <class Record, class Visit>
-void each_field(Record& record, Visit visit) {
+void each_stored_field(Record& record, Visit visit) {
   using Type = std::remove_const_t<Record>;
-  if constexpr (std::is_same_v<Type, Report>) {
+  if constexpr (requires { Type::kFieldNames; }) {
+    detail::each_field(record, visit);
+  } else if constexpr (std::is_same_v<Type, Report>) {
     visit("kind", record.kind);
     visit("message", record.message);
     visit("blame", record.blame);
@@ -29,6 +32,11 @@ void each_field(Record& record, Visit visit) {
     visit("losses", record.losses);
     visit("samples", record.samples);
     visit("remote", record.remote);
+  } else if constexpr (std::is_same_v<Type, detail::ModuleCall>) {
+    visit("name", record.name);
+    visit("class", record.module_class);
+    visit("file", record.file);
+    visit("line", record.line);
   } else {
     visit("file", record.file);
     visit("line", record.line);
@@ -41,6 +49,10 @@ void each_field(Record& record, Visit visit) {
     visit("column", record.column);
     visit("end_column", record.end_column);
   }
+  if constexpr (std::is_same_v<Type, detail::Related>) {
+    visit("relation", record.relation);
+    visit("birth", record.birth);
+  }
   if constexpr (std::is_same_v<Type, Blame>) {
     visit("op", record.op);
     visit("phase", record.phase);
@@ -51,6 +63,9 @@ void each_field(Record& record, Visit visit) {
   }
 }
 
+// A reference to a storage means nothing outside this process.
+template <class T>
+concept Transient = std::is_same_v<std::remove_cvref_t<T>, detail::WeakStorage>;
 template <class T>
 concept Optional = requires(T value) { value.has_value(); };
 template <class T>
@@ -65,6 +80,8 @@ py::object write(const T& value) {
                                 : py::str(detail::number_text(value));
   } else if constexpr (std::is_integral_v<T>) {
     return py::cast(value);
+  } else if constexpr (std::is_enum_v<T>) {
+    return py::str(detail::enum_name(value));
   } else if constexpr (Optional<T>) {
     return value ? write(*value) : py::none();
   } else if constexpr (List<T>) {
@@ -74,7 +91,9 @@ py::object write(const T& value) {
   } else {
     py::dict fields;
     if constexpr (std::is_same_v<T, Report>) fields["version"] = kVersion;
-    each_field(value, [&](const char* name, const auto& field) { fields[name] = write(field); });
+    each_stored_field(value, [&](const std::string& name, const auto& field) {
+      if constexpr (!Transient<decltype(field)>) fields[name.c_str()] = write(field);
+    });
     return fields;
   }
 }
@@ -84,7 +103,7 @@ void require(bool holds, const std::string& path, std::string_view expected) {
 }
 
 template <class T>
-void read(py::handle data, const std::string& path, T& into) {
+void read(py::handle data, const std::string& path, T& into, std::size_t max_items) {
   if constexpr (std::is_same_v<T, std::string>) {
     require(py::isinstance<py::str>(data), path, "a string");
     into = to_utf8(data);
@@ -98,20 +117,24 @@ void read(py::handle data, const std::string& path, T& into) {
     require(caster.load(data, false), path,
             std::is_same_v<T, bool> ? "true or false" : "an integer");
     into = static_cast<T>(caster);
+  } else if constexpr (std::is_enum_v<T>) {
+    const std::vector<std::string> names = detail::enum_names<T>();
+    const auto found = std::ranges::find(names, to_utf8(py::str(data)));
+    require(found != names.end(), path, "a known name");
+    into = static_cast<T>(found - names.begin());
   } else if constexpr (Optional<T>) {
-    if (!data.is_none()) read(data, path, into.emplace());
+    if (!data.is_none()) read(data, path, into.emplace(), max_items);
   } else if constexpr (List<T>) {
     require(py::isinstance<py::list>(data), path, "a list");
     const auto items = py::reinterpret_borrow<py::list>(data);
-    const auto count = static_cast<py::ssize_t>(items.size());
-    for (py::ssize_t i = 0; i < std::min(count, kMaxItems); ++i) {
-      read(items[static_cast<std::size_t>(i)], fmt::format("{}[{}]", path, i), into.emplace_back());
+    for (std::size_t i = 0; i < std::min(items.size(), max_items); ++i) {
+      read(items[i], fmt::format("{}[{}]", path, i), into.emplace_back(), max_items);
     }
-  } else {
+  } else if constexpr (!Transient<T>) {
     require(py::isinstance<py::dict>(data), path, "an object");
-    each_field(into, [&](const char* name, auto& field) {
-      PyObject* value = PyDict_GetItemString(data.ptr(), name);
-      if (value != nullptr && value != Py_None) read(value, path + "." + name, field);
+    each_stored_field(into, [&](const std::string& name, auto& field) {
+      PyObject* value = PyDict_GetItemString(data.ptr(), name.c_str());
+      if (value != nullptr && value != Py_None) read(value, path + "." + name, field, max_items);
     });
   }
 }
@@ -119,13 +142,31 @@ void read(py::handle data, const std::string& path, T& into) {
 }  // namespace
 
 py::dict to_dict(const Report& report) {
-  return write(report);
+  py::dict data = write(report);
+  if (report.diagnosis) data.attr("update")(to_dict(*report.diagnosis));
+  return data;
 }
 
 Report from_dict(py::handle data) {
   Report report;
-  read(data, "report", report);
+  read(data, "report", report, kMaxShownItems);
   return report;
+}
+
+py::dict to_dict(const detail::Diagnosis& diagnosis) {
+  return write(diagnosis);
+}
+
+detail::Diagnosis diagnosis_from_dict(py::handle data) {
+  detail::Diagnosis diagnosis;
+  read(data, "report", diagnosis, std::numeric_limits<std::size_t>::max());
+  return diagnosis;
+}
+
+std::optional<detail::Name> name_from_dict(py::handle data) {
+  std::optional<detail::Name> name;
+  read(data, "name", name, 0);
+  return name;
 }
 
 }  // namespace torchblame::python

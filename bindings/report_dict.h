@@ -1,6 +1,7 @@
 #pragma once
 
 #include "bindings/interpreter.h"
+#include "exceptions/diagnosis.h"
 #include "torchblame/report.h"
 
 // A report as the plain data of JSON version 1.
@@ -9,7 +10,13 @@ namespace torchblame::python {
 
 py::dict to_dict(const Report& report);
 
-/// Throws a ValueError that names a field of the wrong type. Unknown fields are passed over.
+/// Reads the fields that every release has, which are enough to render a report.
+/// It throws a ValueError that names a field of the wrong type. Unknown fields are passed over.
 Report from_dict(py::handle data);
+
+/// The typed fields alone, for the Python layers to add to and for a worker process to send.
+py::dict to_dict(const detail::Diagnosis& diagnosis);
+detail::Diagnosis diagnosis_from_dict(py::handle data);
+std::optional<detail::Name> name_from_dict(py::handle data);
 
 }  // namespace torchblame::python

@@ -39,9 +39,9 @@ std::shared_ptr<Policy> make_policy(bool check_nan, bool warns, const py::object
 void bind_scopes(py::module_& module) {
   py::class_<Policy, std::shared_ptr<Policy>>(module, "Policy", py::module_local())
       .def(py::init(&make_policy));
-  module.def("tripwire_policy", [] {
+  module.def("first_run_policy", [] {
     auto policy = std::make_shared<Policy>(Options());
-    policy->is_tripwire = true;
+    policy->precedes_rerun = true;
     return policy;
   });
   module.def("next_tick", detail::next_tick);

@@ -10,8 +10,10 @@
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/provenance/call_probe.h"
+#include "anomaly/provenance/marks.h"
 #include "anomaly/session/backward.h"
 #include "anomaly/session/loader.h"
+#include "anomaly/session/optimizer_step.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
@@ -118,7 +120,7 @@ py::list examine_batch(py::handle tensors, std::vector<std::string> indices, boo
   py::list flaws;
   for (const auto& flaw :
        detail::examine_batch(tensors_in(tensors), {std::move(indices)}, in_worker)) {
-    const std::optional<Report>& birth = flaw.note.from_worker;
+    const std::optional<detail::Diagnosis>& birth = flaw.note.from_worker;
     flaws.append(py::make_tuple(flaw.tensor, static_cast<int>(flaw.kind), flaw.is_literal,
                                 flaw.looks_like_mask, flaw.note.samples,
                                 birth ? py::object(to_dict(*birth)) : py::none()));
@@ -130,12 +132,13 @@ void adopt_batch(py::handle tensors, std::vector<std::string> indices, const py:
   std::vector<detail::BatchFlaw> parsed;
   for (const py::handle item : flaws) {
     const auto flaw = item.cast<py::tuple>();
-    parsed.push_back({flaw[0].cast<std::size_t>(),
-                      static_cast<detail::NonFinite>(flaw[1].cast<int>()),
-                      flaw[2].cast<bool>(),
-                      flaw[3].cast<bool>(),
-                      {flaw[4].cast<std::vector<std::string>>(),
-                       flaw[5].is_none() ? std::nullopt : std::optional(from_dict(flaw[5]))}});
+    parsed.push_back(
+        {flaw[0].cast<std::size_t>(),
+         static_cast<detail::NonFinite>(flaw[1].cast<int>()),
+         flaw[2].cast<bool>(),
+         flaw[3].cast<bool>(),
+         {flaw[4].cast<std::vector<std::string>>(),
+          flaw[5].is_none() ? std::nullopt : std::optional(diagnosis_from_dict(flaw[5]))}});
   }
   detail::adopt_batch(tensors_in(tensors), {std::move(indices)}, std::move(parsed));
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "exceptions/fields.h"
 #include "exceptions/weak_storage.h"
 
 namespace torchblame::detail {
@@ -25,9 +26,6 @@ inline Kinds kinds_of(double value) {
   return value > 0 ? kPosInf : kNegInf;
 }
 
-/// "NaN", "+inf", "NaN and -inf".
-std::string kinds_text(Kinds kinds);
-
 /// What one pass over a tensor's values found.
 struct Census {
   static constexpr std::size_t kMaxRows = 8;
@@ -35,34 +33,50 @@ struct Census {
   std::int64_t nans = 0;
   std::int64_t pos_infs = 0;
   std::int64_t neg_infs = 0;
-  std::optional<double> min;  ///< Of the finite values.
+  std::optional<double> min;  ///< The range is that of the finite values.
   std::optional<double> max;
-  std::vector<std::int64_t> rows;  ///< The first indices of dimension 0 that are not finite.
+  std::vector<std::int64_t> rows;  ///< These are the first rows that are not finite.
   std::int64_t row_count = 0;
+  TORCHBLAME_FIELDS(nans, pos_infs, neg_infs, min, max, rows, row_count)
 
   std::int64_t count(Kinds kinds) const;
   Kinds kinds() const;
 };
 
+enum class TensorRole : std::uint8_t { Parameter, Buffer, OptimizerState, BatchEntry };
+
+/// What the program calls a tensor.
+struct Name {
+  TensorRole role = TensorRole::Parameter;
+  std::string path;                ///< An example is "encoder.fc.weight".
+  std::optional<std::string> key;  ///< Optimizer state has this key, under the parameter at `path`.
+  TORCHBLAME_FIELDS(role, path, key)
+};
+
 /// A tensor as numbers and strings, which outlive it and keep nothing alive.
 struct TensorFacts {
-  std::string name;
+  std::string argument;  ///< The op's schema calls it this.
   std::string dtype;
   std::string device;
   std::vector<std::int64_t> shape;
-  double largest = 0;  ///< Of the dtype; 0 if it is not a floating-point type.
+  double largest = 0;  ///< The dtype holds nothing larger. It is 0 unless the dtype is floating.
+  bool is_complex = false;
   std::optional<Census> census;
-  std::optional<double> witness;  ///< The element that the first bad result was computed from.
-  WeakStorage parameter;   ///< If the tensor is a parameter, its name is found later through this.
-  bool is_number = false;  ///< A Python number that torch wrapped.
+  std::optional<double> witness;  ///< The first bad result was computed from this element.
+  WeakStorage parameter;          ///< If the tensor is a parameter, `name` is found through this.
+  std::optional<Name> name;       ///< It is looked up only when a report is made.
+  bool is_number = false;         ///< The tensor wraps a Python number.
   bool overwritten = false;
+  TORCHBLAME_FIELDS(argument, dtype, device, shape, largest, is_complex, census, witness, parameter,
+                    name, is_number, overwritten)
 
   std::int64_t numel() const;
 };
 
 struct NumberFacts {
-  std::string name;
-  double value;
+  std::string argument;
+  double value = 0;
+  TORCHBLAME_FIELDS(argument, value)
 };
 
 /// One call of an op.
@@ -70,19 +84,11 @@ struct OpFacts {
   std::vector<TensorFacts> operands;
   std::vector<NumberFacts> numbers;
   TensorFacts result;
+  TORCHBLAME_FIELDS(operands, numbers, result)
 
-  const TensorFacts* operand(std::string_view name) const;
+  const TensorFacts* operand(std::string_view argument) const;
   /// The value of an argument at the first bad result, be it a tensor or a number.
-  std::optional<double> value(std::string_view name) const;
+  std::optional<double> value(std::string_view argument) const;
 };
-
-/// "float16[8, 512]".
-std::string type_text(const TensorFacts& tensor);
-
-/// "float16[8, 512] cpu, all finite, -9.1 .. 13.4".
-std::string tensor_text(const TensorFacts& tensor);
-
-/// "12 of 4096 values became +inf, all in row 5", for `verb` "became".
-std::string damage_text(const TensorFacts& tensor, Kinds kinds, std::string_view verb);
 
 }  // namespace torchblame::detail

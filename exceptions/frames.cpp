@@ -1,7 +1,6 @@
 #include "exceptions/frames.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace torchblame::detail {
 namespace {
@@ -36,17 +35,17 @@ Frames inside_backward(Frames stack) {
   return entry == nullptr ? stack : stack.subspan(up_to(stack, entry).size());
 }
 
-const char* phase_of(Frames stack) {
+Phase phase_of(Frames stack) {
   const auto* telling = innermost(stack, [](const auto& frame) {
     return frame.role == Role::OptimizerStep || frame.role == Role::Closure ||
            frame.role == Role::ModuleCall;
   });
-  return telling != nullptr && telling->role == Role::OptimizerStep ? "optimizer" : "forward";
+  return telling != nullptr && telling->role == Role::OptimizerStep ? Phase::Optimizer
+                                                                    : Phase::Forward;
 }
 
-Place place_of(Frames stack, std::string label) {
+Place place_of(Frames stack) {
   Place place;
-  place.label = std::move(label);
   if (const auto* call = innermost(stack, [](const auto& f) { return f.module.has_value(); })) {
     place.module = call->module;
   }
@@ -61,9 +60,8 @@ Place place_of(Frames stack, std::string label) {
   return place;
 }
 
-void blame_stack(Report& report, Frames stack) {
-  Blame& blame = report.blame;
-  static_cast<Place&>(blame) = place_of(stack, std::move(blame.label));
+void point_at(Blame& blame, Frames stack) {
+  static_cast<Place&>(blame) = place_of(stack);
   blame.stack.clear();
   blame.hidden_frames = 0;
   // What launched the program, be it runpy or pytest, is not worth a mention.
@@ -76,27 +74,21 @@ void blame_stack(Report& report, Frames stack) {
       ++blame.hidden_frames;
     }
   }
+}
+
+std::optional<Place> own_line_behind(Frames stack) {
   const auto* own = innermost(stack, [](const auto& frame) { return frame.owner == Owner::User; });
-  if (own != nullptr && own != innermost(stack, is_blamable)) {
-    relate(report, place_of(up_to(stack, own), "the innermost line of your own code"));
-  }
+  if (own == nullptr || own == innermost(stack, is_blamable)) return std::nullopt;
+  return place_of(up_to(stack, own));
 }
 
 Blame blame_compiled(Blame traced, Frames live) {
-  traced.phase = "forward";
   if (traced.module && traced.module->starts_with('.')) {
-    const std::string outer = place_of(live, {}).module.value_or("");
+    const std::string outer = place_of(live).module.value_or("");
     const std::string inner = traced.module->substr(1);
     traced.module = outer + (outer.empty() || inner.empty() ? "" : ".") + inner;
   }
   return traced;
-}
-
-void relate(Report& report, Place place) {
-  const bool repeated = std::ranges::any_of(report.related, [&](const Place& other) {
-    return other.file == place.file && other.line == place.line && other.label == place.label;
-  });
-  if (place.file && place.line && !repeated) report.related.push_back(std::move(place));
 }
 
 }  // namespace torchblame::detail

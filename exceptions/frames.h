@@ -49,20 +49,22 @@ bool has_role(Frames stack, Role role);
 /// The frames that the innermost backward pass runs. On an engine thread that is all of them.
 Frames inside_backward(Frames stack);
 
-/// "forward" or "optimizer", for a stack that is not inside a backward pass.
-const char* phase_of(Frames stack);
+enum class Phase : std::uint8_t { Forward, Backward, Optimizer };
+
+/// The phase of a stack that is not inside a backward pass.
+Phase phase_of(Frames stack);
 
 /// The innermost line outside the framework, and the innermost module being called.
-Place place_of(Frames stack, std::string label);
+Place place_of(Frames stack);
 
-/// Blames `place_of(stack)`. If that lies in a package, the user's own line becomes related.
-void blame_stack(Report& report, Frames stack);
+/// The innermost line of the program's own, if `place_of` gives one in a package.
+std::optional<Place> own_line_behind(Frames stack);
+
+/// Sets the place and the stack of `blame`.
+void point_at(Blame& blame, Frames stack);
 
 /// A line as it was when compiled code was traced, for a call of that code from `live`. A module
 /// name that starts with a dot is relative to the module being called.
 Blame blame_compiled(Blame traced, Frames live);
-
-/// Adds a related place, unless it has no line or says nothing new.
-void relate(Report& report, Place place);
 
 }  // namespace torchblame::detail

@@ -1,25 +1,24 @@
 #pragma once
 
-#include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
+
+#include "exceptions/fields.h"
 
 namespace torchblame::detail {
 
 /// Where a run of losses began to grow without coming back.
 struct Divergence {
-  std::size_t steps_ago;  ///< Counted from the last entry.
-  double baseline;
-  double latest;
+  std::int64_t steps_ago = 0;  ///< It is counted from the last loss.
+  double baseline = 0;
+  double latest = 0;
+  TORCHBLAME_FIELDS(steps_ago, baseline, latest)
 };
 
 std::optional<Divergence> find_divergence(std::span<const double> losses);
 
-/// The latest losses as bars, with a cross for each that is not finite.
-std::string sparkline(std::span<const double> losses);
-
-/// One sentence that tells a diverging run from a sudden fault; empty without earlier losses.
-std::string trend_text(std::span<const double> losses);
+/// The losses up to the last one that is finite.
+std::span<const double> without_bad_tail(std::span<const double> losses);
 
 }  // namespace torchblame::detail

@@ -1,16 +1,15 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <string_view>
 
-#include "exceptions/facts.h"
+#include "exceptions/evidence.h"
 #include "exceptions/op_family.h"
 
 namespace torchblame::detail {
 
 /// Points out the pair of operands that an op could not combine, if their facts show one.
 /// `error` is what torch said.
-std::optional<std::string> find_mismatch(Family op, const OpFacts& facts, std::string_view error);
+std::optional<Mismatch> find_mismatch(Family op, const OpFacts& facts, std::string_view error);
 
 }  // namespace torchblame::detail

@@ -2,14 +2,14 @@
 
 #include <optional>
 
-#include "torchblame/report.h"
+#include "exceptions/diagnosis.h"
 
 // Checks that a device has found to fail, and that the program has not been told of.
 
 namespace torchblame::detail {
 
 struct FailedCheck {
-  Report report;
+  Diagnosis diagnosis;
   bool only_warns = false;
 };
 

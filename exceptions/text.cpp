@@ -45,4 +45,11 @@ std::string counted(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+std::optional<std::string_view> path_in_package(std::string_view path) {
+  constexpr std::string_view kPackages = "-packages/";
+  const auto at = path.rfind(kPackages);
+  if (at == std::string_view::npos) return std::nullopt;
+  return path.substr(at + kPackages.size());
+}
+
 }  // namespace torchblame::detail

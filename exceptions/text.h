@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,6 +26,9 @@ std::string list_text(std::span<const std::int64_t> values);
 
 /// "1 row", "2 rows".
 std::string counted(std::int64_t count, std::string_view noun);
+
+/// "torch/nn/init.py" for a file of an installed package.
+std::optional<std::string_view> path_in_package(std::string_view path);
 
 inline bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;

@@ -1,30 +1,28 @@
 #include "anomaly/alarms/audit.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
-#include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/frontend.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/device_log.h"
+#include "anomaly/provenance/marks.h"
 #include "anomaly/tensors/weak_view.h"
 #include "exceptions/shared_state.h"
-#include "exceptions/text.h"
 #include "torchblame/errors.h"
 
 namespace torchblame::detail {
 namespace {
 
-bool is_harm(const Suspect& suspect, StateRole role) {
+bool is_harm(const Suspect& suspect, TensorRole role) {
   const HowBorn how = suspect.origin->blamed().how;
-  if (role == StateRole::OptimizerState) return true;
+  if (role == TensorRole::OptimizerState) return true;
   // A parameter that is made or loaded with log-probabilities is meant to have their -inf.
-  if (role == StateRole::Parameter) {
+  if (role == TensorRole::Parameter) {
     return suspect.kind == kNaN ||
            (suspect.write && (suspect.kind == kPosInf || !suspect.write->op->only_copies()));
   }
@@ -36,7 +34,7 @@ bool is_harm(const Suspect& suspect, StateRole role) {
 
 struct Hit {
   const Suspect* suspect;
-  StateRole role;
+  TensorRole role;
 };
 
 struct FirstDamage {};  // Its lock guards `Origin::first_damaged`.
@@ -54,21 +52,18 @@ bool is_known_damage(const Origin& origin, const Inspection& inspection,
 }
 
 Harm harm_of(const Hit& hit, const BadTensor& bad, std::size_t count) {
-  static constexpr std::array kRoles{"parameter", "buffer", "optimizer state"};
-  const char* role = kRoles.at(static_cast<std::size_t>(hit.role));
+  static constexpr std::array kSubjects{Harmed::Parameter, Harmed::Buffer, Harmed::OptimizerState};
   const Suspect& suspect = *hit.suspect;
-  Harm harm = harm_of(bad, fmt::format("the {}", role), fmt::format("the {} was found so", role));
+  Harm harm = harm_of(bad, kSubjects.at(static_cast<std::size_t>(hit.role)), FoundAt::Audit);
   harm.named = suspect.storage;
   harm.origin = suspect.origin;
-  harm.shows_losses = hit.role != StateRole::Buffer;
+  harm.shows_losses = hit.role != TensorRole::Buffer;
+  harm.facts.damaged_tensors = static_cast<std::int64_t>(count);
   if (suspect.write) {
     harm.where = suspect.write->context;
-    harm.where_label = fmt::format("{} wrote it into the {}", suspect.write->op->stem, role);
+    harm.facts.found_at = FoundAt::Write;
+    harm.facts.writer = suspect.write->op->stem;
   }
-  harm.notes = {fmt::format("{} The damage lasts, in {}: restore a checkpoint.",
-                            hit.role == StateRole::Parameter ? "The weights are damaged."
-                                                             : "The model's state is damaged.",
-                            counted(static_cast<std::int64_t>(count), "tensor"))};
   return harm;
 }
 
@@ -82,7 +77,7 @@ std::optional<Harm> audit_state() {
   for (const Suspect& suspect : suspects) {
     by_storage.emplace(suspect.storage.address(), &suspect);
     if (suspect.write && suspect.write->parameter) {
-      state.push_back({suspect.write->parameter->lock(), StateRole::Parameter});
+      state.push_back({suspect.write->parameter->lock(), TensorRole::Parameter});
     }
   }
   std::vector<Hit> hits;
@@ -134,48 +129,9 @@ void log_queued() {
       deliver_queued(may_wait);
       return;
     } catch (const Error& alarm) {
-      frontend().log(LogLevel::Warning, alarm.report());
+      deliver(alarm.report(), Channel::LogWarning);
     }
   }
-}
-
-void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded) {
-  deliver_queued(false);
-  const auto policy = active_policy();
-  if (!policy || guarded) return;
-  // Backward has scanned the gradients, and any op since has marked what it wrote.
-  std::vector<at::Tensor> gradients;
-  std::vector<const at::Tensor*> owners;
-  for (const at::Tensor& parameter : parameters) {
-    if (!parameter.grad().defined()) continue;
-    if (const auto memory = memory_of(parameter.grad());
-        memory && marks_in(memory->region).kinds() == 0) {
-      continue;
-    }
-    for (const at::Tensor& part : unwrapped(parameter.grad())) {
-      const auto memory = memory_of(part);
-      if (!memory || marks_in(memory->region).kinds() == 0) continue;
-      gradients.push_back(part);
-      owners.push_back(&parameter);
-    }
-  }
-  static const OpInfo& reader = pseudo_op("the optimizer");
-  const Inspection inspection = inspect(gradients, reader);
-  const BadTensor* worst = inspection.worst();
-  if (worst == nullptr || was_just_reported(*worst->origins.best())) return;
-  Harm harm = harm_of(*worst, "the gradient", "the optimizer was about to use it");
-  harm.named = weak_storage_of(unwrapped(*owners[worst->index]).front());
-  harm.weights = parameters;
-  harm.shows_losses = true;
-  harm.notes = {"The gradients are not usable: clear them with zero_grad()."};
-  mark_reported(inspection);
-  sound_alarm(*policy, harm);
-}
-
-void after_optimizer_step() {
-  thread_state().is_updating = false;
-  count_optimizer_step();
-  deliver_queued(false);
 }
 
 void check_finite_now(const at::Tensor& tensor, const Blame* traced_line) {
@@ -196,12 +152,11 @@ void check_finite_now(const at::Tensor& tensor, const Blame* traced_line) {
     deliver_queued(false);
     return;
   }
-  Harm harm = harm_of(*worst, "the checked tensor", "it reached check_finite()");
+  Harm harm = harm_of(*worst, Harmed::CheckedTensor, FoundAt::Check);
   harm.named = weak_storage_of(worst->part);
   harm.traced_line = traced_line;
   if (traced_line != nullptr && harm.origin->op == &reader) harm.origin_is_hidden = true;
-  harm.notes = {
-      fmt::format("The checked tensor: {}.", tensor_text(facts_of(worst->part, "", kAnySize)))};
+  harm.facts.checked = facts_of(worst->part, "", kAnySize);
   mark_reported(inspection);
   const auto policy = active_policy();
   Policy raising({});

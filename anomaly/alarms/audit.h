@@ -20,10 +20,6 @@ void deliver_queued(bool wait);
 /// As `deliver_queued`, but only logs: for when an exception is in flight.
 void log_queued();
 
-/// `guarded` says that the optimizer gets its gradients later, or skips bad ones itself.
-void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded);
-void after_optimizer_step();
-
 /// `traced_line` is the line of a check in compiled code.
 void check_finite_now(const at::Tensor& tensor, const Blame* traced_line = nullptr);
 

@@ -9,6 +9,7 @@
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/inspect.h"
 #include "anomaly/tensors/weak_view.h"
+#include "exceptions/causes.h"
 
 namespace torchblame::detail {
 namespace {
@@ -118,9 +119,10 @@ std::optional<int> count_bad_scaled_step(const at::Tensor& scale, const Origin& 
     scaler.bad_steps = 1;
   }
   if (scaler.bad_steps < kHopelessSteps) return std::nullopt;
+  const auto cause = cause_of(origin);
   const bool is_hopeless =
       inspect({&scale, 1}, backward_reader()).scalars[0].value_or(1) < kHopelessScale ||
-      (scaler.bad_steps >= kHopelessStepsWithoutOverflow && !may_be_overflow(origin));
+      (scaler.bad_steps >= kHopelessStepsWithoutOverflow && cause && !is_overflow(*cause));
   return is_hopeless ? std::optional(std::exchange(scaler.bad_steps, 0)) : std::nullopt;
 }
 

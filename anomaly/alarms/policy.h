@@ -15,9 +15,10 @@ namespace torchblame::detail {
 struct Policy {
   explicit Policy(Options chosen) : options(std::move(chosen)) {}
   const Options options;
-  bool is_tripwire = false;  ///< An alarm will be followed by a rerun, which needs clean gradients.
+  bool precedes_rerun =
+      false;  ///< `replay` runs the step again after an alarm, on clean gradients.
   std::atomic<int> bad_steps{0};
-  std::unordered_set<std::string> announced;  ///< Guarded in `alarms.cpp`.
+  std::unordered_set<std::string> announced;  ///< Only `deliver` touches this, under its lock.
 };
 
 /// Sets the policy of the newest open scope, or none.

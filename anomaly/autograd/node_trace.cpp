@@ -13,6 +13,7 @@
 #include "anomaly/stacks/backward_caller.h"
 #include "exceptions/shared_state.h"
 #include "exceptions/text.h"
+#include "exceptions/wording/words.h"
 
 namespace torchblame::detail {
 namespace {
@@ -86,10 +87,7 @@ struct EngineThreadFailure : OwnFailure {};
 
 void NodeTrace::print_stack(const std::string& node_name) {
   if (!is_tracing_nodes()) {  // The node has outlived its scope, and torch's own mode is on.
-    Report report;
-    report.message = "Error detected in " + node_name + ". Its forward call:";
-    blame_stack(report, lineage.trace.resolve());
-    TORCH_WARN(to_string(report));
+    TORCH_WARN(forward_call_text(node_name, lineage.trace.resolve()));
     return;
   }
   failure = static_cast<std::uint32_t>(next_tick());

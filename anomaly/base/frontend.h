@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "anomaly/base/torch_compat.h"
+#include "exceptions/facts.h"
 #include "torchblame/report.h"
 
 namespace torchblame::detail {
@@ -16,17 +17,9 @@ namespace torchblame::detail {
 /// The words of node metadata that torch's Python bindings read without asking.
 using NodeSlots = std::array<void*, 2>;
 
-enum class StateRole : std::uint8_t { Parameter, Buffer, OptimizerState };
-
 struct StateTensor {
   at::Tensor tensor;
-  StateRole role;
-};
-
-/// What a program calls a storage.
-struct Name {
-  std::string role;  ///< "parameter", "buffer", "optimizer state" or "batch entry".
-  std::string path;
+  TensorRole role;
 };
 
 enum class LogLevel : std::uint8_t { Info, Warning };
@@ -51,6 +44,8 @@ class Frontend {
   /// The tensors that a subclass or a `torch.func` transform wraps.
   virtual std::vector<at::Tensor> inner_tensors(const at::Tensor& /*tensor*/) { return {}; }
   virtual std::vector<at::Tensor> saved_tensors(const NodePtr& /*node*/) { return {}; }
+  /// A summary of the batch of this thread's innermost step that has one.
+  virtual std::optional<std::string> batch_summary() = 0;
   virtual std::optional<std::int64_t> rank() { return std::nullopt; }
 
   virtual void warn(const Report& report) = 0;

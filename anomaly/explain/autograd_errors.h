@@ -8,9 +8,9 @@
 
 namespace torchblame::detail {
 
-/// Fills `report` and returns true for autograd's three classic errors: a saved tensor that was
+/// Fills `diagnosis` and returns true for autograd's three classic errors: a saved tensor that was
 /// overwritten, a graph that was freed, and an output that has no graph.
-bool explain_classic_error(Report& report, const Raised& raised, const BackwardRequest& request,
-                           const std::optional<NodeFailure>& node);
+bool explain_classic_error(Diagnosis& diagnosis, const Raised& raised,
+                           const BackwardRequest& request, const std::optional<NodeFailure>& node);
 
 }  // namespace torchblame::detail

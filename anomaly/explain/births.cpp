@@ -1,35 +1,21 @@
 #include "anomaly/explain/births.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "anomaly/autograd/node_trace.h"
-#include "anomaly/base/frontend.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
-#include "exceptions/hints.h"
+#include "anomaly/explain/make_report.h"
+#include "anomaly/tensors/tensors.h"
+#include "exceptions/causes.h"
 #include "exceptions/text.h"
 
 namespace torchblame::detail {
 namespace {
 
-constexpr std::size_t kMaxOperandLines = 6;
-constexpr std::size_t kMaxSamplesShown = 8;
-
-std::optional<Cause> cause_of(const Origin& birth, bool in_optimizer) {
-  if (birth.how != HowBorn::Computed) return std::nullopt;
-  return find_cause({birth.op->stem, birth.op->family, row_of_node(birth.context.node_name).family,
-                     birth.op->has(kOverflows), birth.facts, birth.kind, birth.cause_is_mask,
-                     in_optimizer});
-}
-
-std::string op_text(const Origin& origin) {
-  const std::string& op = origin.op->stem;
-  const std::string& node = origin.context.node_name;
-  return node.empty() ? op : fmt::format("{} in {}", op, node);
+OpSite site_of(const Origin& origin) {
+  return {origin.op != nullptr ? origin.op->stem : "", origin.context.node_name};
 }
 
 auto ran(const Origin& origin) {
@@ -38,7 +24,8 @@ auto ran(const Origin& origin) {
   };
 }
 
-// 0 * inf or 0 / 0 in backward, where the zero is the gradient of a branch that was left out.
+// In backward, 0 * inf and 0 / 0 arise where the zero is the gradient of a branch that was left
+// out.
 bool is_in_unselected_branch(const Origin& origin, Edges roots) {
   const auto is_zero = [](const TensorFacts& operand) { return operand.witness == 0.0; };
   const auto selects = [](const Node& node) {
@@ -57,188 +44,140 @@ bool ran_in_compiled_graph(const Origin& birth) {
                              });
 }
 
-void describe_computed(Report& report, const Origin& birth) {
-  const auto cause = cause_of(birth, report.blame.phase == "optimizer");
-  // An overflow goes both ways, unless the other sign is a mask's.
-  const bool both_signs = birth.kind != kNaN && birth.facts.result.census &&
-                          std::ranges::all_of(birth.facts.operands, [](const TensorFacts& operand) {
-                            return operand.census && operand.census->kinds() == 0;
-                          });
-  report.blame.label =
-      damage_text(birth.facts.result, both_signs ? kInfs : Kinds{birth.kind}, "became");
-  report.message = cause ? cause->phrase : op_text(birth);
-  if (!birth.context.node_name.empty()) {
-    report.facts.push_back("in the backward pass: " + op_text(birth));
-  }
-  std::ranges::move(operand_lines(birth.facts), std::back_inserter(report.facts));
-  if (cause) report.help.push_back(cause->help);
-  if (birth.cause_is_mask) {
-    relate(report,
-           brief(place_of(birth.cause->context, fmt::format("the {} of the mask comes from here",
-                                                            kinds_text(birth.cause->kind)))));
-  }
-  const bool is_fused = birth.op->family == Family::CompiledGraph;
-  if (is_fused)
-    report.facts.clear();  // The inputs of a whole graph say nothing about one op in it.
-  if (is_fused || ran_in_compiled_graph(birth)) report.help.push_back(replay_help());
-}
-
-void describe_arrival(Report& report, const Origin& birth) {
-  const TensorFacts& holder = birth.facts.result;
-  const std::string name = name_or(birth.holder, "");
-  report.message = name.empty()
-                       ? fmt::format("a {} that arrived from outside", kinds_text(birth.kind))
-                       : fmt::format("a {} that arrived in {}", kinds_text(birth.kind), name);
-  report.blame.label = damage_text(holder, birth.kind, "arrived as");
-  report.facts.push_back(
-      fmt::format("{}: {}", name.empty() ? holder.name : name, tensor_text(holder)));
-  if (is_scanning_ops()) {
-    report.notes.emplace_back(
-        "No watched op made this value, and this is the first line that used it: it was loaded, "
-        "or computed outside torch or before watching began.");
-  } else {
-    report.message = "a value that was made while no op was watched";
-    report.help.emplace_back(
-        "run this under torchblame.detect_anomaly() to find where it was born");
-  }
-}
-
 // A Function whose backward runs no ops returns values that the next node is the first to see.
-bool blame_custom_function(Report& report, const Origin& birth, Edges roots) {
+std::optional<GraphClues::Function> function_behind(const Origin& birth, Edges roots) {
   const auto holds_it = [&](const Node& node) {
     const at::Tensor* leaf = leaf_of(node);
     if (leaf == nullptr) return birth.context.in_backward && ran(birth)(node);
     return leaf->grad().defined() && leaf->grad().has_storage() &&
-           leaf->grad().storage().unsafeGetStorageImpl() == birth.holder.address();
+           storage_of(leaf->grad()) == birth.holder.address();
   };
-  // In backward, a tensor that was saved may hold it as well as a gradient.
-  if (birth.facts.result.parameter || !is_scanning_ops()) return false;
+  // In backward, a parameter that was saved may hold the value as well as a gradient.
+  if (birth.how != HowBorn::Outside || birth.facts.result.parameter || !is_scanning_ops())
+    return std::nullopt;
   const NodePtr function = find_upstream(roots, holds_it, is_custom_function);
   const NodeTrace* metadata = function ? NodeTrace::of(*function) : nullptr;
-  if (metadata == nullptr) return false;
-  blame_backward(report, {}, forward_stack(metadata->lineage, true));
-  report.blame.op = function->name();
-  report.blame.step = metadata->step;
-  report.blame.rank = frontend().rank();
-  report.blame.label =
-      "in its gradient, " + damage_text(birth.facts.result, birth.kind, "came back as");
-  report.message = function->name();
-  return true;
+  if (metadata == nullptr) return std::nullopt;
+  return GraphClues::Function{function->name(), metadata->lineage, metadata->step};
 }
 
-void describe_samples(Report& report, const Origin& origin) {
+void blame_function(Diagnosis& diagnosis, const Origin& origin,
+                    const GraphClues::Function& function) {
+  blame_backward(diagnosis, {}, forward_stack(function.lineage, true));
+  diagnosis.blame.op = function.name;
+  diagnosis.blame.step = function.step;
+  Birth& birth = *diagnosis.evidence.birth;
+  birth.way = BirthWay::FunctionBackward;
+  birth.site.node = function.name;
+  birth.facts = origin.facts;
+}
+
+void add_computation(Diagnosis& diagnosis, const Origin& origin) {
+  Birth& birth = *diagnosis.evidence.birth;
+  birth.cause = cause_of(origin, diagnosis.phase == Phase::Optimizer);
+  if (origin.op->family == Family::CompiledGraph) {
+    birth.compiled = Compiled::Fused;
+  } else {
+    birth.facts = with_names(std::move(birth.facts));
+    if (ran_in_compiled_graph(origin)) birth.compiled = Compiled::OpByOp;
+  }
+  if (origin.cause_is_mask) {
+    birth.mask = origin.cause->kind;
+    diagnosis.relate(Relation::Mask, place_of(origin.cause->context));
+  }
+}
+
+void blame_op(Diagnosis& diagnosis, const Origin& origin) {
+  const Context& context = origin.context;
+  blame_context(diagnosis, context);
+  if (origin.op != nullptr && !origin.op->is_pseudo) diagnosis.blame.op = origin.op->name;
+  diagnosis.evidence.lacks_forward_trace =
+      !diagnosis.blame.file && context.in_backward && !context.node.trace;
+  Birth& birth = *diagnosis.evidence.birth;
+  birth.site = site_of(origin);
+  birth.facts = origin.facts;
+  if (origin.how == HowBorn::Computed) {
+    add_computation(diagnosis, origin);
+  } else if (origin.how == HowBorn::Outside) {
+    birth.way = is_scanning_ops() ? BirthWay::Outside : BirthWay::Unwatched;
+    birth.facts.result.name = name_of(origin.holder);
+  } else {
+    birth.way = BirthWay::Literal;
+  }
+}
+
+// True if the bad rows of the result are all listed, and it has a row for each sample.
+bool has_rows_of(const TensorFacts& result, const Batch& batch) {
+  return result.census && result.shape.size() > 1 && result.census->row_count > 0 &&
+         result.shape[0] == std::ssize(batch.indices) &&
+         result.census->row_count == std::ssize(result.census->rows);
+}
+
+void add_samples(Diagnosis& diagnosis, const Origin& origin) {
   const Origin& birth = origin.blamed();
   const auto& note = birth.loader ? birth.loader : origin.loader;
-  std::string_view lead = "From the data at";
+  const auto& batch = birth.context.batch;
   if (note) {
-    report.samples = note->samples;
-  } else if (const auto& batch = birth.context.batch; batch && report.blame.phase != "optimizer") {
-    report.samples = batch->indices;
-    lead = "The batch held";
-    const TensorFacts& result = birth.facts.result;
-    if (result.census && result.shape.size() > 1 && result.census->row_count > 0 &&
-        result.shape[0] == std::ssize(batch->indices) &&
-        result.census->row_count == std::ssize(result.census->rows) && !birth.context.in_backward) {
-      lead = "If rows are samples, that is";
-      report.samples.clear();
-      for (const auto row : result.census->rows) {
-        report.samples.push_back(batch->indices[static_cast<std::size_t>(row)]);
-      }
+    diagnosis.evidence.sample_basis = SampleBasis::Data;
+    diagnosis.samples = note->samples;
+  } else if (!batch || diagnosis.phase == Phase::Optimizer) {
+    return;
+  } else if (!birth.context.in_backward && has_rows_of(birth.facts.result, *batch)) {
+    diagnosis.evidence.sample_basis = SampleBasis::Rows;
+    for (const auto row : birth.facts.result.census->rows) {
+      diagnosis.samples.push_back(batch->indices[static_cast<std::size_t>(row)]);
     }
-  }
-  const std::span<const std::string> samples = report.samples;
-  if (samples.empty()) return;
-  const std::size_t shown = std::min(samples.size(), kMaxSamplesShown);
-  report.notes.push_back(fmt::format(
-      "{} dataset {} {}{}.", lead, samples.size() == 1 ? "index" : "indices",
-      fmt::join(samples.first(shown), ", "),
-      shown < samples.size() ? fmt::format(" and {} more", samples.size() - shown) : ""));
-}
-
-void describe_place(Report& report, const Origin& birth, Edges roots) {
-  if (birth.loader && birth.loader->from_worker) {
-    report = *birth.loader->from_worker;
-    report.blame.rank = frontend().rank();
-    report.notes.emplace_back("This line ran in a DataLoader worker.");
-    return;
-  }
-  if (birth.how == HowBorn::Received) {
-    report.remote = true;
-    report.blame.op = birth.op->name;
-    report.blame.step = birth.context.step;
-    report.blame.rank = frontend().rank();
-    report.message = "another rank: it arrived through a collective, " + birth.op->name;
-    return;
-  }
-  if (birth.how == HowBorn::Outside && blame_custom_function(report, birth, roots)) return;
-  blame_context(report, birth.context);
-  if (birth.op != nullptr && !birth.op->is_pseudo) {
-    report.blame.op = birth.op->name;
-  }
-  if (birth.how == HowBorn::Computed) {
-    describe_computed(report, birth);
-  } else if (birth.how == HowBorn::Outside) {
-    describe_arrival(report, birth);
   } else {
-    report.message = fmt::format("a {} that the program put there", kinds_text(birth.kind));
-    report.blame.label = fmt::format("{} was written here", kinds_text(birth.kind));
-  }
-  if (!report.blame.file && birth.context.in_backward && !birth.context.node.trace) {
-    note_missing_trace(report);
+    diagnosis.evidence.sample_basis = SampleBasis::Batch;
+    diagnosis.samples = batch->indices;
   }
 }
 
 }  // namespace
 
-Report describe_birth(const Origin& origin, Edges roots) {
+GraphClues find_graph_clues(const Origin& origin, Edges roots) {
+  return {is_in_unselected_branch(origin, roots), function_behind(origin.blamed(), roots)};
+}
+
+Diagnosis explain_birth(const Origin& origin, const GraphClues& clues) {
+  const Origin& blamed = origin.blamed();
+  Diagnosis diagnosis = start_diagnosis(ReportKind::NonFinite);
+  diagnosis.evidence.birth = Birth{.kind = blamed.kind};
+  if (blamed.how == HowBorn::Received) {
+    diagnosis.evidence.birth->way = BirthWay::Received;
+    diagnosis.blame.op = diagnosis.evidence.birth->site.op = blamed.op->name;
+    diagnosis.blame.step = blamed.context.step;
+    return diagnosis;
+  }
+  if (blamed.loader && blamed.loader->from_worker) {
+    const auto rank = diagnosis.blame.rank;
+    diagnosis = *blamed.loader->from_worker;
+    diagnosis.blame.rank = rank;
+    diagnosis.evidence.birth->in_worker = true;
+  } else if (clues.function) {
+    blame_function(diagnosis, blamed, *clues.function);
+  } else {
+    blame_op(diagnosis, blamed);
+  }
+  Birth& birth = *diagnosis.evidence.birth;
+  birth.in_unselected_branch = clues.in_unselected_branch;
+  if (const Context& context = blamed.context; context.backward_calls > 0) {
+    birth.moment = {context.in_backward, context.backward_calls, context.optimizer_steps};
+  }
+  if (&blamed != &origin) {
+    birth.became_nan = site_of(origin);
+    diagnosis.relate(Relation::BecameNan, place_of(origin.context));
+  }
+  add_samples(diagnosis, origin);
+  return diagnosis;
+}
+
+std::optional<Cause> cause_of(const Origin& origin, bool in_optimizer) {
   const Origin& birth = origin.blamed();
-  Report report;
-  describe_place(report, birth, roots);
-  report.kind = "non_finite";
-  if (&birth != &origin && !report.remote) {
-    relate(report,
-           brief(place_of(origin.context, fmt::format("{} turned {} into NaN", op_text(origin),
-                                                      kinds_text(birth.kind)))));
-  }
-  if (is_in_unselected_branch(origin, roots)) report.help = {unselected_branch_help()};
-  if (!report.remote) describe_samples(report, origin);
-  return report;
-}
-
-bool may_be_overflow(const Origin& origin) {
-  const auto cause = cause_of(origin.blamed(), false);
-  return !cause || cause->is_overflow;
-}
-
-Place brief(Place place) {
-  place.source.reset();
-  place.column.reset();
-  place.end_column.reset();
-  return place;
-}
-
-std::string name_or(const WeakStorage& storage, std::string otherwise) {
-  const auto name = storage.is_alive() ? frontend().name_of(storage.address()) : std::nullopt;
-  return name ? name->role + " " + name->path : std::move(otherwise);
-}
-
-std::vector<std::string> operand_lines(const OpFacts& facts) {
-  std::vector<std::string> lines;
-  for (const TensorFacts& operand : facts.operands) {
-    if (lines.size() == kMaxOperandLines) {
-      lines.push_back(fmt::format("and {} more", facts.operands.size() - kMaxOperandLines));
-      break;
-    }
-    const std::string name = name_or(operand.parameter, "");
-    const bool shows_witness = operand.witness && !operand.is_number &&
-                               (!operand.census || operand.census->min != operand.census->max ||
-                                operand.census->kinds() != 0);
-    lines.push_back(fmt::format(
-        "{}{}: {}{}", operand.name == "self" ? "input" : operand.name,
-        name.empty() ? "" : " (" + name + ")", tensor_text(operand),
-        shows_witness ? "; " + number_text(*operand.witness) + " at the first bad value" : ""));
-  }
-  return lines;
+  if (birth.how != HowBorn::Computed) return std::nullopt;
+  return find_cause({birth.op->family, row_of_node(birth.context.node_name).family,
+                     birth.op->has(kOverflows), birth.facts, birth.kind, birth.cause_is_mask,
+                     in_optimizer});
 }
 
 }  // namespace torchblame::detail

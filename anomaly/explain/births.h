@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "anomaly/autograd/graph.h"
@@ -7,20 +8,24 @@
 
 namespace torchblame::detail {
 
-/// A report on where a value was born. Its message is only a phrase, such as "an overflow in exp".
-/// With the `roots` of a backward pass, the graph can say more about a birth in it.
-Report describe_birth(const Origin& origin, Edges roots = {});
+/// What only the graph of a backward pass can tell of a birth in it. It outlives that graph.
+struct GraphClues {
+  bool in_unselected_branch = false;
+  /// The custom Function whose `backward` returned the value without running any op.
+  struct Function {
+    std::string name;
+    Lineage lineage;
+    std::optional<std::int64_t> step;
+  };
+  std::optional<Function> function;
+};
 
-/// Whether a smaller loss scale could have prevented the birth, as far as is known.
-bool may_be_overflow(const Origin& origin);
+GraphClues find_graph_clues(const Origin& origin, Edges roots);
 
-/// A place without its source, which is shown on one line.
-Place brief(Place place);
+/// Blames the line where a value was born. The caller adds what the value went on to do.
+Diagnosis explain_birth(const Origin& origin, const GraphClues& clues = {});
 
-/// "parameter fc.weight", or `otherwise`.
-std::string name_or(const WeakStorage& storage, std::string otherwise);
-
-/// One line for each operand, with the names of parameters.
-std::vector<std::string> operand_lines(const OpFacts& facts);
+/// The cause of a value's blamed birth, if its operands prove one.
+std::optional<Cause> cause_of(const Origin& origin, bool in_optimizer = false);
 
 }  // namespace torchblame::detail

@@ -1,9 +1,6 @@
 #include "anomaly/explain/errors.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <cctype>
 #include <utility>
 
 #include "anomaly/autograd/node_trace.h"
@@ -12,11 +9,14 @@
 #include "anomaly/explain/autograd_errors.h"
 #include "anomaly/explain/births.h"
 #include "anomaly/explain/locate.h"
+#include "anomaly/explain/make_report.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/device_log.h"
+#include "anomaly/provenance/inspect.h"
 #include "exceptions/mismatch.h"
 #include "exceptions/text.h"
+#include "exceptions/torch_messages.h"
 
 namespace torchblame::detail {
 namespace {
@@ -24,40 +24,27 @@ namespace {
 constexpr std::size_t kMaxLivingNans = 3;
 
 bool is_same_line(const Trace& trace, Frames stack) {
-  const Place a = place_of(trace.resolve(Naming::LinesOnly), {});
-  const Place b = place_of(stack, {});
+  const Place a = place_of(trace.resolve(Naming::LinesOnly));
+  const Place b = place_of(stack);
   return a.file == b.file && a.line == b.line;
 }
 
-bool mentions_non_finite(std::string_view message) {
-  std::string word;
-  for (const char letter : std::string(message) + " ") {
-    if (std::isalpha(static_cast<unsigned char>(letter)) != 0) {
-      word += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    } else if (is_one_of(std::exchange(word, {}), {"nan", "nans", "inf", "infinity", "finite"})) {
-      return true;
-    }
-  }
-  return false;
+Diagnosis start_on(const Raised& raised, ReportKind kind) {
+  Diagnosis diagnosis = start_diagnosis(kind);
+  diagnosis.evidence.error = ErrorFacts{raised.type};
+  return diagnosis;
 }
 
-// Errors whose cause lies elsewhere: on a rank that has gone, or in a kernel launched earlier.
-std::optional<Report> explain_remote_cause(const Raised& raised) {
-  Report report;
-  report.blame.rank = frontend().rank();
-  report.blame.step = thread_state().step;
-  if (report.blame.rank && contains_any(raised.message, {"gloo", "NCCL"}) &&
-      contains_any(raised.message, {"by peer", "Connection closed", "remote process exited"})) {
-    report.kind = "exception";
-    report.message =
-        "another rank has stopped, and its report has the cause" + position_text(report.blame);
-    report.remote = true;
-    return report;
+// The cause may lie elsewhere: on a rank that has gone, or in a kernel that was launched earlier.
+std::optional<Diagnosis> explain_remote_cause(const Raised& raised) {
+  if (frontend().rank() && tells_of_stopped_peer(raised.message)) {
+    Diagnosis diagnosis = start_on(raised, ReportKind::Exception);
+    diagnosis.evidence.error->peer_has_stopped = true;
+    return diagnosis;
   }
-  if (!accelerator().explain_fault(report, raised.message)) return std::nullopt;
-  relate(report,
-         brief(place_of(raised.stack, "the error surfaced here; this line may be innocent")));
-  return report;
+  auto fault = accelerator().explain_fault(raised.message);
+  if (fault) fault->relate(Relation::Surfacing, place_of(raised.stack));
+  return fault;
 }
 
 // The op that raised this very error.
@@ -73,10 +60,7 @@ const OpFailure* failure_behind(const Raised& raised) {
 
 // A mask in an operand does not explain a mismatch of shapes, so the error must be about values.
 bool rejects_values(const OpFailure& failure, std::string_view message) {
-  return mentions_non_finite(message) ||
-         contains_any(message, {"between 0 and 1", "p_in", "<= p", "std >= 0", "Poisson rate",
-                                "probability", "positive-definite", "failed to converge"}) ||
-         failure.op->family == Family::Assertion;
+  return is_about_values(message) || failure.op->family == Family::Assertion;
 }
 
 OriginPtr rejected_value(const Raised& raised, const OpFailure* failure) {
@@ -99,114 +83,91 @@ OriginPtr rejected_value(const Raised& raised, const OpFailure* failure) {
   return nullptr;
 }
 
-void describe_operands(Report& report, const OpFailure& failure, std::string_view message) {
-  auto detail = failure.bad_index;
-  if (!detail) detail = find_mismatch(failure.op->family, failure.facts, message);
-  report.blame.label = detail.value_or("");
-  report.facts = operand_lines(failure.facts);
+FailedOp describe_op_call(const OpFailure& failure, std::string_view message) {
+  FailedOp failed{failure.op->stem, with_names(failure.facts), std::nullopt, failure.bad_index};
+  if (!failed.bad_index)
+    failed.mismatch = find_mismatch(failure.op->family, failure.facts, message);
+  return failed;
 }
 
-void relate_living_nans(Report& report) {
+void add_failed_op(Diagnosis& diagnosis, const Raised& raised, const OpFailure& failure) {
+  auto& failed = diagnosis.evidence.failed_op;
+  // A layer's own terms, input and weight, read better than those of the op that it comes down to.
+  if (raised.reconstructed) failed = describe_op_call(*raised.reconstructed, raised.message);
+  if (!failed || !(failed->mismatch || failed->bad_index))
+    failed = describe_op_call(failure, raised.message);
+  failed->op = failure.op->stem;
+  if (!failure.op->is_pseudo) diagnosis.blame.op = failure.op->name;
+}
+
+void relate_living_nans(Diagnosis& diagnosis) {
   const std::vector<OriginPtr> origins = living_nans();
   for (const OriginPtr& origin :
        std::span(origins).first(std::min(origins.size(), kMaxLivingNans))) {
-    const Report birth = describe_birth(*origin);
-    Place place = birth.blame;
-    place.label = fmt::format("a NaN that is still alive comes from here: {}", birth.message);
-    relate(report, std::move(place));
+    const Diagnosis living = explain_birth(*origin);
+    diagnosis.relate(Relation::LivingNan, living.blame, living.evidence.birth);
   }
 }
 
-Report explain_rejection(const Raised& raised, const Origin& origin) {
-  Report report = describe_birth(origin);
-  report.message =
-      fmt::format("{}: torch rejected a {} from {}{}", raised.type, kinds_text(origin.kind),
-                  report.message, position_text(report.blame));
-  relate(report, place_of(raised.stack, "it was rejected here"));
-  return report;
+Diagnosis explain_rejection(const Raised& raised, const Origin& origin) {
+  Diagnosis diagnosis = explain_birth(origin);
+  diagnosis.kind = ReportKind::Exception;
+  diagnosis.evidence.error = ErrorFacts{.type = raised.type, .rejected = origin.kind};
+  diagnosis.relate(Relation::Rejection, place_of(raised.stack));
+  return diagnosis;
 }
 
-void explain_node_error(Report& report, const Raised& raised,
+void explain_node_error(Diagnosis& diagnosis, const Raised& raised,
                         const std::optional<NodeFailure>& node) {
-  report.kind = "backward_error";
   const Stack forward = node ? forward_stack(node->lineage, false) : Stack();
-  blame_backward(report, raised.stack, forward);
-  if (const OpFailure* failure = failure_behind(raised)) {
-    describe_operands(report, *failure, raised.message);
-    report.blame.op = failure->op->name;
-  }
-  report.message = fmt::format("{} in the backward pass", raised.type);
+  blame_backward(diagnosis, raised.stack, forward);
+  if (const OpFailure* failure = failure_behind(raised)) add_failed_op(diagnosis, raised, *failure);
   if (!node) return;
-  report.message += ", in " + node->name;
-  if (!report.blame.op) report.blame.op = node->name;
-  if (report.blame.label.empty() && !has_blamable_frame(inside_backward(raised.stack))) {
-    report.blame.label = fmt::format("{} was made here", node->name);
-  }
-  if (!has_role(forward, Role::Checkpoint)) {
-    for (auto parent = node->lineage.parent; parent; parent = parent->parent) {
-      relate(report,
-             place_of(parent->trace.resolve(), "that node is part of this line's gradient"));
-    }
+  if (!diagnosis.blame.op) diagnosis.blame.op = node->name;
+  if (has_role(forward, Role::Checkpoint)) return;
+  for (auto parent = node->lineage.parent; parent; parent = parent->parent) {
+    diagnosis.relate(Relation::ParentNode, place_of(parent->trace.resolve()));
   }
 }
 
 }  // namespace
 
-Report explain_error(const Raised& raised) {
+Diagnosis explain_error(const Raised& raised) {
   const Nested unobserved(thread_state().unobserved_depth);
   if (auto remote = explain_remote_cause(raised)) return *remote;
-  Report report;
-  report.kind = "exception";
-  blame_stack(report, raised.stack);
-  report.blame.phase = phase_of(raised.stack);
-  report.blame.step = thread_state().step;
-  report.blame.rank = frontend().rank();
-
   if (accelerator().wait_briefly()) settle_device_log();
   const OpFailure* failure = failure_behind(raised);
-  if (const OriginPtr origin = rejected_value(raised, failure)) {
-    report = explain_rejection(raised, *origin);
-    report.kind = "exception";
-    return report;
-  }
-  report.message = raised.type;
-  if (failure != nullptr) {
-    // A layer's own terms, input and weight, read better than those of the op that it comes down
-    // to.
-    if (raised.reconstructed) describe_operands(report, *raised.reconstructed, raised.message);
-    if (report.blame.label.empty()) describe_operands(report, *failure, raised.message);
-    if (!failure->op->is_pseudo) report.blame.op = failure->op->name;
-    report.message += " from " + failure->op->stem;
-  }
-  if (report.blame.module && !report.blame.module->empty()) {
-    report.message += " in " + *report.blame.module;
-  }
-  report.message += position_text(report.blame);
-  relate_living_nans(report);
-  return report;
+  if (const OriginPtr origin = rejected_value(raised, failure))
+    return explain_rejection(raised, *origin);
+  Diagnosis diagnosis = start_on(raised, ReportKind::Exception);
+  diagnosis.blame_stack(raised.stack);
+  diagnosis.phase = phase_of(raised.stack);
+  if (failure != nullptr) add_failed_op(diagnosis, raised, *failure);
+  relate_living_nans(diagnosis);
+  return diagnosis;
 }
 
-Report explain_backward_error(const Raised& raised, const BackwardRequest& request,
-                              const Trace& call) {
+Diagnosis explain_backward_error(const Raised& raised, const BackwardRequest& request,
+                                 const Trace& call) {
   const Nested unobserved(thread_state().unobserved_depth);
   const std::optional<NodeFailure> node = take_node_failure();
   if (auto remote = explain_remote_cause(raised)) return *remote;
-  Report report;
-  report.blame.rank = frontend().rank();
-  report.blame.step = node && node->step ? node->step : thread_state().step;
-  if (!explain_classic_error(report, raised, request, node)) {
+  Diagnosis diagnosis = start_on(raised, ReportKind::BackwardError);
+  ErrorFacts& error = *diagnosis.evidence.error;
+  error.is_in_programs_code = has_blamable_frame(inside_backward(raised.stack));
+  if (node) error.node = node->name;
+  if (node && node->step) diagnosis.blame.step = node->step;
+  if (!explain_classic_error(diagnosis, raised, request, node)) {
     // The arguments were refused, or a final callback failed.
-    if (!node && is_tracing_nodes() && !has_blamable_frame(inside_backward(raised.stack))) {
-      return explain_error(raised);
-    }
-    explain_node_error(report, raised, node);
-    relate_living_nans(report);
+    if (!node && is_tracing_nodes() && !error.is_in_programs_code) return explain_error(raised);
+    explain_node_error(diagnosis, raised, node);
+    relate_living_nans(diagnosis);
   }
-  if (report.kind != "no_graph" && (!node || !node->lineage.trace)) note_missing_trace(report);
-  relate(report, brief(place_of(call.resolve(), request.accumulates ? "backward() was called here"
-                                                                    : "grad() was called here")));
-  report.message += position_text(report.blame);
-  return report;
+  diagnosis.evidence.lacks_forward_trace =
+      diagnosis.kind != ReportKind::NoGraph && (!node || !node->lineage.trace);
+  diagnosis.relate(request.accumulates ? Relation::BackwardCall : Relation::GradCall,
+                   place_of(call.resolve()));
+  return diagnosis;
 }
 
 }  // namespace torchblame::detail

@@ -3,13 +3,13 @@
 #include "anomaly/autograd/backward_request.h"
 #include "anomaly/explain/raised.h"
 
-// Reports on other people's exceptions.
+// Explains the exceptions of torch and of the program.
 
 namespace torchblame::detail {
 
-Report explain_error(const Raised& raised);
+Diagnosis explain_error(const Raised& raised);
 
-Report explain_backward_error(const Raised& raised, const BackwardRequest& request,
-                              const Trace& call);
+Diagnosis explain_backward_error(const Raised& raised, const BackwardRequest& request,
+                                 const Trace& call);
 
 }  // namespace torchblame::detail

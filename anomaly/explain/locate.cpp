@@ -1,12 +1,6 @@
 #include "anomaly/explain/locate.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <utility>
-#include <vector>
-
-#include "anomaly/base/frontend.h"
 
 namespace torchblame::detail {
 
@@ -24,57 +18,54 @@ Stack forward_stack(const Lineage& node, bool through_parents) {
   return outer;
 }
 
-void blame_backward(Report& report, Frames running, const Stack& forward) {
+void blame_backward(Diagnosis& diagnosis, Frames running, const Stack& forward) {
   const Frames inside = inside_backward(running);
   const bool is_recomputing = has_role(inside, Role::Checkpoint);
   if (!has_blamable_frame(inside)) {
-    blame_stack(report, forward);
+    diagnosis.blame_stack(forward);
   } else if (is_recomputing) {  // The node that is running is an unrelated one.
-    blame_stack(report, running);
+    diagnosis.blame_stack(running);
   } else {
     Stack both = forward;
     both.insert(both.end(), inside.begin(), inside.end());
-    blame_stack(report, both);
-    relate(report, place_of(forward, "the forward call that this ran for"));
+    diagnosis.blame_stack(both);
+    diagnosis.relate(Relation::ForwardCall, place_of(forward));
   }
-  report.blame.phase = "backward";
+  diagnosis.phase = Phase::Backward;
 }
 
-void blame_context(Report& report, const Context& context) {
+void blame_context(Diagnosis& diagnosis, const Context& context) {
   const Stack live = context.live.resolve();
   if (context.in_backward) {
     const Stack forward = forward_stack(context.node, true);
-    blame_backward(report, live, forward);
+    blame_backward(diagnosis, live, forward);
     if (context.node.parent && !has_role(forward, Role::Checkpoint)) {
-      relate(report,
-             place_of(context.node.trace.resolve(), "this call built the graph of its gradient"));
+      diagnosis.relate(Relation::GradientGraph, place_of(context.node.trace.resolve()));
     }
   } else {
-    blame_stack(report, live);
-    report.blame.phase = phase_of(live);
+    diagnosis.blame_stack(live);
+    diagnosis.phase = phase_of(live);
   }
-  report.blame.step = context.step;
-  report.blame.rank = frontend().rank();
+  diagnosis.blame.step = context.step;
 }
 
-Place place_of(const Context& context, std::string label) {
-  Report scratch;
-  scratch.blame.label = std::move(label);
+void blame_traced_line(Diagnosis& diagnosis, const Blame& traced, Frames live) {
+  Blame blame = blame_compiled(traced, live);
+  blame.step = diagnosis.blame.step;
+  blame.rank = diagnosis.blame.rank;
+  diagnosis.blame = std::move(blame);
+  diagnosis.phase = Phase::Forward;
+}
+
+void blame_running_line(Diagnosis& diagnosis, Frames stack) {
+  diagnosis.blame_stack(stack);
+  diagnosis.phase = has_role(stack, Role::BackwardEntry) ? Phase::Backward : phase_of(stack);
+}
+
+Place place_of(const Context& context) {
+  Diagnosis scratch;
   blame_context(scratch, context);
   return static_cast<const Place&>(scratch.blame);
-}
-
-void note_missing_trace(Report& report) {
-  report.notes.emplace_back(
-      "There is no forward information for this node: it was made while watching was off.");
-  report.help.emplace_back("run the forward pass inside torchblame.detect_anomaly() to get it");
-}
-
-std::string position_text(const Blame& blame) {
-  std::vector<std::string> parts;
-  if (blame.rank) parts.push_back(fmt::format("rank {}", *blame.rank));
-  if (blame.step) parts.push_back(fmt::format("step {}", *blame.step));
-  return parts.empty() ? "" : fmt::format(" ({})", fmt::join(parts, ", "));
 }
 
 }  // namespace torchblame::detail

@@ -7,12 +7,12 @@
 
 #include "anomaly/base/thread_state.h"
 #include "anomaly/ops/call.h"
+#include "anomaly/stacks/trace.h"
+#include "exceptions/evidence.h"
 
 // Follows values that have lost their graph, so that "does not require grad" can say where.
 
 namespace torchblame::detail {
-
-enum class CutKind : std::uint8_t { Detach, NoGrad, Data, Item, Discrete, Gradient };
 
 struct Cut {
   CutKind kind = CutKind::Detach;

@@ -15,7 +15,7 @@ struct OpFailure {
   std::string message;  ///< Its first line.
   Trace trace;
   OpFacts facts;
-  std::optional<std::string> bad_index;
+  std::optional<BadIndex> bad_index;
   OriginPtr non_finite;  ///< The likeliest culprit among the operands' non-finite values.
 };
 

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "anomaly/ops/call.h"
 #include "anomaly/ops/check_info.h"
 #include "anomaly/tensors/tensors.h"
+#include "exceptions/diagnosis.h"
 
 namespace torchblame::detail {
 
@@ -43,8 +45,10 @@ class Accelerator {
   /// Waits for pending checks and scans for a bounded time, since a stream may be stuck behind a
   /// rank that has gone. False if that did not suffice.
   virtual bool wait_briefly() { return true; }
-  /// Fills `report` and returns true if `message` tells of a fatal device error.
-  virtual bool explain_fault(Report& /*report*/, std::string_view /*message*/) { return false; }
+  /// Explains the fatal device error that `message` tells of, if it does.
+  virtual std::optional<Diagnosis> explain_fault(std::string_view /*message*/) {
+    return std::nullopt;
+  }
 };
 
 Accelerator& accelerator();

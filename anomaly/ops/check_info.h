@@ -13,9 +13,10 @@
 #include <variant>
 #include <vector>
 
-#include "anomaly/ops/indices.h"
+#include "anomaly/ops/op_info.h"
 #include "anomaly/stacks/trace.h"
 #include "anomaly/tensors/tensors.h"
+#include "exceptions/evidence.h"
 #include "torchblame/check.h"
 
 namespace torchblame::detail {
@@ -54,7 +55,7 @@ struct CheckInfo {
   std::vector<Keyword> keywords;
   /// These two are set for the test of indices that runs ahead of one of torch's ops.
   const OpInfo* op = nullptr;
-  std::optional<IndexRule> rule;
+  std::optional<IndexLimit> index_limit;
 };
 
 struct CheckFailure {

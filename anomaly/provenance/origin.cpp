@@ -19,8 +19,7 @@ struct LineHistories {
 std::atomic<std::uint64_t> next_serial{1};
 
 std::shared_ptr<LineHistory> history_of(const Origin& origin) {
-  const Context& context = origin.context;
-  const std::uint64_t key = context.live.hash() + (3 * context.node.trace.hash()) +
+  const std::uint64_t key = origin.context.stacks_hash() +
                             reinterpret_cast<std::uintptr_t>(origin.op) + origin.kind +
                             (static_cast<std::uint64_t>(origin.how) << 56);
   const Locked<LineHistories> histories;

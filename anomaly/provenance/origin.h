@@ -10,6 +10,7 @@
 
 #include "anomaly/ops/op_info.h"
 #include "anomaly/stacks/context.h"
+#include "exceptions/diagnosis.h"
 #include "exceptions/facts.h"
 
 namespace torchblame::detail {
@@ -31,7 +32,7 @@ enum class HowBorn : std::uint8_t {
 /// What a loader knows about a value in its batch.
 struct LoaderNote {
   std::vector<std::string> samples;
-  std::optional<Report> from_worker;  ///< The birth, if that was in another process.
+  std::optional<Diagnosis> from_worker;  ///< The birth, if that was in another process.
 };
 
 struct Origin;

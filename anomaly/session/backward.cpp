@@ -1,6 +1,5 @@
 #include "anomaly/session/backward.h"
 
-#include <fmt/format.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
@@ -15,6 +14,7 @@
 #include "anomaly/observer/cuts.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/collectives.h"
+#include "anomaly/provenance/marks.h"
 #include "anomaly/session/nested_leaves.h"
 #include "anomaly/stacks/backward_caller.h"
 
@@ -97,11 +97,9 @@ void BackwardCall::find_loss_of_native_call() {
       return root.function && root.function->sequence_nr() == sighting.node_sequence;
     });
     if (!is_root || !sighting.is_scalar) continue;
-    Harm harm{.subject = "the loss",
-              .kinds = kinds_of(sighting.value),
+    Harm harm{.facts = {Harmed::Loss, FoundAt::BackwardEntry, kinds_of(sighting.value)},
               .origin = sighting.origin,
-              .where = current_context(),
-              .where_label = "the loss reached backward()"};
+              .where = current_context()};
     if (!forgives(harm)) sound(std::move(harm));
     return;
   }
@@ -130,12 +128,12 @@ void BackwardCall::judge_losses(const Inspection& inspection) {
   if (worst == nullptr) return;
   // A gradient penalty is made of scaled gradients, and overflows with them.
   if (scale_.defined() && worst->origins.best()->blamed().context.in_backward) return;
-  Harm harm = harm_of(*worst, "the loss", "the loss reached backward()");
+  Harm harm = harm_of(*worst, Harmed::Loss, FoundAt::BackwardEntry);
   if (forgives(harm)) return;
   if (inspection.scalars.size() == count) {
-    harm.notes = {"No gradient has been computed from this loss yet."};
+    harm.facts.gradients = GradientsState{.are_computed = false};
   } else if (inspection.worst(count) != nullptr) {
-    harm.notes = {"The gradients are not usable: clear them with zero_grad()."};
+    harm.facts.gradients.emplace();
   }
   mark_reported(inspection);
   sound(std::move(harm));
@@ -154,7 +152,7 @@ void BackwardCall::judge_gradients(std::span<const at::Tensor> results) {
   if (has_peers()) std::ranges::move(take_reduced_shards(), std::back_inserter(tensors));
 
   const Inspection inspection = inspect(tensors, backward_reader());
-  per_thread<LastCall>().has_judged = policy_->is_tripwire;
+  per_thread<LastCall>().has_judged = policy_->precedes_rerun;
   for (const BadTensor& bad : inspection.bad) {
     const std::size_t index = bad.index - first;
     if (bad.index < first || index >= leaves_.size()) continue;
@@ -172,26 +170,23 @@ void BackwardCall::judge_gradients(std::span<const at::Tensor> results) {
     return;
   }
   const std::size_t leaf = worst->index - first;
-  Harm harm = request_.accumulates ? harm_of(*worst, "the gradient", "backward() accumulated it")
-                                   : harm_of(*worst, "the result of grad()", "grad() returned it");
+  Harm harm = request_.accumulates ? harm_of(*worst, Harmed::Gradient, FoundAt::Accumulation)
+                                   : harm_of(*worst, Harmed::GradResult, FoundAt::GradReturn);
   if (leaf < leaves_.size()) harm.named = weak_storage_of(unwrapped(leaves_[leaf]).front());
   if (request_.accumulates) {
-    harm.notes = {fmt::format("{} of {} gradients are not usable: clear them with zero_grad().",
-                              inspection.bad.size(), tensors.size() - first)};
+    harm.facts.gradients = GradientsState{true, std::ssize(inspection.bad),
+                                          static_cast<std::int64_t>(tensors.size() - first)};
   }
   if (scale_.defined()) {
     is_bad_ = true;
     const auto hopeless_steps = count_bad_scaled_step(scale_, *harm.origin);
     if (!hopeless_steps) {
-      log_once(*policy_, harm, LogLevel::Info);
+      log_once(*policy_, harm, Channel::LogInfo);
       return;
     }
-    harm.notes.push_back(fmt::format("GradScaler has met {} bad steps in a row and cannot recover.",
-                                     *hopeless_steps));
+    harm.facts.hopeless_scaled_steps = hopeless_steps;
   } else if (forgives(harm)) {
     return;
-  } else if (policy_->options.max_skips == 0) {
-    harm.help = {"if your loop drops bad steps itself, pass max_skips=N to allow N in a row"};
   }
   mark_reported(inspection);
   sound(std::move(harm));
@@ -203,18 +198,17 @@ bool BackwardCall::forgives(const Harm& harm) {
   if (!std::exchange(is_bad_, true) && allowed > 0) ++policy_->bad_steps;
   if (allowed == 0 || policy_->bad_steps > allowed) return false;
   Harm skipped = harm;
-  skipped.notes = {fmt::format("Tolerated, as max_skips is {}.", allowed)};
-  log_once(*policy_, skipped, LogLevel::Warning);
+  skipped.facts.skips = Skips{.allowed = allowed, .is_tolerated = true};
+  log_once(*policy_, skipped, Channel::LogWarning);
   return true;
 }
 
 void BackwardCall::sound(Harm harm) {
   has_sounded_ = true;
   end_step(false);
-  if (const int steps = policy_->bad_steps.exchange(0); steps > 0) {
-    harm.notes.push_back(fmt::format("This is bad step {} in a row, and max_skips is {}.", steps,
-                                     policy_->options.max_skips));
-  }
+  const int bad_steps = policy_->bad_steps.exchange(0);
+  if (!harm.facts.hopeless_scaled_steps)
+    harm.facts.skips = Skips{policy_->options.max_skips, bad_steps};
   mark_reported(*harm.origin);
   std::vector<at::Tensor> weights = leaves_;
   if (weights.empty()) {
@@ -222,12 +216,12 @@ void BackwardCall::sound(Harm harm) {
       if (const at::Tensor* leaf = leaf_of(*node)) weights.push_back(*leaf);
     });
   }
-  if (policy_->is_tripwire) {
+  if (policy_->precedes_rerun) {
     for (const at::Tensor& leaf : spoiled_) leaf.mutable_grad().reset();
     for (const at::Tensor& gradient : spoiled_nested_) gradient.zero_();
   }
   harm.weights = weights;
-  harm.roots = request_.roots;
+  harm.clues = find_graph_clues(*harm.origin, request_.roots);
   harm.shows_losses = request_.accumulates && !request_.outputs.empty();
   sound_alarm(*policy_, harm);
 }
@@ -237,7 +231,7 @@ void check_pending_loss(const at::Tensor& loss) {
   if (!policy || std::exchange(per_thread<LastCall>().has_judged, false)) return;
   const Inspection inspection = inspect({&loss, 1}, backward_reader());
   if (const BadTensor* worst = inspection.worst()) {
-    sound_alarm(*policy, harm_of(*worst, "the loss", "the step returned it"));
+    sound_alarm(*policy, harm_of(*worst, Harmed::Loss, FoundAt::StepReturn));
   }
 }
 

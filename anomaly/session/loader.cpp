@@ -52,7 +52,7 @@ std::vector<BatchFlaw> examine_batch(std::span<const at::Tensor> tensors, const 
         continue;
       }
       if (origin && origin->blamed().how == HowBorn::Computed) {
-        flaw.note.from_worker = describe_birth(*origin);
+        flaw.note.from_worker = explain_birth(*origin);
       }
       flaws.push_back(std::move(flaw));
     }

@@ -8,6 +8,7 @@
 
 #include "anomaly/base/tag_table.h"
 #include "anomaly/explain/errors.h"
+#include "anomaly/explain/make_report.h"
 #include "anomaly/session/native_frontend.h"
 #include "anomaly/stacks/native_frames.h"
 #include "anomaly/stacks/throw_site.h"
@@ -54,9 +55,9 @@ void explain_native_error_in_flight() noexcept {
     Raised raised{.type = "c10::Error", .stack = site->trace.resolve()};
     const auto& failure = last_op_failure();
     if (failure) raised.message = failure->message;
-    Report report = explain_error(raised);
-    add_native_step_context(report, raised.stack,
-                            failure && report.blame.op ? &failure->facts : nullptr);
+    Diagnosis diagnosis = explain_error(raised);
+    add_native_module_calls(diagnosis, raised.stack);
+    Report report = make_report(std::move(diagnosis));
     site->report_text = to_string(report);
     Locked<Explanations>()->add({std::move(report), site->report_text, {}});
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user's error matters more
@@ -69,10 +70,11 @@ void explain_native_backward_error(const std::exception& error, const BackwardCa
     const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
     const auto site = from_torch != nullptr ? last_throw_site() : nullptr;
     if (site) site->is_explained = true;
-    Report report = explain_backward_error({.type = c10::demangle(typeid(error).name()),
+    Report report =
+        make_report(explain_backward_error({.type = c10::demangle(typeid(error).name()),
                                             .message = std::string(message_of(error)),
                                             .stack = site ? site->trace.resolve() : Stack()},
-                                           call.request(), call.trace());
+                                           call.request(), call.trace()));
     if (from_torch == nullptr) {
       Locked<Explanations>()->add({std::move(report), error.what(), key_of(&error)});
       return;

@@ -7,9 +7,11 @@
 #include <iostream>
 #include <utility>
 
+#include "anomaly/base/frontend.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/shared_state.h"
+#include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -35,10 +37,10 @@ std::vector<NamedState> native_step_state() {
   if (open.empty() || open.back().model == nullptr) return {};
   std::vector<NamedState> state;
   for (const auto& item : open.back().model->named_parameters()) {
-    state.emplace_back(StateTensor{item.value(), StateRole::Parameter}, item.key());
+    state.emplace_back(StateTensor{item.value(), TensorRole::Parameter}, item.key());
   }
   for (const auto& item : open.back().model->named_buffers()) {
-    state.emplace_back(StateTensor{item.value(), StateRole::Buffer}, item.key());
+    state.emplace_back(StateTensor{item.value(), TensorRole::Buffer}, item.key());
   }
   return state;
 }
@@ -56,9 +58,19 @@ class NativeFrontend final : public Frontend {
   std::optional<Name> name_of(const void* storage) override {
     for (const NamedState& named : native_step_state()) {
       if (storage_of(named.state.tensor) != storage) continue;
-      return Name{named.state.role == StateRole::Parameter ? "parameter" : "buffer", named.path};
+      return Name{named.state.role, named.path};
     }
     return std::nullopt;
+  }
+
+  std::optional<std::string> batch_summary() override {
+    const auto& open = per_thread<Steps>().open;
+    if (open.empty() || open.back().batch.empty()) return std::nullopt;
+    std::vector<std::string> entries;
+    for (const auto& [name, tensor] : open.back().batch) {
+      if (tensor.defined()) entries.push_back(name + ": " + tensor_text(facts_of(tensor, "", 0)));
+    }
+    return fmt::format("{{{}}}", fmt::join(entries, ", "));
   }
 
   void warn(const Report& report) override {
@@ -82,28 +94,17 @@ void close_native_step() {
   open.pop_back();
 }
 
-void add_native_step_context(Report& report, Frames stack, const OpFacts* operands) {
-  for (const TensorFacts& operand :
-       operands != nullptr ? operands->operands : std::vector<TensorFacts>()) {
-    const auto name = operand.parameter.is_alive() ? frontend().name_of(operand.parameter.address())
-                                                   : std::nullopt;
-    if (!name) continue;
-    const auto dot = name->path.rfind('.');
-    report.blame.module = name->path.substr(0, dot == std::string::npos ? 0 : dot);
+void add_native_module_calls(Diagnosis& diagnosis, Frames stack) {
+  const auto& failed = diagnosis.evidence.failed_op;
+  for (const TensorFacts& operand : failed ? failed->facts.operands : std::vector<TensorFacts>()) {
+    if (!operand.name) continue;
+    const auto dot = operand.name->path.rfind('.');
+    diagnosis.blame.module = operand.name->path.substr(0, dot == std::string::npos ? 0 : dot);
   }
-  std::vector<std::string> calls;
+  auto& calls = diagnosis.evidence.native_calls.emplace();
   for (const StackFrame& frame : stack) {
     if (frame.role == Role::ModuleCall) calls.push_back(frame.function);
   }
-  report.notes.push_back(calls.empty() ? "No module was being called."
-                                       : fmt::format("modules: {}", fmt::join(calls, " > ")));
-  const auto& open = per_thread<Steps>().open;
-  if (open.empty() || open.back().batch.empty()) return;
-  std::vector<std::string> entries;
-  for (const auto& [name, tensor] : open.back().batch) {
-    if (tensor.defined()) entries.push_back(name + ": " + tensor_text(facts_of(tensor, "", 0)));
-  }
-  report.notes.push_back(fmt::format("batch: {{{}}}", fmt::join(entries, ", ")));
 }
 
 }  // namespace torchblame::detail

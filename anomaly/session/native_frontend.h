@@ -1,10 +1,6 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "anomaly/base/frontend.h"
-#include "anomaly/observer/op_failure.h"
+#include "exceptions/diagnosis.h"
 #include "torchblame/anomaly.h"
 
 // The frontend of a C++ program. It knows what the `Step` guards of this thread were given.
@@ -15,8 +11,8 @@ void open_native_step(const torch::nn::Module* model, std::optional<std::int64_t
                       Step::Batch batch);
 void close_native_step();
 
-/// Adds the module call frames and the batch. Native frames do not tell which module they run, so
-/// that is taken from the parameter among the failing op's `operands`, if given.
-void add_native_step_context(Report& report, Frames stack, const OpFacts* operands);
+/// Adds the module calls on `stack`. Native frames do not tell which module they run, so the blamed
+/// module is taken from the parameter among the failing op's operands.
+void add_native_module_calls(Diagnosis& diagnosis, Frames stack);
 
 }  // namespace torchblame::detail

@@ -27,6 +27,9 @@ struct Context {
   std::int64_t backward_calls = 0;  ///< This many had begun in the run by then.
   std::int64_t optimizer_steps = 0;
   std::shared_ptr<const Batch> batch;
+
+  /// It is the same for ops that run from the same stack, for nodes made on the same stack.
+  std::uint64_t stacks_hash() const { return live.hash() + (3 * node.trace.hash()); }
 };
 
 }  // namespace torchblame::detail

@@ -242,14 +242,15 @@ std::vector<std::int64_t> unravel(std::int64_t index, std::span<const std::int64
   return coordinates;
 }
 
-TensorFacts facts_of(const at::Tensor& tensor, std::string name, std::int64_t census_limit) {
+TensorFacts facts_of(const at::Tensor& tensor, std::string argument, std::int64_t census_limit) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const TypeFacts type = facts_of_type(tensor.scalar_type());
   TensorFacts facts;
-  facts.name = std::move(name);
+  facts.argument = std::move(argument);
   facts.dtype = type.name;
   facts.device = impl.is_cpu() ? "cpu" : impl.device().str();
   facts.largest = type.largest;
+  facts.is_complex = tensor.is_complex();
   facts.is_number = impl.is_wrapped_number();
   if (!impl.is_nested() && !impl.has_symbolic_sizes_strides()) facts.shape = impl.sizes().vec();
   if (is_parameter(tensor) || is_parameter(base_of(tensor))) {

@@ -126,7 +126,7 @@ void each_element(const Layout& layout, Visit visit) {
 std::vector<std::int64_t> unravel(std::int64_t index, std::span<const std::int64_t> sizes);
 
 /// Shape, dtype and device, and for a readable tensor of up to `census_limit` elements, its values.
-TensorFacts facts_of(const at::Tensor& tensor, std::string name, std::int64_t census_limit);
+TensorFacts facts_of(const at::Tensor& tensor, std::string argument, std::int64_t census_limit);
 
 inline constexpr std::int64_t kAnySize = std::numeric_limits<std::int64_t>::max();
 

@@ -1,16 +1,18 @@
 #include "cuda_assert/checks/check_report.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <utility>
 
+#include "anomaly/alarms/deliver.h"
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
+#include "anomaly/explain/make_report.h"
 #include "anomaly/observer/cuts.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/text.h"
+#include "exceptions/wording/check_text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -42,19 +44,36 @@ std::string value_text(std::uint64_t bits, c10::ScalarType type) {
              : fmt::format("{}", value);
 }
 
-std::string failure_text(const CheckInfo& check, const CheckFailure& failure) {
-  if (check.rule) {
-    return bad_index_text(*check.rule, check.shape, failure.first,
-                          integer_of(failure.values[0], check.operands[0].type));
+std::vector<NamedValue> values_at_failure(const CheckInfo& check, const CheckFailure& failure) {
+  std::vector<NamedValue> values;
+  if (failure.dropped > 0) return values;
+  for (const auto& [name, type] : check.operands) {
+    values.push_back({name, value_text(failure.values.at(values.size()), type)});
   }
-  if (failure.dropped > 0) {
-    return fmt::format("the last of {} that came too fast for their details to be kept",
-                       counted(static_cast<std::int64_t>(failure.dropped), "failure"));
+  for (const auto& [name, value] : check.keywords) {
+    values.push_back({name, std::visit([](auto each) { return fmt::to_string(each); }, value)});
   }
-  if (check.shape.empty()) return "it does not hold";
-  return fmt::format("{} of {} elements fail, the first at {}", failure.count,
-                     c10::multiply_integers(check.shape),
-                     list_text(unravel(failure.first, check.shape)));
+  return values;
+}
+
+// This takes no lock, as an aborting process calls it too.
+void add_failure(Evidence& evidence, const CheckInfo& check, const CheckFailure& failure) {
+  const std::vector<std::int64_t> shape(check.shape.begin(), check.shape.end());
+  if (check.index_limit) {
+    evidence.failed_op =
+        FailedOp{.op = check.op->stem,
+                 .bad_index = BadIndex{*check.index_limit, unravel(failure.first, shape),
+                                       integer_of(failure.values[0], check.operands[0].type)}};
+  } else {
+    evidence.check = CheckFacts{.message = check.message,
+                                .shape = shape,
+                                .failures = static_cast<std::int64_t>(failure.count),
+                                .first = unravel(failure.first, shape),
+                                .values = values_at_failure(check, failure),
+                                .dropped = static_cast<std::int64_t>(failure.dropped)};
+  }
+  if (!check.device.is_cpu())
+    evidence.device = DeviceFacts{.name = check.device.str(), .in_graph = check.is_captured};
 }
 
 }  // namespace
@@ -74,45 +93,19 @@ CheckInfo describe_check(const CheckRequest& request, std::span<const at::Tensor
   return check;
 }
 
-Report explain_check(const CheckInfo& check, const CheckFailure& failure) {
-  Report report;
-  const Stack stack = check.trace.resolve();
+Diagnosis explain_check(const CheckInfo& check, const CheckFailure& failure) {
+  Diagnosis diagnosis =
+      start_diagnosis(check.index_limit ? ReportKind::DeviceFault : ReportKind::Check);
   if (check.traced_line) {
-    report.blame = blame_compiled(*check.traced_line, stack);
+    blame_traced_line(diagnosis, *check.traced_line, check.trace.resolve());
   } else {
-    blame_stack(report, stack);
-    report.blame.phase = has_role(stack, Role::BackwardEntry) ? "backward" : phase_of(stack);
+    blame_running_line(diagnosis, check.trace.resolve());
   }
-  report.blame.label = failure_text(check, failure);
-  report.blame.step = check.step;
-  report.blame.rank = frontend().rank();
-  if (check.rule) {
-    report.kind = "device_fault";
-    report.blame.op = check.op->name;
-    report.message =
-        fmt::format("an index was out of range in {} on {}", check.op->stem, check.device.str());
-  } else {
-    report.kind = "check";
-    report.message = check.message.empty() ? "a check failed" : "a check failed: " + check.message;
-  }
-  report.message += position_text(report.blame);
-  if (!check.rule && !check.operands.empty() && failure.dropped == 0) {
-    std::vector<std::string> values;
-    for (std::size_t i = 0; i < check.operands.size(); ++i) {
-      const auto& [name, type] = check.operands[i];
-      values.push_back(fmt::format("{} = {}", name, value_text(failure.values.at(i), type)));
-    }
-    for (const auto& [name, value] : check.keywords) {
-      std::visit([&](auto each) { values.push_back(fmt::format("{} = {}", name, each)); }, value);
-    }
-    report.facts.push_back(fmt::format("there: {}", fmt::join(values, ", ")));
-  }
-  relate(report, place_of(check.forward.resolve(), "the checked values were computed here"));
-  if (check.is_captured) {
-    report.notes.emplace_back(
-        "It failed in a CUDA graph, so the trace is from the time of capture.");
-  }
-  return report;
+  diagnosis.blame.step = check.step;
+  if (check.op != nullptr) diagnosis.blame.op = check.op->name;
+  add_failure(diagnosis.evidence, check, failure);
+  diagnosis.relate(Relation::CheckedValues, place_of(check.forward.resolve()));
+  return diagnosis;
 }
 
 std::string sketch_check(const CheckInfo& check, const CheckFailure& failure) {
@@ -120,14 +113,14 @@ std::string sketch_check(const CheckInfo& check, const CheckFailure& failure) {
       check.traced_line ? fmt::format("  {}:{}\n", printable(check.traced_line->file.value_or("")),
                                       check.traced_line->line.value_or(0))
                         : check.trace.sketch();
-  return fmt::format("torchblame: {} failed on {}: {}\n{}",
-                     check.rule ? check.op->stem : "the check \"" + printable(check.message) + "\"",
-                     check.device.str(), failure_text(check, failure), place);
+  Evidence evidence;
+  add_failure(evidence, check, failure);
+  return fmt::format("torchblame: {}\n{}", check_headline(evidence), place);
 }
 
 void deliver_now(const CheckInfo& check, const CheckFailure& failure) {
-  if (check.on_fail != OnFail::Warn) throw CheckError(explain_check(check, failure));
-  frontend().warn(explain_check(check, failure));
+  deliver(make_report(explain_check(check, failure)),
+          check.on_fail == OnFail::Warn ? Channel::Warn : Channel::Raise);
 }
 
 }  // namespace torchblame::detail

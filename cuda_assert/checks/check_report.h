@@ -6,13 +6,14 @@
 #include <string>
 
 #include "anomaly/ops/check_info.h"
+#include "exceptions/diagnosis.h"
 
 namespace torchblame::detail {
 
 CheckInfo describe_check(const CheckRequest& request, std::span<const at::Tensor> checked,
                          c10::IntArrayRef shape);
 
-Report explain_check(const CheckInfo& check, const CheckFailure& failure);
+Diagnosis explain_check(const CheckInfo& check, const CheckFailure& failure);
 
 /// The same in a few lines, for a process that is aborting. It takes no lock, not even the GIL.
 std::string sketch_check(const CheckInfo& check, const CheckFailure& failure);

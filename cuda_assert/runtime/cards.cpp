@@ -9,7 +9,9 @@
 #include <exception>
 #include <utility>
 
+#include "anomaly/alarms/deliver.h"
 #include "anomaly/base/frontend.h"
+#include "anomaly/explain/make_report.h"
 #include "exceptions/pending.h"
 #include "exceptions/shared_state.h"
 
@@ -46,7 +48,7 @@ void report_at_exit() {
   accelerator().collect_checks(false);
   bool failed = false;
   while (const auto failure = take_failed_check()) {
-    frontend().warn(failure->report);
+    deliver(make_report(failure->diagnosis), Channel::Warn);
     failed |= !failure->only_warns;
   }
   if (failed) fail_at_exit();

@@ -1,8 +1,6 @@
 #include "cuda_assert/runtime/device_fault.h"
 
-#include <fmt/format.h>
-
-#include "anomaly/explain/locate.h"
+#include "anomaly/explain/make_report.h"
 #include "cuda_assert/runtime/cards.h"
 #include "exceptions/shared_state.h"
 #include "exceptions/text.h"
@@ -10,14 +8,10 @@
 namespace torchblame::detail {
 namespace {
 
-constexpr std::string_view kMustRestart =
-    "The CUDA context is dead: every later CUDA call fails, and the process must restart.";
-
-void explain_unknown_fault(Report& report) {
-  report.kind = "device_fault";
-  report.message = "a kernel that was launched earlier has failed" + position_text(report.blame);
-  report.notes.emplace_back(kMustRestart);
-  report.help.emplace_back("run again with CUDA_LAUNCH_BLOCKING=1 to stop at the launch itself");
+Diagnosis explain_unknown_fault() {
+  Diagnosis diagnosis = start_diagnosis(ReportKind::DeviceFault);
+  diagnosis.evidence.device = DeviceFacts{.state = DeviceFacts::State::Dead};
+  return diagnosis;
 }
 
 std::optional<Arrival> take_fatal() {
@@ -31,42 +25,37 @@ std::optional<Arrival> take_fatal() {
 
 }  // namespace
 
-Report explain_arrival(const Arrival& arrival, bool is_dead) {
-  Report report = explain_check(arrival.check, arrival.failure);
+Diagnosis explain_arrival(const Arrival& arrival, bool is_dead) {
+  Diagnosis diagnosis = explain_check(arrival.check, arrival.failure);
+  DeviceFacts& device = diagnosis.evidence.device.value();
   if (arrival.ring != abi::kOrdinary) {
-    report.notes.emplace_back(kMustRestart);
+    device.state = DeviceFacts::State::Dead;
   } else if (arrival.check.on_fail == OnFail::Raise && !is_dead) {
-    report.notes.push_back(
-        fmt::format("It ran on {}, which is still usable. Work queued after it has run too.",
-                    arrival.check.device.str()));
+    device.state = DeviceFacts::State::Usable;
   }
-  return report;
+  return diagnosis;
 }
 
-bool explain_death(Report& report, bool is_certain) {
+std::optional<Diagnosis> explain_death(bool is_certain) {
   // Our own trap is known by its record, as the error that it causes differs between cards.
   const auto fatal = take_fatal();
-  if (!fatal && !is_certain) return false;
-  if (fatal) {
-    report = explain_arrival(*fatal, true);
-  } else {
-    explain_unknown_fault(report);
-  }
+  if (!fatal && !is_certain) return std::nullopt;
+  Diagnosis diagnosis = fatal ? explain_arrival(*fatal, true) : explain_unknown_fault();
   const auto cards = lock_cards();
   cards->is_dead = cards->is_death_explained = true;
-  return true;
+  return diagnosis;
 }
 
-bool explain_device_error(Report& report, std::string_view message) {
+std::optional<Diagnosis> explain_device_error(std::string_view message) {
   if (!contains_any(message, {"CUDA error", "CUDA_ERROR", "CUDA driver error", "CUBLAS_STATUS",
                               "cuDNN error", "Triton Error [CUDA]"})) {
-    return false;
+    return std::nullopt;
   }
   const bool is_fatal =
       contains_any(message, {"device-side assert", "illegal memory access", "illegal instruction",
                              "unspecified launch failure", "misaligned address",
                              "uncorrectable ECC", "timed out"});
-  return explain_death(report, is_fatal);
+  return explain_death(is_fatal);
 }
 
 }  // namespace torchblame::detail

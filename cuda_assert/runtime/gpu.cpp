@@ -11,7 +11,6 @@
 #include <unordered_map>
 #include <utility>
 
-#include "anomaly/base/frontend.h"
 #include "anomaly/ops/accelerator.h"
 #include "cuda_assert/runtime/cards.h"
 #include "cuda_assert/runtime/device_fault.h"
@@ -105,10 +104,7 @@ class Cuda final : public Accelerator {
     }
     // Checks that never ran must not seem to have passed.
     if (!is_dead || std::exchange(lock_cards()->is_death_explained, true)) return;
-    Report report;
-    report.blame.rank = frontend().rank();
-    explain_death(report, true);
-    queue_failed_check({std::move(report)});
+    queue_failed_check({*explain_death(true)});
   }
 
   bool wait_briefly() override {
@@ -129,8 +125,8 @@ class Cuda final : public Accelerator {
     return false;
   }
 
-  bool explain_fault(Report& report, std::string_view message) override {
-    return explain_device_error(report, message);
+  std::optional<Diagnosis> explain_fault(std::string_view message) override {
+    return explain_device_error(message);
   }
 
  private:

@@ -14,10 +14,9 @@ namespace {
 
 CheckInfo describe_index_check(const Call& call, const IndexRule& rule) {
   CheckInfo check = describe_check({}, {rule.indices, 1}, rule.indices->sizes());
-  check.operands = {{rule.name, rule.indices->scalar_type()}};
+  check.operands = {{rule.limit.argument, rule.indices->scalar_type()}};
   check.op = &call.op;
-  check.rule = rule;
-  check.rule->indices = nullptr;
+  check.index_limit = rule.limit;
   return check;
 }
 
@@ -49,8 +48,8 @@ void launch_index_checks(const Call& call) {
         !describe_elements({&*memory, 1}, memory->layout.sizes, args.shape, args.operands)) {
       continue;
     }
-    args.scalars[0].integer = rule.low;
-    args.scalars[1].integer = rule.size;
+    args.scalars[0].integer = rule.limit.low;
+    args.scalars[1].integer = rule.limit.size;
     args.scalars[2].integer = rule.ignored.value_or(std::numeric_limits<abi::Index>::min());
     launch_check(
         describe_index_check(call, rule),

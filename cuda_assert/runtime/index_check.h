@@ -1,6 +1,6 @@
 #pragma once
 
-#include "anomaly/ops/call.h"
+#include "anomaly/ops/indices.h"
 
 namespace torchblame::detail {
 

@@ -28,13 +28,14 @@ abi::Launch Mailbox::register_check(CheckInfo check, Stream stream) {
     lanes_.push_back({stream, check.is_captured, {}});
     if (!check.is_captured) lane_of_stream_[stream] = lane;
   }
-  const abi::Ring fatal = check.rule ? abi::kBadIndex : abi::kTrap;
-  const abi::Launch launch{static_cast<abi::Mailbox*>(pages_.device),
-                           counters_,
-                           (++launches_ * abi::kMaxLanes) + static_cast<abi::Word>(lane),
-                           lane,
-                           check.rule || check.on_fail == OnFail::Trap ? fatal : abi::kOrdinary,
-                           check.on_fail == OnFail::Warn};
+  const abi::Ring fatal = check.index_limit ? abi::kBadIndex : abi::kTrap;
+  const abi::Launch launch{
+      static_cast<abi::Mailbox*>(pages_.device),
+      counters_,
+      (++launches_ * abi::kMaxLanes) + static_cast<abi::Word>(lane),
+      lane,
+      check.index_limit || check.on_fail == OnFail::Trap ? fatal : abi::kOrdinary,
+      check.on_fail == OnFail::Warn};
   lanes_[static_cast<std::size_t>(lane)].checks.emplace_back(launch.id, std::move(check));
   return launch;
 }

@@ -1,11 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace torchblame {
+
+namespace detail {
+struct Diagnosis;
+}
 
 /// One call on the way to the blamed line.
 struct Frame {
@@ -58,6 +63,8 @@ struct Report {
   std::vector<std::string> samples;
   /// The fault came from another rank, so no line of this one is blamed.
   bool remote = false;
+  /// The sentences above were made from this record, whose type is private.
+  std::shared_ptr<const detail::Diagnosis> diagnosis;
 };
 
 /// The report as text. Control characters in the user's strings are escaped.

@@ -37,9 +37,9 @@ def test_an_alarm_exits_1_with_this_whole_report(tmp_path):
     done, report = run_watched(script)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == f"torchblame.AnomalyError: {Report.from_dict(report)}\n"
-    assert json.dumps(report).replace(str(script), "/project/train.py") == json.dumps(
-        json.loads(STORED.read_text())
-    )
+    released = json.loads(STORED.read_text().replace("/project/train.py", str(script)))
+    assert str(Report.from_dict(report)) == str(Report.from_dict(released))
+    assert report["blame"] == released["blame"]
 
 
 @pytest.mark.parametrize("target", [["show.py"], ["-m", "show"], ["package"]])

@@ -15,7 +15,6 @@ from torchblame._api.scopes import detect_anomaly
 from torchblame._patches import install as _patches
 from torchblame._reports.attach import stored_report
 from torchblame._reports.errors import AnomalyError
-from torchblame._runtime import answers as _glue
 from torchblame._runtime.install import C
 from torchblame._util.uncompiled import transparent, uncompiled
 
@@ -23,7 +22,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _MERSENNE_BYTES = 4 * 625
-_TRIPWIRE = C.tripwire_policy()
+_FIRST_RUN = C.first_run_policy()
 _RAISE = C.Policy(True, False, None, 0)
 
 
@@ -88,45 +87,36 @@ def _stopping_after(steps: int) -> Iterator[None]:
         counter.limit = outer
 
 
-def _not_reproduced(data: dict[str, Any], outcome: str) -> dict[str, Any]:
-    harm = data["message"].partition(", from ")[0]
-    unknown = {**C.blame_frames([])["blame"], "step": data["blame"]["step"], "rank": _glue.rank()}
-    return {
-        **data,
-        "message": f"{harm}, but the replay did not reproduce it",
-        "blame": unknown,
-        "facts": [],
-        "notes": [f"The fault did not recur: the rerun {outcome}."],
-        "help": [
-            "it may come from compiled kernels, from state that the first run changed, or from a "
-            "generator of your own; run under torchblame.detect_anomaly() to catch it as it happens"
-        ],
-    }
+def _without_birth(first: dict[str, Any]) -> dict[str, Any]:
+    """The first run has only the harm. Its ops were not watched, so its line is not the birth."""
+    blame = {name: first["blame"][name] for name in ("step", "rank")}
+    related = [place for place in first["related"] if place["relation"] == "harm"]
+    evidence = {**first["evidence"], "birth": None}
+    return {**first, "blame": blame, "phase": None, "related": related, "evidence": evidence}
 
 
 @uncompiled
-def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) -> Exception:
+def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) -> dict[str, Any]:
+    """Runs the step again, and returns the diagnosis."""
     eager: Any = contextlib.nullcontext()
     if "torch._dynamo" in sys.modules:
         eager = torch.compiler.set_stance("force_eager")
+    diagnosis = _without_birth(first)
+    outcome: dict[str, object] = {"had_changed_weights": steps_taken > 0}
     try:
         with eager, detect_anomaly(), _Guarded(_RAISE), _stopping_after(steps_taken):
             _check_returned_loss(call())
-        data = _not_reproduced(first, "was healthy")
-    except AnomalyError as error:
-        data = stored_report(error) or first
-        data["notes"] = [note for note in data["notes"] if not note.startswith("batch: ")]
-        data["notes"].append("Found by running the step again, uncompiled and watched.")
-        data["losses"] = first["losses"]
-        data["help"] = [each for each in first["help"] if "diverging" in each] or data["help"]
     except Exception as error:
-        data = _not_reproduced(first, f"raised {type(error).__name__} before it got there")
-    if steps_taken:
-        data["notes"].append(
-            "The step had already changed the weights before the alarm, so the rerun started from "
-            "other values."
-        )
-    return _glue.make_error(data)
+        second = stored_report(error) if isinstance(error, AnomalyError) else None
+        if second is not None and second["kind"] == "non_finite":
+            outcome["has_reproduced"] = True
+            diagnosis = {**second, "losses": first["losses"]}
+            for history in ("divergence", "backward_calls"):
+                diagnosis["evidence"][history] = first["evidence"][history]
+        else:
+            outcome["error"] = type(error).__name__
+    diagnosis["evidence"]["rerun"] = outcome
+    return diagnosis
 
 
 def replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -145,19 +135,19 @@ def replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
         states = _random_state()
         steps_before = _patches.optimizer_steps.value
         try:
-            with _Guarded(_TRIPWIRE):
+            with _Guarded(_FIRST_RUN):
                 result = function(*args, **kwargs)
                 _check_returned_loss(result)
                 return result
         except AnomalyError as alarm:
             first = stored_report(alarm)
-            if first is None:
+            if first is None or first["kind"] != "non_finite":
                 raise
         # Out here the first run's frames, and so its tensors, are gone.
         for restore, state in states:
             restore(state)
         steps_taken = _patches.optimizer_steps.value - steps_before
-        raise _rerun(functools.partial(function, *args, **kwargs), first, steps_taken)
+        return C.raise_report(_rerun(lambda: function(*args, **kwargs), first, steps_taken))
 
     # Patches that came and went with each call would cost more than the tests do.
     _patches.alarms.__enter__()

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from torchblame import _C
 from torchblame._compile import dynamo as _dynamo
 from torchblame._reports.attach import attach, stored_report
-from torchblame._runtime.annotate import explain
+from torchblame._runtime.annotate import diagnose
 
 PRINT = "print"
 
@@ -85,11 +86,9 @@ def call(
         function(f"{place.get('file')}:{place.get('line')}", *arguments)
     except Exception as error:
         if stored_report(error) is None:
-            data = explain(error, error.__traceback__)
-            names = ("file", "line", "function", "source", "column", "end_column")
-            related = {name: place.get(name) for name in names}
-            data["related"].insert(0, {**related, "label": "the callback was placed here"})
-            attach(error, data)
+            diagnosis = diagnose(error, error.__traceback__)
+            diagnosis["related"].insert(0, {**place, "module": None, "relation": "callback"})
+            attach(error, _C.make_report(diagnosis))
         raise
 
 

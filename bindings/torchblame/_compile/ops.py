@@ -11,7 +11,6 @@ from torch._library.effects import EffectType
 
 from torchblame._compile import callbacks as _callbacks
 from torchblame._compile.site import native_site
-from torchblame._runtime import answers as _glue
 from torchblame._runtime.install import C
 from torchblame._util.uncompiled import uncompiled
 
@@ -94,14 +93,13 @@ def _check_range(
 ) -> None:
     if (low is None or low <= value) and (high is None or value <= high):
         return
-    allowed = f"[{'-inf' if low is None else low}, {'inf' if high is None else high}]"
-    failure = f"{subject} is {value}, outside its range {allowed}"
-    data = C.blame_frames([])
-    data["blame"].update(json.loads(site)["blame"], label=failure, phase="forward")
-    data.update(
-        kind="check", message=f"a check failed: {message + ': ' if message else ''}{failure}"
-    )
-    raise _glue.make_error(data)
+    diagnosis = C.start_diagnosis()
+    diagnosis.update(kind="check", phase="forward")
+    traced = json.loads(site)["blame"]
+    diagnosis["blame"].update({name: each for name, each in traced.items() if each is not None})
+    outside = {"subject": subject, "value": value, "low": low, "high": high}
+    diagnosis["evidence"]["check"] = {"message": message, "range": outside}
+    C.raise_report(diagnosis)
 
 
 @_op(_RANGE)

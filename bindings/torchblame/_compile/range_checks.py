@@ -119,7 +119,7 @@ def _site(node: Node) -> str:
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     if frames and modules:
         frames[-1].module = modules[-1][0]
-    return json.dumps({"blame": C.blame_frames(frames)["blame"]})
+    return json.dumps({"blame": C.blame_of(frames)})
 
 
 def _insert_check(graph: Graph, found: _Range, op: Any) -> None:

@@ -34,8 +34,8 @@ def _traced_stack() -> list[Frame]:
     return frames
 
 
-def current_site() -> dict[str, Any]:
-    """A report that only blames the line being run, or being traced."""
+def _current_line() -> dict[str, Any]:
+    """The line being run or being traced, as the ``blame`` of a report."""
     frames: list[Frame] = []
     if "torch._dynamo" in sys.modules:
         try:
@@ -46,13 +46,13 @@ def current_site() -> dict[str, Any]:
                 RuntimeWarning,
                 stacklevel=1,
             )
-            return C.blame_frames([])
-    return C.blame_frames(frames or describe(C.current_frames()))
+            return C.blame_of([])
+    return C.blame_of(frames or describe(C.current_frames()))
 
 
 @_dynamo.at_trace_time
 def traced_site() -> str:
-    blame = current_site()["blame"]
+    blame = _current_line()
     return json.dumps({"blame": {key: value for key, value in blame.items() if value is not None}})
 
 
@@ -63,6 +63,5 @@ def native_site(site: str) -> C.TracedLine:
 
 def live_site() -> dict[str, Any]:
     """The line being run. It names no module, as that would search the heap."""
-    return C.blame_frames(
-        describe([(code, offset, None) for code, offset, _ in C.current_frames()])
-    )
+    frames = [(code, offset, None) for code, offset, _ in C.current_frames()]
+    return {"blame": C.blame_of(describe(frames))}

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchblame import _C
@@ -17,6 +18,8 @@ MAX_DEPTH = 4
 MAX_STRING = 60
 MAX_TEXT = 800
 MAX_VISITS = 512
+
+_INTEGERS = {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 Entries = Iterator[tuple[object, object]]
 
@@ -82,10 +85,7 @@ def _array_text(value: Any) -> str | None:
     elif issubclass(type(value), Tensor):
         text = _C.tensor_text(value)
         has_ids = (
-            type(value) is Tensor
-            and text.startswith(("int", "uint"))
-            and value.is_cpu
-            and value.dim() <= 1
+            type(value) is Tensor and value.dtype in _INTEGERS and value.is_cpu and value.dim() <= 1
         )
     else:
         return None

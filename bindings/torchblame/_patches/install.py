@@ -20,7 +20,7 @@ from torchblame._introspect.batch import tensors_in
 from torchblame._patches import loader as _loader
 from torchblame._reports.attach import attach, stored_report
 from torchblame._runtime import answers as _glue
-from torchblame._runtime.annotate import explain
+from torchblame._runtime.annotate import diagnose
 from torchblame._runtime.install import C
 from torchblame._util.imports import when_imported
 from torchblame._util.uncompiled import transparent, uncompiled
@@ -140,7 +140,9 @@ def _wrap_exception(original: Function) -> Function:
         caught: Any = exc_info or sys.exc_info()
         kind, error, traceback = caught
         with contextlib.suppress(Exception):
-            self._torchblame_report = stored_report(error) or explain(error, traceback)
+            self._torchblame_report = stored_report(error) or C.make_report(
+                diagnose(error, traceback)
+            )
             traceback = _without_our_frames(traceback)
         original(self, (kind, error, traceback), *args, **kwargs)
 

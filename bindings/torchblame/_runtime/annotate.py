@@ -7,7 +7,6 @@ from typing import Any
 
 from torchblame import _C
 from torchblame._introspect.batch import summarise
-from torchblame._introspect.current_step import current_batch
 from torchblame._introspect.frames import (
     MODULE_CALL,
     OURS,
@@ -25,8 +24,8 @@ from torchblame._patches.loader import failing_samples
 from torchblame._reports.attach import attach, stored_report
 
 _MAX_FRAMES = 128
-_MAX_CALLS_SHOWN = 12
-_MAX_PARAMETERS_SHOWN = 6
+_MAX_INPUTS = 8
+_MAX_PARAMETERS = 6
 
 
 def _callers_of(frame: FrameType | None) -> list[RawFrame]:
@@ -47,32 +46,19 @@ def _module_calls(raw: Sequence[RawFrame], frames: Sequence[Frame]) -> Iterator[
         yield {"name": name, "class": type(module).__name__, "file": at.file, "line": at.line}
 
 
-def _module_lines(calls: Sequence[dict[str, Any]]) -> list[str]:
-    if not calls:
-        return ["No module was being called."]
-    lines = []
-    for call in calls:
-        name = {None: "(unregistered)", "": "(root)"}.get(call["name"], call["name"])
-        file = call["file"].rpartition("-packages/" if "-packages/" in call["file"] else "/")[2]
-        lines.append(f"  {name}: {call['class']}, {file}:{call['line']}")
-    if len(lines) > _MAX_CALLS_SHOWN:
-        half = _MAX_CALLS_SHOWN // 2
-        lines[half:-half] = [f"  ({len(lines) - _MAX_CALLS_SHOWN} more)"]
-    return ["modules, outermost first:", *lines]
-
-
-def _failing_module_lines(finished: Sequence[FrameType]) -> Iterator[str]:
+def _failed_call(finished: Sequence[FrameType]) -> dict[str, Any] | None:
     call = next((frame for frame in reversed(finished) if frame.f_code is MODULE_CALL), None)
     if call is None:
-        return
+        return None
     module, args, kwargs = (call.f_locals[name] for name in ("self", "args", "kwargs"))
-    given = [summarise(args)[1:].removesuffix(")")] if args else []
-    given += [f"{name}={summarise(value)}" for name, value in itertools.islice(kwargs.items(), 8)]
-    yield f"inputs of {type(module).__name__}: {', '.join(given) or 'none'}"
-    parameters = own_tensors(module, "_parameters")[:_MAX_PARAMETERS_SHOWN]
-    if parameters:
-        shown = (f"{name} {_C.tensor_text(tensor)}" for name, tensor in parameters)
-        yield f"parameters of {type(module).__name__}: {', '.join(shown)}"
+    inputs = [summarise(value) for value in args[:_MAX_INPUTS]]
+    named = itertools.islice(kwargs.items(), _MAX_INPUTS)
+    parameters = own_tensors(module, "_parameters")[:_MAX_PARAMETERS]
+    return {
+        "module_class": type(module).__name__,
+        "inputs": [*inputs, *(f"{name}={summarise(value)}" for name, value in named)],
+        "parameters": [f"{name} {_C.tensor_text(tensor)}" for name, tensor in parameters],
+    }
 
 
 def _message_of(error: BaseException) -> str:
@@ -80,15 +66,10 @@ def _message_of(error: BaseException) -> str:
     return first[:100_000] if type(first) is str else ""  # `str(error)` could run any code.
 
 
-def add_batch(data: dict[str, Any]) -> None:
-    batch = current_batch()
-    if batch is not None and not data["remote"]:
-        data["notes"].append(f"batch: {summarise(batch)}")
-
-
-def explain(
+def diagnose(
     error: BaseException, traceback: TracebackType | None, backward_call: object = None
 ) -> dict[str, Any]:
+    """The typed fields of an exception's report."""
     unwound = list(walk_traceback(traceback))
     if backward_call is None:
         outer = _callers_of(unwound[0][0] if unwound else None)
@@ -106,14 +87,12 @@ def explain(
         layer_call(finished[-1]) if finished else None,
         backward_call,
     )
-    if data["kind"] == "exception" and not data["remote"]:
+    evidence = data["evidence"]
+    if data["kind"] == "exception" and not evidence["error"]["peer_has_stopped"]:
         data["modules"] = list(_module_calls(raw, frames))
-        data["notes"] += [*_module_lines(data["modules"]), *_failing_module_lines(finished)]
+        evidence["failed_call"] = _failed_call(finished)
         if samples := failing_samples(finished):
-            data["samples"] = samples
-            noun = "index" if len(samples) == 1 else "indices"
-            data["notes"].insert(0, f"While loading dataset {noun} {', '.join(samples[:16])}.")
-    add_batch(data)
+            data["samples"], evidence["sample_basis"] = samples, "loading"
     if traceback is not None:
         splice_native_frames(traceback, frames)
     return data
@@ -125,6 +104,6 @@ def annotate(error: BaseException | None, since: int = 0, backward_call: object 
         return
     try:
         if stored_report(error, since) is None:
-            attach(error, explain(error, error.__traceback__, backward_call))
+            attach(error, _C.make_report(diagnose(error, error.__traceback__, backward_call)))
     except Exception:  # Ours must never replace the program's own.
         return

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from torchblame import _C
 from torchblame._introspect import frames as _frames
-from torchblame._introspect.batch import tensors_in
+from torchblame._introspect.batch import summarise, tensors_in
 from torchblame._introspect.current_step import current_batch, steps
 from torchblame._introspect.modules import name_storage, state_of
 from torchblame._introspect.native_frames import keep_if_requested
 from torchblame._reports.attach import logger, note_text, store_report
-from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError
+from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError  # noqa: F401
 from torchblame._reports.report import Report, render
-from torchblame._runtime.annotate import add_batch, annotate
+from torchblame._runtime.annotate import annotate
 from torchblame._util.uncompiled import uncompiled
 
 optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
@@ -66,19 +66,25 @@ def state() -> tuple[list[object], ...]:
 
 
 @uncompiled
-def name_of(storage: int) -> tuple[str, str] | None:
+def name_of(storage: int) -> dict[str, str] | None:
     if name := name_storage(storage):
-        return name
+        return {"role": name[0], "path": name[1]}
     for parameter, key, value in _optimizer_state():
         if _C.storage_id(value) == storage:
             owner = (
                 name_storage(_C.storage_id(parameter)) if isinstance(parameter, Tensor) else None
             )
-            return "optimizer state", f"{key} of {owner[1]}" if owner else str(key)
+            return {"role": "optimizer_state", "path": owner[1] if owner else "", "key": str(key)}
     for path, tensor in tensors_in(current_batch()):
         if _C.storage_id(tensor) == storage:
-            return "the step's", path
+            return {"role": "batch_entry", "path": path}
     return None
+
+
+@uncompiled
+def batch_summary() -> str | None:
+    batch = current_batch()
+    return None if batch is None else summarise(batch)
 
 
 @uncompiled
@@ -105,16 +111,14 @@ def rank() -> int | None:
 
 
 @uncompiled
-def make_error(data: dict[str, Any]) -> Exception:
-    add_batch(data)
-    error = (CheckError if data["kind"] == "check" else AnomalyError)(render(data))
+def make_error(kind: type[Exception], data: dict[str, Any]) -> Exception:
+    error = kind(render(data))
     store_report(error, data)
     return error
 
 
 @uncompiled
 def warn(data: dict[str, Any]) -> None:
-    add_batch(data)
     warning = AnomalyWarning(render(data))
     store_report(warning, data)
     blame = data["blame"]
@@ -123,7 +127,6 @@ def warn(data: dict[str, Any]) -> None:
 
 @uncompiled
 def call_handler(handler: Callable[[Report], object], data: dict[str, Any]) -> None:
-    add_batch(data)
     handler(Report.from_dict(data))
 
 

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "exceptions/diagnosis.h"
 #include "exceptions/frames.h"
 #include "exceptions/history.h"
 #include "exceptions/text.h"
@@ -25,10 +26,10 @@ TEST(Render, ShowsAWholeReport) {
                      8,
                      14}};
   Report report{.message = "the loss is NaN", .facts = {"input: float16[8]"}, .help = {"subtract"}};
-  report.blame.label = "became +inf";
   report.losses = {3, 1, kNan};
-  blame_stack(report, stack);
-  relate(report, {"turned into NaN", "/b/model.py", 8});
+  point_at(report.blame, stack);
+  report.blame.label = "became +inf";
+  report.related = {{"turned into NaN", "/b/model.py", 8}};
   EXPECT_EQ(to_string(report), R"(the loss is NaN
 
   /a/model.py:57 in gate (Gate.forward)
@@ -44,9 +45,9 @@ TEST(Render, ShowsAWholeReport) {
 }
 
 TEST(Render, PointsFromAPackageToTheUsersOwnLine) {
-  Report report;
-  blame_stack(report, Stack{{"/a/train.py", 3, "main", Owner::User},
-                            {"/site-packages/lib/loss.py", 9, "loss", Owner::Package}});
+  Diagnosis report;
+  report.blame_stack(Stack{{"/a/train.py", 3, "main", Owner::User},
+                           {"/site-packages/lib/loss.py", 9, "loss", Owner::Package}});
   EXPECT_EQ(report.blame.line, 9);
   ASSERT_EQ(report.related.size(), 1U);
   EXPECT_EQ(report.related[0].line, 3);
@@ -58,7 +59,7 @@ TEST(Render, EscapesWhatCouldSteerATerminal) {
 
 TEST(History, TellsDivergenceFromSpikesAndFromLossesThatCrossZero) {
   const auto growth = find_divergence(std::vector{1.0, 0.9, 0.8, 9.0, 400.0, 1e9, kNan});
-  EXPECT_EQ(growth.value_or(Divergence{}).steps_ago, 3U);
+  EXPECT_EQ(growth.value_or(Divergence{}).steps_ago, 3);
   EXPECT_FALSE(find_divergence(std::vector{1.0, 0.9, 0.8, 1e9, kNan}));
   EXPECT_FALSE(find_divergence(std::vector{1.0, 1e4, 1e4, 0.8, kNan}));
   EXPECT_FALSE(find_divergence(std::vector{0.5, -0.4, 1e-5, 0.6, -0.7, kNan}));

@@ -1,4 +1,5 @@
-// Report to text. Every string of the record passes through `printable` here.
+// Lays the sentences of a report out as text. Every string of the record passes through `printable`
+// here.
 
 #include <fmt/format.h>
 
@@ -7,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "exceptions/history.h"
 #include "exceptions/text.h"
+#include "exceptions/wording/loss_text.h"
 #include "torchblame/report.h"
 
 namespace torchblame {
@@ -75,10 +76,7 @@ class Renderer {
 
   // A package's file from its top folder; any other, the shortest tail that no other file shares.
   std::string_view short_path(std::string_view path) const {
-    constexpr std::string_view kPackages = "-packages/";
-    if (const auto at = path.rfind(kPackages); at != std::string_view::npos) {
-      return path.substr(at + kPackages.size());
-    }
+    if (const auto inside = detail::path_in_package(path)) return *inside;
     for (auto slash = path.rfind('/'); slash != std::string_view::npos && slash > 0;
          slash = path.rfind('/', slash - 1)) {
       const auto shares_tail = [&](std::string_view other) {

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "exceptions/diagnosis.h"
+
+// How every report begins and ends.
+
+namespace torchblame::detail {
+
+/// An empty diagnosis that has this process's rank and this thread's step.
+Diagnosis start_diagnosis(ReportKind kind);
+
+/// What the program calls a storage, if it is alive and has a name.
+std::optional<Name> name_of(const WeakStorage& storage);
+
+/// `facts`, with the names of the operands that are parameters.
+OpFacts with_names(OpFacts facts);
+
+/// Adds this thread's batch to a diagnosis, and puts it into words.
+Report make_report(Diagnosis diagnosis);
+
+}  // namespace torchblame::detail

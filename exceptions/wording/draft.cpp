@@ -1,0 +1,43 @@
+#include "exceptions/wording/draft.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kMaxSamplesShown = 8;
+
+}  // namespace
+
+std::string position_text(const Blame& blame) {
+  std::vector<std::string> parts;
+  if (blame.rank) parts.push_back(fmt::format("rank {}", *blame.rank));
+  if (blame.step) parts.push_back(fmt::format("step {}", *blame.step));
+  return parts.empty() ? "" : fmt::format(" ({})", fmt::join(parts, ", "));
+}
+
+void word_missing_trace(Draft& draft) {
+  draft.notes.emplace_back(
+      "There is no forward information for this node: it was made while watching was off.");
+  draft.help.emplace_back("run the forward pass inside torchblame.detect_anomaly() to get it");
+}
+
+void word_samples(Draft& draft, const Diagnosis& diagnosis) {
+  static constexpr std::array kLeads{"From the data at", "The batch held",
+                                     "If rows are samples, that is", "While loading"};
+  const std::span<const std::string> samples = diagnosis.samples;
+  const auto basis = diagnosis.evidence.sample_basis;
+  if (samples.empty() || !basis) return;
+  const std::size_t shown = std::min(samples.size(), kMaxSamplesShown);
+  draft.notes.push_back(fmt::format(
+      "{} dataset {} {}{}.", kLeads.at(static_cast<std::size_t>(*basis)),
+      samples.size() == 1 ? "index" : "indices", fmt::join(samples.first(shown), ", "),
+      shown < samples.size() ? fmt::format(" and {} more", samples.size() - shown) : ""));
+}
+
+}  // namespace torchblame::detail

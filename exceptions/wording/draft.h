@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "exceptions/diagnosis.h"
+
+namespace torchblame::detail {
+
+/// The sentences of a report, while the functions of this folder add to them.
+struct Draft {
+  std::string message;
+  std::string label;  ///< It stands under the blamed line.
+  std::vector<std::string> facts;
+  std::vector<std::string> notes;
+  std::vector<std::string> help;
+};
+
+/// " (step 41)", " (rank 1, step 41)" or nothing.
+std::string position_text(const Blame& blame);
+
+/// Says that the node at fault has no trace, and how to get one.
+void word_missing_trace(Draft& draft);
+
+/// Says which samples of the dataset are involved.
+void word_samples(Draft& draft, const Diagnosis& diagnosis);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,150 @@
+#include "exceptions/wording/harm_text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <array>
+
+#include "exceptions/text.h"
+#include "exceptions/wording/birth_text.h"
+#include "exceptions/wording/tensor_text.h"
+
+namespace torchblame::detail {
+namespace {
+
+const char* subject_text(Harmed subject) {
+  static constexpr std::array kSubjects{
+      "the loss",      "the gradient", "the result of grad()", "the checked tensor",
+      "the parameter", "the buffer",   "the optimizer state"};
+  return kSubjects.at(static_cast<std::size_t>(subject));
+}
+
+// "the gradient of fc.weight is NaN".
+std::string harm_phrase(const HarmFacts& harm) {
+  const char* joint = harm.subject == Harmed::Gradient ? " of " : " ";
+  return fmt::format("{}{} is {}", subject_text(harm.subject),
+                     harm.name ? joint + path_text(*harm.name) : "", kinds_text(harm.kinds));
+}
+
+void word_lost_fault(Draft& draft, const HarmFacts& harm, const Rerun& rerun) {
+  draft.message = harm_phrase(harm) + ", but the replay did not reproduce it";
+  draft.notes.push_back(fmt::format(
+      "The fault did not recur: the rerun {}.",
+      rerun.error ? fmt::format("raised {} before it got there", *rerun.error) : "was healthy"));
+  draft.help.emplace_back(
+      "it may come from compiled kernels, from state that the first run changed, or from a "
+      "generator of your own; run under torchblame.detect_anomaly() to catch it as it happens");
+}
+
+void word_history(Draft& draft, const Evidence& evidence) {
+  if (evidence.divergence) {
+    draft.help = {fmt::format(
+        "the run has been diverging since backward call {}, so this line is only where it ended; "
+        "lower the learning rate, or clip the gradients",
+        evidence.backward_calls - evidence.divergence->steps_ago)};
+  }
+  if (const auto& moment = evidence.birth->moment) {
+    draft.notes.push_back(fmt::format("Born {} backward call {}, with {} done.",
+                                      moment->in_backward ? "in" : "after", moment->backward_calls,
+                                      counted(moment->optimizer_steps, "optimizer step")));
+  }
+}
+
+std::string weights_text(const WeightsState& weights) {
+  if (weights.damaged > 0) {
+    return fmt::format("The weights are damaged: {} of {} tensors, among them {}.", weights.damaged,
+                       weights.total, name_or(weights.first_damaged, "one with no name"));
+  }
+  if (weights.unreadable == 0) return "The weights are intact.";
+  return fmt::format("{} of the weights could not be read; the others are intact.",
+                     weights.unreadable);
+}
+
+std::string gradients_text(const GradientsState& gradients) {
+  if (!gradients.are_computed) return "No gradient has been computed from this loss yet.";
+  return fmt::format(
+      "{} gradients are not usable: clear them with zero_grad().",
+      gradients.total == 0 ? "The" : fmt::format("{} of {}", gradients.spoiled, gradients.total));
+}
+
+// Says what state the run is in, and how it may go on.
+void word_aftermath(Draft& draft, const HarmFacts& harm) {
+  if (harm.skips && harm.skips->is_tolerated) {
+    draft.notes.push_back(fmt::format("Tolerated, as max_skips is {}.", harm.skips->allowed));
+    return;
+  }
+  std::vector<std::string> state;
+  if (harm.weights) state.push_back(weights_text(*harm.weights));
+  if (harm.gradients) state.push_back(gradients_text(*harm.gradients));
+  if (harm.damaged_tensors > 0) {
+    state.push_back(fmt::format("{} The damage lasts, in {}: restore a checkpoint.",
+                                harm.subject == Harmed::Parameter ? "The weights are damaged."
+                                                                  : "The model's state is damaged.",
+                                counted(harm.damaged_tensors, "tensor")));
+  }
+  if (harm.checked)
+    state.push_back(fmt::format("The checked tensor: {}.", tensor_text(*harm.checked)));
+  if (harm.hopeless_scaled_steps) {
+    state.push_back(fmt::format("GradScaler has met {} bad steps in a row and cannot recover.",
+                                *harm.hopeless_scaled_steps));
+  }
+  if (harm.skips && harm.skips->in_a_row > 0) {
+    state.push_back(fmt::format("This is bad step {} in a row, and max_skips is {}.",
+                                harm.skips->in_a_row, harm.skips->allowed));
+  }
+  if (!state.empty()) draft.notes.push_back(fmt::format("{}", fmt::join(state, " ")));
+  if (harm.skips && harm.skips->allowed == 0 && harm.subject != Harmed::Loss) {
+    draft.help.emplace_back(
+        "if your loop drops bad steps itself, pass max_skips=N to allow N in a row");
+  }
+}
+
+}  // namespace
+
+void word_non_finite(Draft& draft, const Diagnosis& diagnosis) {
+  const Evidence& evidence = diagnosis.evidence;
+  const HarmFacts& harm = evidence.harm.value();
+  if (evidence.rerun && !evidence.rerun->has_reproduced) {
+    word_lost_fault(draft, harm, *evidence.rerun);
+  } else {
+    draft.message =
+        fmt::format("{}, from {}{}", harm_phrase(harm), birth_phrase(evidence.birth.value()),
+                    position_text(diagnosis.blame));
+    if (diagnosis.is_remote()) return;  // One line will do, since the rank at fault has the rest.
+    word_birth(draft, diagnosis);
+    word_samples(draft, diagnosis);
+    word_history(draft, evidence);
+    word_aftermath(draft, harm);
+    if (evidence.rerun)
+      draft.notes.emplace_back("Found by running the step again, uncompiled and watched.");
+  }
+  if (evidence.rerun && evidence.rerun->had_changed_weights) {
+    draft.notes.emplace_back(
+        "The step had already changed the weights before the alarm, so the rerun started from "
+        "other values.");
+  }
+}
+
+std::string harm_label(const HarmFacts& harm) {
+  switch (harm.found_at) {
+    case FoundAt::BackwardEntry:
+      return "the loss reached backward()";
+    case FoundAt::Accumulation:
+      return "backward() accumulated it";
+    case FoundAt::GradReturn:
+      return "grad() returned it";
+    case FoundAt::OptimizerEntry:
+      return "the optimizer was about to use it";
+    case FoundAt::Check:
+      return "it reached check_finite()";
+    case FoundAt::StepReturn:
+      return "the step returned it";
+    case FoundAt::Audit:
+      return fmt::format("{} was found so", subject_text(harm.subject));
+    case FoundAt::Write:
+      break;
+  }
+  return fmt::format("{} wrote it into {}", harm.writer, subject_text(harm.subject));
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,98 @@
+#include "exceptions/wording/tensor_text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <array>
+
+#include "exceptions/text.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kMaxOperandLines = 6;
+
+std::string rows_text(const Census& census, std::int64_t total) {
+  if (census.row_count == 0 || total < 2) return {};
+  if (census.row_count == total) return ", in every row";
+  if (census.row_count == 1) return fmt::format(", all in row {}", census.rows.front());
+  const std::int64_t unlisted = census.row_count - std::ssize(census.rows);
+  return fmt::format(", in rows {}{}", fmt::join(census.rows, ", "),
+                     unlisted > 0 ? fmt::format(" and {} more", unlisted) : "");
+}
+
+}  // namespace
+
+std::string kinds_text(Kinds kinds) {
+  std::vector<std::string_view> names;
+  if ((kinds & kNaN) != 0) names.emplace_back("NaN");
+  if ((kinds & kPosInf) != 0) names.emplace_back("+inf");
+  if ((kinds & kNegInf) != 0) names.emplace_back("-inf");
+  if (names.size() == kEachKind.size()) return "NaN, +inf and -inf";
+  return fmt::format("{}", fmt::join(names, " and "));
+}
+
+std::string tensor_text(const TensorFacts& tensor) {
+  if (tensor.is_number && tensor.witness) return number_text(*tensor.witness);
+  std::string text = fmt::format("{}{} {}", tensor.dtype, list_text(tensor.shape), tensor.device);
+  if (tensor.overwritten) return text + ", overwritten in place";
+  if (!tensor.census || tensor.numel() == 0) return text;
+  const Census& census = *tensor.census;
+  for (const NonFinite kind : kEachKind) {
+    if (census.count(kind) > 0)
+      text += fmt::format(", {} {}", census.count(kind), kinds_text(kind));
+  }
+  if (!census.min || !census.max) return text;
+  if (*census.min == *census.max) {
+    const char* which = census.kinds() != 0 ? "the rest " : (tensor.numel() > 1 ? "all " : "");
+    return text + fmt::format(", {}{}", which, number_text(*census.min));
+  }
+  if (tensor.largest > 0) text += census.kinds() == 0 ? ", all finite" : ", the rest";
+  const std::string_view comma = census.kinds() == 0 ? "," : "";
+  return text +
+         fmt::format("{} {} .. {}", comma, number_text(*census.min), number_text(*census.max));
+}
+
+std::string damage_text(const TensorFacts& tensor, Kinds kinds, std::string_view verb) {
+  if (!tensor.census || tensor.census->kinds() == 0) {
+    return fmt::format("values {} {}", verb, kinds_text(kinds));
+  }
+  const Census& census = *tensor.census;
+  if (tensor.numel() == 1) return fmt::format("the value {} {}", verb, kinds_text(census.kinds()));
+  // An Inf of the other sign beside the one meant is most often a mask.
+  const Kinds shown = census.count(kinds) > 0 ? kinds & census.kinds() : census.kinds();
+  return fmt::format("{} of {} values {} {}{}", census.count(shown), tensor.numel(), verb,
+                     kinds_text(shown), rows_text(census, tensor.shape.front()));
+}
+
+std::string path_text(const Name& name) {
+  if (!name.key) return name.path;
+  return name.path.empty() ? *name.key : fmt::format("{} of {}", *name.key, name.path);
+}
+
+std::string name_or(const std::optional<Name>& name, std::string otherwise) {
+  static constexpr std::array kRoles{"parameter", "buffer", "optimizer state", "the step's"};
+  if (!name) return otherwise;
+  return fmt::format("{} {}", kRoles.at(static_cast<std::size_t>(name->role)), path_text(*name));
+}
+
+std::vector<std::string> operand_lines(const OpFacts& facts) {
+  std::vector<std::string> lines;
+  for (const TensorFacts& operand : facts.operands) {
+    if (lines.size() == kMaxOperandLines) {
+      lines.push_back(fmt::format("and {} more", facts.operands.size() - kMaxOperandLines));
+      break;
+    }
+    const std::string name = name_or(operand.name, "");
+    const bool shows_witness = operand.witness && !operand.is_number &&
+                               (!operand.census || operand.census->min != operand.census->max ||
+                                operand.census->kinds() != 0);
+    lines.push_back(fmt::format(
+        "{}{}: {}{}", operand.argument == "self" ? "input" : operand.argument,
+        name.empty() ? "" : " (" + name + ")", tensor_text(operand),
+        shows_witness ? "; " + number_text(*operand.witness) + " at the first bad value" : ""));
+  }
+  return lines;
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "exceptions/facts.h"
+
+namespace torchblame::detail {
+
+/// "NaN", "+inf", "NaN and -inf".
+std::string kinds_text(Kinds kinds);
+
+/// "float16[8, 512] cpu, all finite, -9.1 .. 13.4".
+std::string tensor_text(const TensorFacts& tensor);
+
+/// "12 of 4096 values became +inf, all in row 5", for `verb` "became".
+std::string damage_text(const TensorFacts& tensor, Kinds kinds, std::string_view verb);
+
+/// "fc.weight", or "exp_avg of fc.weight".
+std::string path_text(const Name& name);
+
+/// "parameter fc.weight", or `otherwise`.
+std::string name_or(const std::optional<Name>& name, std::string otherwise);
+
+/// One line for each operand, with the names of parameters.
+std::vector<std::string> operand_lines(const OpFacts& facts);
+
+}  // namespace torchblame::detail

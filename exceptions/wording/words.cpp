@@ -1,0 +1,127 @@
+#include "exceptions/wording/words.h"
+
+#include <fmt/format.h>
+
+#include <memory>
+#include <utility>
+
+#include "exceptions/wording/autograd_text.h"
+#include "exceptions/wording/birth_text.h"
+#include "exceptions/wording/check_text.h"
+#include "exceptions/wording/error_text.h"
+#include "exceptions/wording/harm_text.h"
+#include "exceptions/wording/tensor_text.h"
+
+namespace torchblame::detail {
+namespace {
+
+void word_by_kind(Draft& draft, const Diagnosis& diagnosis) {
+  switch (diagnosis.kind) {
+    case ReportKind::NonFinite:
+      return word_non_finite(draft, diagnosis);
+    case ReportKind::BackwardError:
+      return word_backward_error(draft, diagnosis);
+    case ReportKind::Inplace:
+      return word_inplace(draft, diagnosis);
+    case ReportKind::FreedGraph:
+      return word_freed_graph(draft, diagnosis);
+    case ReportKind::NoGraph:
+      return word_no_graph(draft, diagnosis);
+    case ReportKind::Exception:
+      return word_exception(draft, diagnosis);
+    case ReportKind::Check:
+      return word_check(draft, diagnosis);
+    case ReportKind::DeviceFault:
+      return word_device_fault(draft, diagnosis);
+  }
+}
+
+std::string label_of(const Related& place, const Evidence& evidence) {
+  switch (place.relation) {
+    case Relation::OwnCode:
+      return "the innermost line of your own code";
+    case Relation::ForwardCall:
+      return "the forward call that this ran for";
+    case Relation::GradientGraph:
+      return "this call built the graph of its gradient";
+    case Relation::ParentNode:
+      return "that node is part of this line's gradient";
+    case Relation::Mask:
+      return fmt::format("the {} of the mask comes from here",
+                         kinds_text(evidence.birth.value().mask));
+    case Relation::BecameNan:
+      return fmt::format("{} turned {} into NaN",
+                         site_text(evidence.birth.value().became_nan.value()),
+                         kinds_text(evidence.birth->kind));
+    case Relation::Harm:
+      return harm_label(evidence.harm.value());
+    case Relation::Rejection:
+      return "it was rejected here";
+    case Relation::LivingNan:
+      return "a NaN that is still alive comes from here: " + birth_phrase(place.birth.value());
+    case Relation::Save:
+      return evidence.error.value().node + " saved it here";
+    case Relation::EarlierBackward:
+      return "this earlier call freed it";
+    case Relation::BackwardCall:
+      return "backward() was called here";
+    case Relation::GradCall:
+      return "grad() was called here";
+    case Relation::CheckpointCall:
+      return "checkpoint() was called here";
+    case Relation::OtherCut:
+      return "another part of the loss: " + cut_label(evidence.cuts.at(1));
+    case Relation::Surfacing:
+      return "the error surfaced here; this line may be innocent";
+    case Relation::CheckedValues:
+      return "the checked values were computed here";
+    case Relation::Callback:
+      break;
+  }
+  return "the callback was placed here";
+}
+
+// These lines are only waypoints, so each gets one row of the report.
+bool is_shown_without_source(Relation relation) {
+  using enum Relation;
+  return relation == Mask || relation == BecameNan || relation == Harm ||
+         relation == BackwardCall || relation == GradCall || relation == Surfacing;
+}
+
+}  // namespace
+
+Report put_into_words(Diagnosis diagnosis) {
+  Draft draft;
+  word_by_kind(draft, diagnosis);
+  word_module_calls(draft, diagnosis);
+  if (diagnosis.evidence.batch) draft.notes.push_back("batch: " + *diagnosis.evidence.batch);
+  diagnosis.blame.label = std::move(draft.label);
+  diagnosis.blame.phase =
+      diagnosis.phase ? std::optional(enum_name(*diagnosis.phase)) : std::nullopt;
+  for (Related& place : diagnosis.related) {
+    place.label = label_of(place, diagnosis.evidence);
+    if (is_shown_without_source(place.relation)) {
+      place.source.reset();
+      place.column = place.end_column = std::nullopt;
+    }
+  }
+  return {.kind = enum_name(diagnosis.kind),
+          .message = std::move(draft.message),
+          .blame = diagnosis.blame,
+          .related = {diagnosis.related.begin(), diagnosis.related.end()},
+          .facts = std::move(draft.facts),
+          .notes = std::move(draft.notes),
+          .help = std::move(draft.help),
+          .losses = diagnosis.losses,
+          .samples = diagnosis.samples,
+          .remote = diagnosis.is_remote(),
+          .diagnosis = std::make_shared<const Diagnosis>(std::move(diagnosis))};
+}
+
+std::string forward_call_text(const std::string& node, Frames forward) {
+  Report report{.message = "Error detected in " + node + ". Its forward call:"};
+  point_at(report.blame, forward);
+  return to_string(report);
+}
+
+}  // namespace torchblame::detail
