@@ -9,7 +9,7 @@ from measure import median_ratio, seconds
 from torch import Tensor
 
 import torchblame
-from torchblame import _C
+from torchblame._extension import C
 
 
 def best(work: Callable[[], object], repeats: int) -> float:
@@ -19,7 +19,7 @@ def best(work: Callable[[], object], repeats: int) -> float:
 def print_scan_speeds(x: Tensor) -> None:
     target, size = torch.ones_like(x), x.numel() * x.element_size()
     works: list[Callable[[], object]] = [
-        lambda: _C.non_finite_kinds(x),
+        lambda: C.non_finite_kinds(x),
         lambda: ctypes.memmove(target.data_ptr(), x.data_ptr(), size),
         lambda: torch.isfinite(x).all(),
     ]

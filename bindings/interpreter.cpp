@@ -10,7 +10,7 @@ namespace {
 
 std::atomic<bool> refusing{false};
 std::atomic<int> waiting{0};
-PyObject* glue_module = nullptr;
+PyObject* answers_module = nullptr;
 
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { waiting = 0; });
 
@@ -38,17 +38,17 @@ void shut_down() {
   });
 }
 
-py::handle glue() {
-  return glue_module;
+py::handle answers() {
+  return answers_module;
 }
 
-void set_glue(py::handle module) {
-  glue_module = module.inc_ref().ptr();
+void set_answers(py::handle module) {
+  answers_module = module.inc_ref().ptr();
 }
 
 void pass_on_if_interruption(const py::error_already_set& error) {
   const auto answer = py::reinterpret_steal<py::object>(
-      PyObject_CallMethod(glue_module, "is_interruption", "OO", error.value().ptr(),
+      PyObject_CallMethod(answers_module, "is_interruption", "OO", error.value().ptr(),
                           error.trace() ? error.trace().ptr() : Py_None));
   PyErr_Clear();
   if (answer ? answer.ptr() != Py_True : error.matches(PyExc_Exception)) return;

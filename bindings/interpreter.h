@@ -44,18 +44,18 @@ void without_gil(Work work) {
 }
 
 /// The module `torchblame._glue`: the Python that C++ calls.
-py::handle glue();
-void set_glue(py::handle module);
+py::handle answers();
+void set_answers(py::handle module);
 
-/// A signal handler can run in the glue. What it raises is raised again when Python next runs.
+/// A signal handler can run inside an answer. What it raises is raised again when Python next runs.
 void pass_on_if_interruption(const py::error_already_set& error);
 
-/// Calls the glue where a failure must not reach the program. Returns None if it fails.
+/// Calls one of the answers where a failure must not reach the program. Returns None if it fails.
 template <class... Args>
-py::object ask_glue(const char* function, Args&&... args) {
+py::object ask_python(const char* function, Args&&... args) {
   const py::error_scope pending;
   try {
-    return glue().attr(function)(std::forward<Args>(args)...);
+    return answers().attr(function)(std::forward<Args>(args)...);
   } catch (const py::error_already_set& error) {
     pass_on_if_interruption(error);
     return py::none();

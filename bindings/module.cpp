@@ -22,8 +22,8 @@ void translate(std::exception_ptr thrown) {  // NOLINT(*-value-param): pybind11'
     const auto& diagnosis = error.report().diagnosis;
     const bool is_check = dynamic_cast<const CheckError*>(&error) != nullptr &&
                           !(diagnosis && diagnosis->kind == detail::ReportKind::DeviceFault);
-    const py::object type = glue().attr(is_check ? "CheckError" : "AnomalyError");
-    const py::object raised = ask_glue("make_error", type, to_dict(error.report()));
+    const py::object type = answers().attr(is_check ? "CheckError" : "AnomalyError");
+    const py::object raised = ask_python("make_error", type, to_dict(error.report()));
     // At the recursion limit no Python can run, and the text alone must do.
     PyErr_SetObject(type.ptr(),
                     (raised.is_none() ? py::object(from_utf8(error.what())) : raised).ptr());
@@ -63,11 +63,12 @@ py::object non_finite_kinds(py::handle tensor) {
 
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
-  module.def("install", [](py::handle glue_module, py::handle module_call, py::handle module_type) {
-    set_glue(glue_module);
-    use_python_frames(module_call, module_type);
-    use_python_frontend();
-  });
+  module.def("install",
+             [](py::handle answers_module, py::handle module_call, py::handle module_type) {
+               set_answers(answers_module);
+               use_python_frames(module_call, module_type);
+               use_python_frontend();
+             });
   module.def("shut_down", shut_down);
   module.def("fail_at_exit", detail::fail_at_exit);
   module.def("render", [](py::handle data, bool colour) {

@@ -12,13 +12,13 @@ namespace {
 using detail::LogLevel;
 using detail::NodeSlots;
 
-// `read(answer)`, or an empty result if the glue has no answer or Python is gone.
+// `read(answer)`, or an empty result if there is no answer or Python is gone.
 template <class Read, class MakeArguments>
 auto ask(const char* function, MakeArguments make_arguments, Read read) {
   using Result = decltype(read(py::object()));
   const Gil gil;
   if (!gil) return Result();
-  const py::object answer = ask_glue(function, *make_arguments());
+  const py::object answer = ask_python(function, *make_arguments());
   return answer.is_none() ? Result() : read(answer);
 }
 
@@ -38,7 +38,7 @@ class PythonFrontend final : public detail::Frontend {
   [[gnu::hot, gnu::flatten]] void detach(NodeSlots& slots) override { detach_dict(slots); }
 
   void mirror_stack(NodeSlots& slots) override {
-    if (const Gil gil; gil) ask_glue("mirror_stack", dict_in(slots));
+    if (const Gil gil; gil) ask_python("mirror_stack", dict_in(slots));
   }
 
   void mirror_parent(NodeSlots& slots, const detail::NodePtr& parent) override {
@@ -85,7 +85,7 @@ class PythonFrontend final : public detail::Frontend {
 
   // A filter may turn the warning into an error, which is the program's wish.
   void warn(const Report& report) override {
-    if (const Gil gil; gil) glue().attr("warn")(to_dict(report));
+    if (const Gil gil; gil) answers().attr("warn")(to_dict(report));
   }
 
   bool logs(LogLevel level) override {
@@ -95,7 +95,7 @@ class PythonFrontend final : public detail::Frontend {
   }
 
   void log(LogLevel level, const Report& report) override {
-    if (const Gil gil; gil) ask_glue("log", level == LogLevel::Warning, to_dict(report));
+    if (const Gil gil; gil) ask_python("log", level == LogLevel::Warning, to_dict(report));
   }
 };
 

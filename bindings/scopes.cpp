@@ -18,20 +18,28 @@ using detail::Policy;
 using detail::thread_state;
 
 std::function<void(const Report&)> to_handler(const py::object& callable) {
-  if (callable.is_none()) return nullptr;
   // The policy may be copied and freed on any thread.
   const std::shared_ptr<PyObject> owned(callable.inc_ref().ptr(), [](PyObject* object) {
     if (const Gil gil; gil) Py_DECREF(object);
   });
   return [owned](const Report& report) {
-    if (const Gil gil; gil) glue().attr("call_handler")(py::handle(owned.get()), to_dict(report));
+    if (const Gil gil; gil)
+      answers().attr("call_handler")(py::handle(owned.get()), to_dict(report));
   };
 }
 
-std::shared_ptr<Policy> make_policy(bool check_nan, bool warns, const py::object& handler,
-                                    int max_skips) {
-  return std::make_shared<Policy>(Options{check_nan, warns ? OnAnomaly::Warn : OnAnomaly::Raise,
-                                          to_handler(handler), max_skips});
+// Reads a `torchblame._util.options.Options`, which has validated its fields.
+std::shared_ptr<Policy> make_policy(py::handle chosen) {
+  Options options;
+  options.check_nan = chosen.attr("check_nan").cast<bool>();
+  const py::object on_anomaly = chosen.attr("on_anomaly");
+  if (PyCallable_Check(on_anomaly.ptr()) != 0) {
+    options.handler = to_handler(on_anomaly);
+  } else if (to_utf8(on_anomaly) == "warn") {
+    options.on_anomaly = OnAnomaly::Warn;
+  }
+  options.max_skips = chosen.attr("max_skips").cast<int>();
+  return std::make_shared<Policy>(std::move(options));
 }
 
 }  // namespace
@@ -49,6 +57,8 @@ void bind_scopes(py::module_& module) {
   module.def("close_scope", detail::close_scope);
   module.def("is_tracing_nodes", detail::is_tracing_nodes);
   module.def("is_scanning_ops", detail::is_scanning_ops);
+  module.def("is_guarding_steps",
+             [] { return detail::is_tracing_nodes() || detail::has_own_policy(); });
   module.def("torch_switch", [] {
     const detail::TorchSwitch state = detail::torch_switch();
     return std::pair(state.enabled, state.check_nan);

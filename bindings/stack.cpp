@@ -130,7 +130,7 @@ class PythonFrames final : public detail::FrameSource {
           rows, frame.raw,
           frame.module_handle == nullptr ? py::object() : referent(as_object(frame.module_handle)));
     }
-    return to_stack(ask_glue("describe", rows));
+    return to_stack(ask_python("describe", rows));
   }
 
   // A code object that we hold never changes, so reading it needs no GIL.

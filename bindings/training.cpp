@@ -69,8 +69,8 @@ py::object run_backward(const py::object& original, const py::args& args,
   try {
     results = original(*args, **kwargs);
   } catch (const py::error_already_set& error) {
-    ask_glue("annotate_backward", error.value(),
-             error.trace() ? py::object(error.trace()) : py::none(), py::capsule(&call));
+    ask_python("annotate_backward", error.value(),
+               error.trace() ? py::object(error.trace()) : py::none(), py::capsule(&call));
     throw;
   }
   const std::vector<at::Tensor> gradients = tensors_in(results);

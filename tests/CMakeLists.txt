@@ -7,13 +7,13 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-file(GLOB _core CONFIGURE_DEPENDS cpp/core/*.cpp)
+file(GLOB_RECURSE _core CONFIGURE_DEPENDS cpp/core/*.cpp)
 add_executable(core_tests ${_core})
 target_link_libraries(core_tests PRIVATE torchblame_core GTest::gtest_main)
 add_test(NAME core_tests COMMAND core_tests)
 
 # With line tables, which is all that a report needs.
-file(GLOB _with_torch CONFIGURE_DEPENDS cpp/torch/*.cpp released/*.cpp)
+file(GLOB_RECURSE _with_torch CONFIGURE_DEPENDS cpp/torch/*.cpp released/*_test.cpp)
 add_executable(torch_tests ${_with_torch})
 target_compile_options(torch_tests PRIVATE -g1 -O0)
 target_link_libraries(torch_tests PRIVATE torchblame GTest::gtest_main)

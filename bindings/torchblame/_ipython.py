@@ -7,7 +7,7 @@ from typing import Any
 
 from torchblame._api.checks import flush
 from torchblame._api.scopes import detect_anomaly
-from torchblame._introspect import frames as _frames
+from torchblame._introspect import frames
 from torchblame._reports.errors import AnomalyError, CheckError
 from torchblame._runtime.annotate import annotate
 
@@ -43,8 +43,7 @@ def load(shell: Any) -> None:
     shell.events.register("post_run_cell", deliver_queued)
     _loaded.callback(shell.events.unregister, "post_run_cell", deliver_queued)
     if hasattr(shell.compile, "format_code_name"):
-        _frames.cell_namers.append(cell_name)
-        _loaded.callback(_frames.cell_namers.remove, cell_name)
+        _loaded.enter_context(frames.naming_cells(cell_name))
 
 
 def unload(_shell: Any) -> None:

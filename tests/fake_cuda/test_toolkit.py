@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT
-from torchblame import _C
+from torchblame._extension import C
 
 ARCHITECTURES = (75, 90, 120)
 SOURCES = {
@@ -19,7 +19,7 @@ SOURCES = {
         (ROOT / "cuda_assert/kernels" / name).read_text()
         for name in ("kernel_abi.h", "elementwise.cuh", "kernels.cu")
     ),
-    "predicate": _C.predicate_program(
+    "predicate": C.predicate_program(
         "template <class T> __device__ bool close(T a, T b, T tolerance) "
         "{ return std::isfinite(a) && std::abs(a - b) <= max(tolerance, sqrt(fabs(b))); }",
         [("tolerance", 0.5)],

@@ -92,3 +92,40 @@ def test_the_example_also_with_spawned_workers_and_no_command_line(tmp_path):
     )
     stderr = python(write_script(tmp_path, source)).stderr
     assert "dataset index 21" in stderr and "clip / clip.abs().max()" in stderr
+
+
+class Masks:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return torch.tensor([1.0, 1.0, 0.0]).log()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_mask_stays_a_mask_through_a_loader(workers):
+    def program():
+        context = "fork" if workers else None
+        (mask,) = DataLoader(Masks(), num_workers=workers, multiprocessing_context=context)
+        scores = torch.tensor([0.0, 2.0, 3.0], requires_grad=True).log()  # <- blame
+        (scores + mask)[0, :2].sum().backward()
+
+    assert mark_at(failure_of(program)["blame"]) == "blame"
+
+
+def test_a_spawned_worker_has_the_options_of_the_newest_scope(tmp_path):
+    script = write_script(tmp_path, """
+        import torch, torchblame
+        def collate(_):
+            torchblame.check_finite(torch.zeros(1).log())
+        def handle(report):
+            print("handled", flush=True)
+        if __name__ == "__main__":
+            for on_anomaly in ("warn", handle, lambda report: None):
+                with torchblame.detect_anomaly(on_anomaly=on_anomaly):
+                    list(torch.utils.data.DataLoader(
+                        [0], num_workers=1, multiprocessing_context="spawn", collate_fn=collate))
+    """)  # fmt: skip
+    done, _ = run_watched(script)
+    assert (done.returncode, done.stdout) == (0, "handled\n"), done.stderr
+    assert done.stderr.count("AnomalyWarning: the checked tensor") == 2

@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 from torch.compiler import is_compiling
 
-from torchblame._compile import ops as _ops
+from torchblame._compile import ops
 from torchblame._compile.site import traced_site
-from torchblame._runtime.install import C
+from torchblame._extension import C
 from torchblame._util.uncompiled import uncompiled
 
 OnFail = Literal["raise", "trap", "warn"]
@@ -41,7 +41,7 @@ def check(cond: torch.Tensor, message: str = "", on_fail: OnFail = "raise") -> N
     elif cond.dtype != torch.bool:
         raise TypeError(f"check expects a bool tensor, got {cond.dtype}")
     else:
-        _ops.check(cond, message, index, traced_site())
+        ops.check(cond, message, index, traced_site())
 
 
 def check_finite(tensor: torch.Tensor) -> None:
@@ -52,7 +52,7 @@ def check_finite(tensor: torch.Tensor) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"check_finite expects a tensor, got {type(tensor).__name__}")
     if is_compiling():
-        _ops.check_finite(tensor, traced_site())
+        ops.check_finite(tensor, traced_site())
     else:
         C.check_finite(tensor, None)
 

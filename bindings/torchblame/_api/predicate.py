@@ -6,7 +6,7 @@ import torch
 from torch.compiler import is_compiling
 
 from torchblame._api.checks import OnFail, on_fail_index
-from torchblame._compile import ops as _ops
+from torchblame._compile import ops
 from torchblame._compile.site import traced_site
 
 
@@ -42,7 +42,7 @@ class predicate:
             _require_scalar(name, value)
         # As text, so that an exported program carries it.
         self._definition = json.dumps([source.removeprefix("\ufeff"), list(defaults.items())])
-        _ops.native_predicate(self._definition)
+        ops.native_predicate(self._definition)
 
     def __call__(
         self,
@@ -64,7 +64,7 @@ class predicate:
             _require_scalar(name, value)
         index = on_fail_index(message, on_fail)
         if not is_compiling():
-            native = _ops.native_predicate(self._definition)
+            native = ops.native_predicate(self._definition)
             native(tensors, list(keywords.items()), message, index, None)
             return
         names = ""
@@ -77,6 +77,6 @@ class predicate:
             else:
                 names += f"bool:{name} " if isinstance(value, bool) else f"int:{name} "
                 integers.append(value + 0)
-        _ops.predicate(
+        ops.predicate(
             list(tensors), self._definition, names, integers, reals, message, index, traced_site()
         )

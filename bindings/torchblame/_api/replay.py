@@ -6,16 +6,17 @@ import functools
 import random
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from torchblame._api.scopes import detect_anomaly
-from torchblame._patches import install as _patches
+from torchblame._extension import C
+from torchblame._patches import optimizer, scope
 from torchblame._reports.attach import stored_report
 from torchblame._reports.errors import AnomalyError
-from torchblame._runtime.install import C
+from torchblame._util.options import Options
 from torchblame._util.uncompiled import transparent, uncompiled
 
 _Arguments = ParamSpec("_Arguments")
@@ -23,7 +24,7 @@ _Result = TypeVar("_Result")
 
 _MERSENNE_BYTES = 4 * 625
 _FIRST_RUN = C.first_run_policy()
-_RAISE = C.Policy(True, False, None, 0)
+_RAISE = C.Policy(Options())
 
 
 @functools.lru_cache(maxsize=1)
@@ -75,18 +76,6 @@ def _check_returned_loss(result: object) -> None:
         C.check_pending_loss(result)
 
 
-@contextlib.contextmanager
-def _stopping_after(steps: int) -> Iterator[None]:
-    counter = _patches.optimizer_steps
-    outer, counter.limit = counter.limit, counter.value + steps
-    try:
-        yield
-    except _patches.StepRefused:
-        pass
-    finally:
-        counter.limit = outer
-
-
 def _without_birth(first: dict[str, Any]) -> dict[str, Any]:
     """The first run has only the harm. Its ops were not watched, so its line is not the birth."""
     blame = {name: first["blame"][name] for name in ("step", "rank")}
@@ -104,7 +93,7 @@ def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) 
     diagnosis = _without_birth(first)
     outcome: dict[str, object] = {"had_changed_weights": steps_taken > 0}
     try:
-        with eager, detect_anomaly(), _Guarded(_RAISE), _stopping_after(steps_taken):
+        with eager, detect_anomaly(), _Guarded(_RAISE), optimizer.stopping_after(steps_taken):
             _check_returned_loss(call())
     except Exception as error:
         second = stored_report(error) if isinstance(error, AnomalyError) else None
@@ -133,7 +122,7 @@ def replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
     @transparent
     def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         states = _random_state()
-        steps_before = _patches.optimizer_steps.value
+        steps_before = optimizer.steps_taken()
         try:
             with _Guarded(_FIRST_RUN):
                 result = function(*args, **kwargs)
@@ -146,10 +135,10 @@ def replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
         # Out here the first run's frames, and so its tensors, are gone.
         for restore, state in states:
             restore(state)
-        steps_taken = _patches.optimizer_steps.value - steps_before
+        steps_taken = optimizer.steps_taken() - steps_before
         return C.raise_report(_rerun(lambda: function(*args, **kwargs), first, steps_taken))
 
     # Patches that came and went with each call would cost more than the tests do.
-    _patches.alarms.__enter__()
-    weakref.finalize(run, _patches.alarms.__exit__)
+    scope.alarms.__enter__()
+    weakref.finalize(run, scope.alarms.__exit__)
     return run

@@ -1,64 +1,40 @@
 """`detect_anomaly`, `set_detect_anomaly` and `ignore`."""
 
 import contextlib
-import operator
 import threading
-from collections.abc import Callable
+from dataclasses import dataclass
 from types import TracebackType
-from typing import Literal, NamedTuple, Self
+from typing import Self
 
-from torchblame._patches import install as _patches
-from torchblame._reports.report import Report
+from torchblame._extension import C
+from torchblame._patches.scope import Scope
 from torchblame._runtime.annotate import annotate
-from torchblame._runtime.install import C
 from torchblame._util.decorate import Decorator
+from torchblame._util.options import Options, built_from
 from torchblame._util.uncompiled import uncompiled
 
-OnAnomaly = Literal["raise", "warn"] | Callable[[Report], object]
+
+def _leave(scope: Scope, error: BaseException | None) -> None:
+    try:
+        if error is None:
+            C.deliver_queued(True)
+        else:
+            if scope.policy is not None:
+                annotate(error, scope.id)
+            with contextlib.suppress(Exception):  # An exception in flight is never replaced.
+                C.log_queued()
+    finally:
+        scope.close()
 
 
-def _make_policy(check_nan: bool, on_anomaly: OnAnomaly, max_skips: int) -> C.Policy:
-    if callable(check_nan):
-        raise TypeError("detect_anomaly must be called: write @detect_anomaly()")
-    if not isinstance(check_nan, bool):
-        raise TypeError(f"check_nan must be a bool, got {type(check_nan).__name__}")
-    if not callable(on_anomaly) and on_anomaly not in ("raise", "warn"):
-        raise ValueError(f'on_anomaly must be "raise", "warn" or a callable, got {on_anomaly!r}')
-    if not hasattr(max_skips, "__index__"):
-        raise TypeError(f"max_skips must be an int, got {type(max_skips).__name__}")
-    if max_skips < 0:
-        raise ValueError(f"max_skips must not be negative, got {max_skips}")
-    handler = on_anomaly if callable(on_anomaly) else None
-    return C.Policy(check_nan, on_anomaly == "warn", handler, min(operator.index(max_skips), 2**30))
+@dataclass(frozen=True)
+class _Mode:
+    mode: bool
 
 
-class _Scope(NamedTuple):
-    """The newest scope has the highest id. One without a policy switches watching off."""
-
-    id: int
-    policy: C.Policy | None
-
-    def open(self) -> None:
-        if self.policy is not None:
-            _patches.acquire()
-        C.open_scope(self.id, self.policy)
-
-    def close(self) -> None:
-        C.close_scope(self.id)
-        if self.policy is not None:
-            _patches.release()
-
-    def leave(self, error: BaseException | None) -> None:
-        try:
-            if error is None:
-                C.deliver_queued(True)
-            else:
-                if self.policy is not None:
-                    annotate(error, self.id)
-                with contextlib.suppress(Exception):  # An exception in flight is never replaced.
-                    C.log_queued()
-        finally:
-            self.close()
+@dataclass(frozen=True)
+class _ModeAndOptions(Options, _Mode):
+    """A dataclass takes the fields of its last base first."""
 
 
 class detect_anomaly(Decorator):
@@ -74,19 +50,17 @@ class detect_anomaly(Decorator):
     __module__ = "torchblame"
     _is_per_thread = False
 
-    def __init__(
-        self, check_nan: bool = True, on_anomaly: OnAnomaly = "raise", max_skips: int = 0
-    ) -> None:
-        self._policy = _make_policy(check_nan, on_anomaly, max_skips)
-        self._options = check_nan, on_anomaly, max_skips
-        self._open: list[tuple[int, _Scope]] = []
+    @built_from(Options)
+    def __init__(self, options: Options) -> None:
+        self._options, self._policy = options, C.Policy(options)
+        self._open: list[tuple[int, Scope]] = []
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
-        return type(self), self._options
+        return type(self), tuple(vars(self._options).values())
 
     @uncompiled
     def __enter__(self) -> Self:
-        scope = _Scope(C.next_tick(), self._policy)
+        scope = Scope(self._options, self._policy)
         scope.open()
         self._open.append((threading.get_ident(), scope))
         return self
@@ -101,7 +75,7 @@ class detect_anomaly(Decorator):
         own = [entry for entry in self._open[:] if entry[0] == threading.get_ident()]
         entry = (own or self._open)[-1]
         self._open.remove(entry)
-        entry[1].leave(error)
+        _leave(entry[1], error)
 
 
 class set_detect_anomaly:
@@ -112,22 +86,17 @@ class set_detect_anomaly:
 
     __module__ = "torchblame"
 
-    _standing: list[_Scope] = []  # What the latest call as a function has set.  # noqa: RUF012
+    _standing: list[Scope] = []  # What the latest call as a function has set.  # noqa: RUF012
 
     @uncompiled
-    def __init__(
-        self,
-        mode: bool,
-        check_nan: bool = True,
-        on_anomaly: OnAnomaly = "raise",
-        max_skips: int = 0,
-    ) -> None:
-        if not isinstance(mode, bool):
-            raise TypeError(f"mode must be a bool, got {type(mode).__name__}")
-        policy = _make_policy(check_nan, on_anomaly, max_skips)
-        if not mode:
+    @built_from(_ModeAndOptions)
+    def __init__(self, chosen: _ModeAndOptions) -> None:
+        if not isinstance(chosen.mode, bool):
+            raise TypeError(f"mode must be a bool, got {type(chosen.mode).__name__}")
+        if not chosen.mode:
             C.deliver_queued(True)
-        self._scope = _Scope(C.next_tick(), policy if mode else None)
+        options = Options.taken_from(chosen)
+        self._scope = Scope(options, C.Policy(options) if chosen.mode else None)
         self._scope.open()
         self._replaced = self._standing[:]
         self._standing[:] = [self._scope]
@@ -152,7 +121,7 @@ class set_detect_anomaly:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._scope.leave(error)
+        _leave(self._scope, error)
 
 
 class ignore(Decorator):

@@ -7,9 +7,9 @@ from typing import Self
 
 from torch.nn import Module
 
+from torchblame._extension import C
 from torchblame._introspect.current_step import OpenStep, steps
 from torchblame._runtime.annotate import annotate
-from torchblame._runtime.install import C
 from torchblame._util.decorate import Decorator
 from torchblame._util.uncompiled import uncompiled
 

@@ -4,7 +4,7 @@ from traceback import FrameSummary, StackSummary
 
 import torch
 
-from torchblame._runtime.install import C
+from torchblame._extension import C
 
 
 def trace_of(

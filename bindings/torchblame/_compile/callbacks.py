@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torchblame import _C
-from torchblame._compile import dynamo as _dynamo
+from torchblame._compile import dynamo
+from torchblame._extension import C
 from torchblame._reports.attach import attach, stored_report
 from torchblame._runtime.annotate import diagnose
 
@@ -71,11 +71,11 @@ def register(function: Callable[..., object], template: Template) -> str:
     return key
 
 
-@_dynamo.at_trace_time
+@dynamo.at_trace_time
 def register_traced() -> str:
     """`register` for the locals ``fn`` and ``template`` of the frame that Dynamo is tracing."""
-    frame = _dynamo.traced_frames()[-1]
-    return register(_dynamo.real_local(frame, "fn"), _dynamo.real_local(frame, "template"))
+    frame = dynamo.traced_frames()[-1]
+    return register(dynamo.real_local(frame, "fn"), dynamo.real_local(frame, "template"))
 
 
 def call(
@@ -88,7 +88,7 @@ def call(
         if stored_report(error) is None:
             diagnosis = diagnose(error, error.__traceback__)
             diagnosis["related"].insert(0, {**place, "module": None, "relation": "callback"})
-            attach(error, _C.make_report(diagnosis))
+            attach(error, C.make_report(diagnosis))
         raise
 
 

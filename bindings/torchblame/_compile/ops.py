@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from torchblame._compile import callbacks as _callbacks
+from torchblame._compile import callbacks
 from torchblame._compile.site import native_site
-from torchblame._runtime.install import C
+from torchblame._extension import C
 from torchblame._util.uncompiled import uncompiled
 
 _library = torch.library.Library("torchblame", "DEF")
@@ -82,7 +82,7 @@ def callback(
 ) -> None:
     # Compiled code reuses its buffers, and the callback may keep what it is given.
     copies = [tensor.detach().clone() for tensor in tensors]
-    _callbacks.call_registered(key, copies, integers, reals, json.loads(site))
+    callbacks.call_registered(key, copies, integers, reals, json.loads(site))
 
 
 _RANGE = "SymInt value, int? low, int? high, str subject, str message, str site"

@@ -13,13 +13,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from torchblame._compile import ops as _ops
+from torchblame._compile import ops
+from torchblame._extension import C
 from torchblame._introspect.frames import Frame, Owner, Role, owner_of
-from torchblame._runtime.install import C
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)\n?(?!\s*File ")(.*)', re.MULTILINE)
 _KEPT_METADATA = ("stack_trace", "nn_module_stack", "torch_fn", "source_fn_stack")
-_CHECKS = (_ops.check_range, _ops.check_range_in_subgraph)
+_CHECKS = (ops.check_range, ops.check_range_in_subgraph)
 
 # What "value OP bound" allows, as offsets from the bound to the lowest and the highest value.
 _LIMITS = {

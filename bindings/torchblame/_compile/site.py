@@ -6,14 +6,14 @@ import sys
 import warnings
 from typing import Any
 
-from torchblame._compile import dynamo as _dynamo
+from torchblame._compile import dynamo
+from torchblame._extension import C
 from torchblame._introspect.frames import Frame, describe, describe_position
 from torchblame._introspect.modules import names_along
-from torchblame._runtime.install import C
 
 
 def _traced_stack() -> list[Frame]:
-    traced = _dynamo.traced_frames()
+    traced = dynamo.traced_frames()
     frames = [
         describe_position(each.f_code, tuple(each.current_instruction.positions), "")
         for each in traced
@@ -21,7 +21,7 @@ def _traced_stack() -> list[Frame]:
     calls = [
         (frame, module)
         for frame, each in zip(frames, traced, strict=True)
-        if (module := _dynamo.module_of(each)) is not None
+        if (module := dynamo.module_of(each)) is not None
     ]
     names = names_along([module for _, module in calls])
     # One graph serves all modules of a class, so a name is kept relative to the compiled module.
@@ -50,7 +50,7 @@ def _current_line() -> dict[str, Any]:
     return C.blame_of(frames or describe(C.current_frames()))
 
 
-@_dynamo.at_trace_time
+@dynamo.at_trace_time
 def traced_site() -> str:
     blame = _current_line()
     return json.dumps({"blame": {key: value for key, value in blame.items() if value is not None}})

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchblame import _C
+from torchblame._extension import C
 
 MAX_ITEMS = 8
 MAX_DEPTH = 4
@@ -83,7 +83,7 @@ def _array_text(value: Any) -> str | None:
         text = f"ndarray {value.dtype}{list(value.shape)}"
         has_ids = value.ndim == 1 and value.dtype.kind in "iuU"
     elif issubclass(type(value), Tensor):
-        text = _C.tensor_text(value)
+        text = C.tensor_text(value)
         has_ids = (
             type(value) is Tensor and value.dtype in _INTEGERS and value.is_cpu and value.dim() <= 1
         )

@@ -25,3 +25,7 @@ steps = _Steps()
 def current_batch() -> object:
     """The innermost batch that was given, or None."""
     return next((each.batch for each in reversed(steps.open) if each.batch is not None), None)
+
+
+def current_models() -> list[Module]:
+    return [each.model for each in steps.open if each.model is not None]

@@ -1,5 +1,6 @@
 """From code objects and offsets to files, lines and source."""
 
+import contextlib
 import enum
 import itertools
 import linecache
@@ -25,7 +26,7 @@ _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _CODE_GENERATORS = tuple(TORCH + name for name in ("_functorch", "_inductor", "fx", "export"))
 _MAX_SOURCE = 1000
 
-cell_namers: list[Callable[[str], str | None]] = []  # For notebooks, whose files have no good name.
+_cell_namers: list[Callable[[str], str | None]] = []
 
 
 # These two mirror the enums of exceptions/frames.h.
@@ -55,6 +56,16 @@ class Frame:
     source: str | None = None
     column: int | None = None
     end_column: int | None = None
+
+
+@contextlib.contextmanager
+def naming_cells(name: Callable[[str], str | None]) -> Iterator[None]:
+    """Lets a notebook name the cell of a file, as the file's own name says nothing."""
+    _cell_namers.append(name)
+    try:
+        yield
+    finally:
+        _cell_namers.remove(name)
 
 
 def _is_generated(file: str, caller: str) -> bool:
@@ -101,7 +112,7 @@ def describe_position(code: CodeType, position: tuple[int | None, ...], caller: 
         frame.source = linecache.getline(file, line).rstrip()[:_MAX_SOURCE] or None
         frame.column, frame.end_column = column, end_column if end_line == line else None
     if code.co_name == "<module>":
-        frame.function = next(filter(None, (name(file) for name in cell_namers)), frame.function)
+        frame.function = next(filter(None, (name(file) for name in _cell_namers)), frame.function)
     if not file.startswith("<"):
         frame.file = os.path.abspath(file)
     return frame

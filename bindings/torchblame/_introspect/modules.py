@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import Tensor
 from torch.nn import Module
 
-from torchblame import _C
+from torchblame._extension import C
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_export_root"}
 _WRAPPERS = {"DistributedDataParallel", "DataParallel"}
@@ -68,7 +68,7 @@ def names_along(calls: Sequence[Module]) -> list[str | None]:
                 path = outer_path + within[0]
                 break
         else:
-            everything = everything or _C.all_modules()
+            everything = everything or C.all_modules()
             path, root = _path_in_outermost_owner(module, everything)
             if root is module and named and not vars(module).get("_modules"):
                 names.append(None)  # Made on the spot, or kept in a plain list.
@@ -101,11 +101,11 @@ def state_of(modules: Iterable[Module]) -> tuple[list[object], list[object]]:
 
 def name_storage(storage: int) -> tuple[str, str] | None:
     """("parameter", "fc.weight") for the storage of a parameter or a buffer."""
-    everything = _C.all_modules()
+    everything = C.all_modules()
     for module in everything:
         for role, table in (("parameter", "_parameters"), ("buffer", "_buffers")):
             for name, tensor in own_tensors(module, table):
-                if _C.storage_id(tensor) == storage:
+                if C.storage_id(tensor) == storage:
                     path, _ = _path_in_outermost_owner(module, everything)
                     return role, ".".join((*path, name))
     return None

@@ -16,6 +16,7 @@ from torchblame._launch.run import Run, wants_colour
 from torchblame._launch.settings import Settings
 from torchblame._reports.report import Report, render
 from torchblame._util.imports import when_imported
+from torchblame._util.options import Options
 
 
 def _refuse(cause: str) -> NoReturn:
@@ -29,12 +30,6 @@ class _Parser(argparse.ArgumentParser):
         _refuse(f"{message} (see --help)")
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected 0 or more, got {text!r}")
-    return int(text)
-
-
 def _parser() -> _Parser:
     parser = _Parser(
         prog="torchblame",
@@ -46,15 +41,7 @@ def _parser() -> _Parser:
     add = parser.add_argument
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("--report", metavar="FILE", help="write the report as JSON if the run fails")
-    add("--on-anomaly", choices=("raise", "warn"), default="raise", help="stop, or warn and go on")
-    add(
-        "--max-skips",
-        type=_count,
-        default=0,
-        metavar="N",
-        help="let the loop drop N bad steps in a row",
-    )
-    add("--no-check-nan", action="store_true", help="keep forward traces only, and watch no op")
+    Options.add_flags(parser)
     add("--native-frames", action="store_true", help="continue tracebacks into C++")
     add("--show", metavar="REPORT", help="print a stored report, and run nothing")
     add("--format", choices=("text", "lint"), default="text", help="lint: lintrunner's JSON lines")
@@ -92,22 +79,20 @@ def _take_stdout() -> TextIO:
     return ours
 
 
-def _run(options: argparse.Namespace) -> None:
-    target, *arguments = options.command
+def _run(flags: argparse.Namespace) -> None:
+    target, *arguments = flags.command
     try:
-        start = program.load(target, arguments, options.is_module)
+        start = program.load(target, arguments, flags.is_module)
     except OSError as error:
         _refuse(f"cannot open {target}: {error.strerror}")
     rank = os.environ.get("RANK") if "WORLD_SIZE" in os.environ else None
-    report = None if options.report is None else _prepare_report(options.report, target, rank)
+    report = None if flags.report is None else _prepare_report(flags.report, target, rank)
     scratch = os.path.join(tempfile.gettempdir(), f"torchblame-{os.urandom(12).hex()}")
-    settings = Settings(
-        not options.no_check_nan, options.on_anomaly, options.max_skips, report, scratch
-    )
+    settings = Settings(Options.taken_from(flags), report, scratch)
     settings.export()
-    if options.native_frames:
+    if flags.native_frames:
         os.environ["TORCHBLAME_NATIVE_FRAMES"] = "1"
-    lint_output = _take_stdout() if options.format == "lint" else None
+    lint_output = _take_stdout() if flags.format == "lint" else None
 
     run, process = Run(settings), os.getpid()
     when_imported("torch", run.watch)
@@ -141,14 +126,14 @@ def _run(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = _parser()
-    options = parser.parse_args()
-    if options.command[:1] == ["--"]:
-        del options.command[0]
-    if options.show is not None:
-        if options.command:
+    flags = parser.parse_args()
+    if flags.command[:1] == ["--"]:
+        del flags.command[0]
+    if flags.show is not None:
+        if flags.command:
             parser.error("--show runs no program")
-        _show(options.show, options.format == "lint")
-    elif options.command:
-        _run(options)
+        _show(flags.show, flags.format == "lint")
+    elif flags.command:
+        _run(flags)
     else:
         parser.error("no script was given")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def _reporting(function: "Callable[..., object]", *args: object) -> None:
     def runs() -> "list[Any]":  # There is none until the process has imported torch.
-        return getattr(sys.modules.get("torchblame._launch.run"), "active", [])
+        return getattr(sys.modules.get("torchblame._launch.run"), "active_runs", list)()
 
     try:
         function(*args)

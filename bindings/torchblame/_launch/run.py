@@ -15,7 +15,7 @@ from torchblame._reports.attach import logger, note_text, stored_report
 from torchblame._reports.errors import AnomalyError, CheckError
 from torchblame._reports.report import render
 
-active: "list[Run]" = []
+_active: "list[Run]" = []
 
 
 def wants_colour(stream: TextIO) -> bool:
@@ -28,32 +28,26 @@ class Run:
         self._settings = settings
         self._is_watching = False
         self.file = ReportFile(settings.report or os.path.join(settings.scratch, "report.json"))
-        active[:] = [self]
+        _active[:] = [self]
 
     def watch(self, _torch: object = None) -> None:
-        from torchblame._api import scopes as _scopes
-        from torchblame._runtime import answers as _glue
-        from torchblame._runtime import install as _native  # noqa: F401
+        from torchblame._patches.scope import watch_for_good
+        from torchblame._runtime import exiting
 
-        if self._is_watching:
-            return
-        self._is_watching = True
-        settings = self._settings
-        _scopes.detect_anomaly(
-            settings.check_nan, settings.on_anomaly, settings.max_skips
-        ).__enter__()
-        _glue.on_failure_at_exit.append(self.store)
+        if not self._is_watching:
+            self._is_watching = True
+            watch_for_good(self._settings.options)
+            exiting.on_failure(self.store)
 
     def finish(self) -> None:
         """Raises the harm that is still queued."""
         if self._is_watching:
-            from torchblame._runtime.install import C
+            from torchblame._extension import C
 
             C.deliver_queued(True)
 
     def store(self, error: BaseException, is_final: bool = False) -> dict[str, Any] | None:
         """Annotates the error that ends this process, and offers its report to the run's file."""
-        from torchblame._runtime import install as _native  # noqa: F401
         from torchblame._runtime.annotate import annotate
 
         annotate(error)
@@ -118,13 +112,18 @@ class Run:
         print(text + "\n", end="", file=sys.stderr, flush=True)
 
 
+def active_runs() -> list[Run]:
+    """The run of this process, if it has one."""
+    return _active[:]
+
+
 def _is_pythons_or_torchs(hook: object) -> bool:
     return hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
 
 
 def watch_inherited() -> None:
     """Starts watching in a child process, as it imports torch."""
-    settings = None if active else Settings.inherited()
+    settings = None if _active else Settings.inherited()
     if settings is None:  # This process has a command line of its own.
         return
     run, show = Run(settings), sys.excepthook

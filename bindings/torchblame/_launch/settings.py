@@ -3,18 +3,18 @@
 import json
 import os
 from dataclasses import asdict, dataclass
-from typing import Literal, Self
+from typing import Self
+
+from torchblame._util.options import Options
 
 _VARIABLE = "TORCHBLAME_RUN"
 
 
 @dataclass(frozen=True)
 class Settings:
-    check_nan: bool
-    on_anomaly: Literal["raise", "warn"]
-    max_skips: int
+    options: Options
     report: str | None
-    scratch: str  # A folder that the run's processes may make and share.
+    scratch: str  # The processes of the run may make this folder, and share it.
 
     def export(self) -> None:
         os.environ[_VARIABLE] = json.dumps(asdict(self))
@@ -22,4 +22,7 @@ class Settings:
     @classmethod
     def inherited(cls) -> Self | None:
         text = os.environ.get(_VARIABLE)
-        return None if text is None else cls(**json.loads(text))
+        if text is None:
+            return None
+        fields = json.loads(text)
+        return cls(Options(**fields.pop("options")), **fields)

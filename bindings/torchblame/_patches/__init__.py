@@ -1,1 +1,3 @@
 """Every patch to torch, in one file for each subject."""
+
+import torchblame._runtime  # noqa: F401

@@ -1,42 +1,22 @@
 """Follows samples through a DataLoader."""
 
-import itertools
-import operator
-from collections.abc import Callable, Sequence
-from types import FrameType
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data._utils import fetch
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from torchblame import _C
-from torchblame._introspect.batch import summarise, tensors_in
-
-_MAX_INDICES = 65536
-_FETCH = fetch._MapDatasetFetcher.fetch.__code__
-
-
-def _index_text(index: Any) -> str:
-    try:
-        return str(operator.index(index))
-    except TypeError:
-        return summarise(index)
-
-
-def _index_texts(index: object) -> list[str]:
-    indices = index if isinstance(index, list | tuple) else [index]
-    return [_index_text(each) for each in itertools.islice(indices, _MAX_INDICES)]
+from torchblame._extension import C
+from torchblame._introspect.batch import tensors_in
+from torchblame._introspect.samples import index_texts
+from torchblame._patches.patch import Function, Patch, wrapping
+from torchblame._util.uncompiled import transparent
 
 
 def _adopt(batch: object, indices: list[str], flaws: list[Any]) -> object:
-    if _C.is_scanning_ops():
-        _C.adopt_batch([tensor for _, tensor in tensors_in(batch)], indices, flaws)
+    if C.is_scanning_ops():
+        C.adopt_batch([tensor for _, tensor in tensors_in(batch)], indices, flaws)
     return batch
-
-
-def _arrive(batch: object, indices: list[str], flaws: list[Any]) -> object:
-    import torchblame._runtime.install  # noqa: F401  The trainer may not have been watching.
-
-    return _adopt(batch, indices, flaws)
 
 
 class _Parcel:
@@ -46,27 +26,31 @@ class _Parcel:
         self.contents = contents
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        return _arrive, self.contents
+        return _adopt, self.contents
 
 
-def hand_on_batch(fetcher: object, index: object, batch: object, leaves_process: bool) -> object:
+def _hand_on_batch(fetcher: object, index: object, batch: object, leaves_process: bool) -> object:
     """Takes note of a batch that was just fetched, and returns what to hand on."""
-    if not _C.is_scanning_ops():
+    if not C.is_scanning_ops():
         return batch
-    indices = _index_texts(index) if isinstance(fetcher, fetch._MapDatasetFetcher) else []
-    flaws = _C.examine_batch([tensor for _, tensor in tensors_in(batch)], indices, leaves_process)
+    indices = index_texts(index) if isinstance(fetcher, _MapDatasetFetcher) else []
+    flaws = C.examine_batch([tensor for _, tensor in tensors_in(batch)], indices, leaves_process)
     return (_Parcel if leaves_process else _adopt)(batch, indices, flaws)
 
 
-def failing_samples(finished: Sequence[FrameType]) -> list[str]:
-    """The index that a loader was fetching when an error left these frames, else its batch's."""
-    fetches = [position for position, frame in enumerate(finished) if frame.f_code is _FETCH]
-    if not fetches:
-        return []
-    for frame in finished[fetches[0] :]:
-        code = frame.f_code
-        if code.co_name == "__getitem__" and code.co_argcount == 2:
-            index = frame.f_locals.get(code.co_varnames[1])
-            if hasattr(type(index), "__index__") or isinstance(index, str):
-                return [_index_text(index)]
-    return _index_texts(finished[fetches[0]].f_locals.get("possibly_batched_index"))
+@wrapping
+def _fetch(original: Function) -> Function:
+    @transparent
+    def fetch(self: object, possibly_batched_index: object) -> object:
+        leaves_process = sys._getframe(1).f_code.co_name == "_worker_loop"
+        batch = original(self, possibly_batched_index)
+        return _hand_on_batch(self, possibly_batched_index, batch, leaves_process)
+
+    return fetch
+
+
+_FETCH = "torch.utils.data._utils.fetch"
+PATCHES = [
+    Patch(f"{_FETCH}._MapDatasetFetcher.fetch", _fetch, "dataset indices"),
+    Patch(f"{_FETCH}._IterableDatasetFetcher.fetch", _fetch, "births in loaders"),
+]

@@ -39,7 +39,7 @@ def stored_report(error: BaseException, since: int = 0) -> dict[str, Any] | None
 
 def store_report(error: BaseException, data: dict[str, Any]) -> None:
     if isinstance(error, KeyError):
-        from torchblame._runtime.install import C
+        from torchblame._extension import C
 
         key = _fingerprint(error)
         _key_errors.pop(key, None)

@@ -7,7 +7,7 @@ VERSION = 1
 
 
 def render(data: dict[str, Any], colour: bool = False) -> str:
-    from torchblame._runtime.install import C
+    from torchblame._extension import C
 
     return C.render(data, colour)
 

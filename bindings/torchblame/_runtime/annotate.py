@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType, TracebackType
 from typing import Any
 
-from torchblame import _C
+from torchblame._extension import C
 from torchblame._introspect.batch import summarise
 from torchblame._introspect.frames import (
     MODULE_CALL,
@@ -20,7 +20,7 @@ from torchblame._introspect.frames import (
 from torchblame._introspect.layer_call import layer_call, rejected_tensors
 from torchblame._introspect.modules import own_tensors
 from torchblame._introspect.native_frames import splice_native_frames
-from torchblame._patches.loader import failing_samples
+from torchblame._introspect.samples import failing_samples
 from torchblame._reports.attach import attach, stored_report
 
 _MAX_FRAMES = 128
@@ -57,7 +57,7 @@ def _failed_call(finished: Sequence[FrameType]) -> dict[str, Any] | None:
     return {
         "module_class": type(module).__name__,
         "inputs": [*inputs, *(f"{name}={summarise(value)}" for name, value in named)],
-        "parameters": [f"{name} {_C.tensor_text(tensor)}" for name, tensor in parameters],
+        "parameters": [f"{name} {C.tensor_text(tensor)}" for name, tensor in parameters],
     }
 
 
@@ -74,12 +74,12 @@ def diagnose(
     if backward_call is None:
         outer = _callers_of(unwound[0][0] if unwound else None)
     else:  # The engine may have run the failing node on another thread.
-        outer = [each for each in _C.current_frames() if not each[0].co_filename.startswith(OURS)]
+        outer = [each for each in C.current_frames() if not each[0].co_filename.startswith(OURS)]
     raw = [*outer, *(raw_frame(*each) for each in unwound[-_MAX_FRAMES:])][-_MAX_FRAMES:]
     frames = describe(raw)
     finished = [frame for frame, _ in unwound]
     message = _message_of(error)
-    data = _C.explain_error(
+    data = C.explain_error(
         type(error).__name__,
         message,
         frames,
@@ -104,6 +104,6 @@ def annotate(error: BaseException | None, since: int = 0, backward_call: object 
         return
     try:
         if stored_report(error, since) is None:
-            attach(error, _C.make_report(diagnose(error, error.__traceback__, backward_call)))
+            attach(error, C.make_report(diagnose(error, error.__traceback__, backward_call)))
     except Exception:  # Ours must never replace the program's own.
         return

@@ -1,40 +1,32 @@
-"""The Python that the extension calls."""
+"""The Python that the extension calls, by these names."""
 
 import logging
 import os
 import signal
-import sys
 import threading
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchblame import _C
-from torchblame._introspect import frames as _frames
+from torchblame._extension import C
+from torchblame._introspect import frames, optimizers
 from torchblame._introspect.batch import summarise, tensors_in
-from torchblame._introspect.current_step import current_batch, steps
+from torchblame._introspect.current_step import current_batch, current_models
 from torchblame._introspect.modules import name_storage, state_of
-from torchblame._introspect.native_frames import keep_if_requested
 from torchblame._reports.attach import logger, note_text, store_report
 from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError  # noqa: F401
 from torchblame._reports.report import Report, render
 from torchblame._runtime.annotate import annotate
 from torchblame._util.uncompiled import uncompiled
 
-optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
-on_failure_at_exit: list[Callable[[BaseException], object]] = []
-
-keep_if_requested()
-
 
 @uncompiled
-def describe(raw: Sequence[_frames.RawFrame]) -> list[_frames.Frame]:
-    return _frames.describe(raw)
+def describe(raw: Sequence[frames.RawFrame]) -> list[frames.Frame]:
+    return frames.describe(raw)
 
 
 @uncompiled
@@ -46,37 +38,25 @@ def mirror_stack(metadata: dict[str, object]) -> None:
     metadata["traceback_"] = stack if traceback.has_preserved_node_meta() else stack[:-1]
 
 
-def _optimizer_state() -> Iterator[tuple[object, str, Tensor]]:
-    for optimizer in list(optimizers.values()):
-        for parameter, entries in list(optimizer.state.items()):
-            for key, value in list(entries.items()) if isinstance(entries, dict) else ():
-                if isinstance(value, Tensor):
-                    yield parameter, key, value
-
-
 @uncompiled
 def state() -> tuple[list[object], ...]:
     """Parameters, buffers and optimizer state."""
-    models = [each.model for each in steps.open if each.model is not None]
-    parameters, buffers = state_of([*_C.known_modules(), *models])
-    for optimizer in list(optimizers.values()):
-        for group in optimizer.param_groups:
-            parameters += group["params"]
-    return parameters, buffers, [value for _, _, value in _optimizer_state()]
+    models = current_models()
+    parameters, buffers = state_of([*C.known_modules(), *models])
+    parameters += optimizers.parameters()
+    return parameters, buffers, [value for _, _, value in optimizers.state()]
 
 
 @uncompiled
 def name_of(storage: int) -> dict[str, str] | None:
     if name := name_storage(storage):
         return {"role": name[0], "path": name[1]}
-    for parameter, key, value in _optimizer_state():
-        if _C.storage_id(value) == storage:
-            owner = (
-                name_storage(_C.storage_id(parameter)) if isinstance(parameter, Tensor) else None
-            )
+    for parameter, key, value in optimizers.state():
+        if C.storage_id(value) == storage:
+            owner = name_storage(C.storage_id(parameter)) if isinstance(parameter, Tensor) else None
             return {"role": "optimizer_state", "path": owner[1] if owner else "", "key": str(key)}
     for path, tensor in tensors_in(current_batch()):
-        if _C.storage_id(tensor) == storage:
+        if C.storage_id(tensor) == storage:
             return {"role": "batch_entry", "path": path}
     return None
 
@@ -153,21 +133,5 @@ def is_interruption(error: BaseException, traceback: TracebackType | None) -> bo
     handlers = {
         getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()
     }
-    unwound = (frame.f_code for frame, _ in _frames.walk_traceback(traceback))
+    unwound = (frame.f_code for frame, _ in frames.walk_traceback(traceback))
     return not isinstance(error, Exception) or not handlers.isdisjoint(unwound)
-
-
-def at_exit() -> None:
-    """A failure that is still pending is shown, and fails the process."""
-    may_wait = _C.wait_briefly()
-    while True:
-        try:
-            _C.deliver_queued(may_wait)
-            break
-        except Exception as error:
-            print(f"torchblame.{type(error).__name__}: {error}", file=sys.stderr)
-            _C.fail_at_exit()
-            for callback in on_failure_at_exit:
-                callback(error)
-    _C.open_scope(_C.next_tick(), None)  # Daemon threads may go on.
-    _C.shut_down()

@@ -1,6 +1,8 @@
-"""Loads the extension, once it is sure that this is the torch that it was built for."""
+"""Loads the extension, once it is sure that this is the torch that it was built for.
 
-import atexit
+No other file imports ``_C``, so nothing can load it past this test.
+"""
+
 import sys
 
 import torch
@@ -17,9 +19,5 @@ if (str(torch.__version__), torch.compiled_with_cxx11_abi()) != (TORCH_VERSION, 
     )
 
 from torchblame import _C
-from torchblame._runtime import answers as _glue
-
-_C.install(_glue, torch.nn.Module._wrapped_call_impl.__code__, torch.nn.Module)
-atexit.register(_glue.at_exit)
 
 C = _C

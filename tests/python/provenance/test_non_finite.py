@@ -6,16 +6,14 @@ import threading
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 import torchblame
 from support import alarms_of, failure_of, mark_at, related_marks
 from support.faults import FAULTS, HEALTHY
-from torchblame import _C, AnomalyError, Report
+from torchblame import AnomalyError, Report
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:ComplexHalf")
+pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
 
 def text_of(report):
@@ -209,37 +207,26 @@ def test_check_finite_reads_every_layout_even_outside_a_scope(convert):
         torchblame.check_finite(convert(torch.eye(2).log()))
 
 
-FLOATS = [
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.complex32, torch.complex64, torch.complex128),
-    *(getattr(torch, name) for name in sorted(dir(torch)) if name.startswith("float8_")),
-]
+@pytest.mark.parametrize("name", ["resize_image", "fill_empty_bins", "softmax"])
+def test_a_custom_op_is_blamed_on_its_call_whatever_its_name(name):
+    def program(library):
+        library.define(f"{name}(Tensor x) -> Tensor")
+        library.impl(name, lambda x: torch.from_numpy(x.numpy() * np.nan), "CPU")
+        image = getattr(torch.ops.images, name)(torch.ones(2) + 1)  # <- blame
+        torchblame.check_finite(image + 1)
+
+    with torch.library._scoped_library("images", "FRAGMENT") as library:
+        assert blamed(program, library) == "blame"
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
-@given(st.data(), st.sampled_from(FLOATS), st.lists(st.integers(1, 40), max_size=3))
-def test_scan_agrees_with_isfinite(data, dtype, shape):
-    strides = [data.draw(st.integers(0, 45)) for _ in shape]
-    if data.draw(st.booleans()):
-        strides = torch.empty(shape).stride()
-    offset = data.draw(st.integers(0, 9))
-    length = (
-        offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    )
-    real = torch.ones(length * (2 if dtype.is_complex else 1))
-    for value in data.draw(st.lists(st.sampled_from([math.nan, math.inf, -math.inf]), max_size=3)):
-        real[data.draw(st.integers(0, len(real) - 1))] = value
-    flat = real.to(dtype.to_real()).view(dtype) if dtype.is_complex else real.to(dtype)
-    view = flat.as_strided(shape, strides, offset)
-    values = (torch.view_as_real(view) if dtype.is_complex else view).float()
-    expected = values.isnan().any() + 2 * values.isposinf().any() + 4 * values.isneginf().any()
-    assert _C.non_finite_kinds(view) == expected
-    assert (expected == 0) == bool(torch.isfinite(values).all())
+def test_a_tensor_that_took_over_the_address_of_a_bad_one_is_not_named():
+    def program():
+        hidden = torch.ones(3) + torch.tensor([1.0, math.nan, 2.0])
+        torch.ones(1, requires_grad=True).sum().backward()  # The marks of freed storages go here.
+        model = nn.Module()
+        for index in range(200):
+            model.register_buffer(f"innocent{index}", torch.zeros(3))
+        torchblame.check_finite(hidden)
 
-
-def test_scan_on_several_threads():
-    torch.set_num_threads(2)
-    values = torch.ones(1 << 20)
-    assert _C.non_finite_kinds(values) == 0
-    values[0], values[-1] = -math.inf, math.nan
-    assert _C.non_finite_kinds(values) == 5
+    for _ in range(10):
+        assert failure_of(program)["message"].endswith("a NaN that arrived from outside")

@@ -85,9 +85,9 @@ STRESSES = {
             assert still_watches()
     """,
     "what a signal handler raises in our own Python is passed on, once": """
-        from torchblame._runtime import answers as _glue
-        state, fired = _glue.state, []
-        _glue.state = lambda: (signal.raise_signal(signal.SIGUSR1), state())[1]
+        from torchblame._runtime import answers
+        state, fired = answers.state, []
+        answers.state = lambda: (signal.raise_signal(signal.SIGUSR1), state())[1]
         for kind in (SystemExit, TimeoutError, KeyboardInterrupt):
             def stop(*_):
                 fired.append(kind)

@@ -8,7 +8,7 @@ import torch
 
 import torchblame
 from support import mark_at
-from torchblame import _C
+from torchblame._extension import C
 
 
 class Payload:
@@ -35,10 +35,10 @@ def marks(trace):
 
 @pytest.fixture(params=["private walk", "public walk"])
 def watching(request):
-    _C.force_public_walk(request.param == "public walk")
+    C.force_public_walk(request.param == "public walk")
     with torchblame.detect_anomaly():
         yield
-    _C.force_public_walk(False)
+    C.force_public_walk(False)
 
 
 @pytest.mark.parametrize("op", [torch.exp, Twice.apply, torch.nn.Tanh()])
@@ -105,12 +105,12 @@ def test_a_dropped_graph_frees_its_traces_tensors_and_metadata(fails):
         return weakref.ref(payload), weakref.ref(hidden.untyped_storage())
 
     gc.collect()
-    nodes = _C.live_nodes()
+    nodes = C.live_nodes()
     with torchblame.detect_anomaly():
         references = build(leaf())
     gc.collect()
     assert [reference() for reference in references] == [None, None]
-    assert _C.live_nodes() == nodes
+    assert C.live_nodes() == nodes
 
 
 def test_an_unused_trace_releases_its_code_and_never_holds_a_module():
@@ -120,10 +120,10 @@ def test_an_unused_trace_releases_its_code_and_never_holds_a_module():
     with torchblame.detect_anomaly():
         result = names["run"](module, leaf())
     code, module = weakref.ref(names.pop("run").__code__), weakref.ref(module)
-    _C.sweep_traces()
+    C.sweep_traces()
     assert code() is not None and module() is None
     del result
-    _C.sweep_traces()
+    C.sweep_traces()
     assert code() is None
 
 

@@ -1,0 +1,27 @@
+"""The optimizers that have taken a step while watched."""
+
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+
+
+def remember(optimizer: Optimizer) -> None:
+    _optimizers[id(optimizer)] = optimizer
+
+
+def parameters() -> list[object]:
+    groups = (group for each in list(_optimizers.values()) for group in each.param_groups)
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def state() -> Iterator[tuple[object, str, Tensor]]:
+    """Each tensor of their state, after its parameter and its key."""
+    for optimizer in list(_optimizers.values()):
+        for parameter, entries in list(optimizer.state.items()):
+            for key, value in list(entries.items()) if isinstance(entries, dict) else ():
+                if isinstance(value, Tensor):
+                    yield parameter, key, value

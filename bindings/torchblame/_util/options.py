@@ -1,0 +1,95 @@
+"""The options of a scope. This one record travels from the API and the command line to child
+processes, workers and the extension, which reads its fields by name."""
+
+import argparse
+import dataclasses
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+
+_Parameters = ParamSpec("_Parameters")
+_Record = TypeVar("_Record")
+_Self = TypeVar("_Self")
+
+_MAX_SKIPS = 2**30  # It fits an int of C++, and no run is longer.
+
+
+def _flag(name: str, **arguments: object) -> dict[str, Any]:
+    """A field's flag on the command line, with its arguments for `argparse`."""
+    return {"flag": name, "arguments": arguments}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected 0 or more, got {text!r}")
+    return int(text)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Programs pass these by position too, so a new one goes last."""
+
+    check_nan: bool = dataclasses.field(
+        default=True,
+        metadata=_flag(
+            "--no-check-nan", action="store_false", help="keep forward traces only, and watch no op"
+        ),
+    )
+    on_anomaly: Literal["raise", "warn"] | Callable[[Any], object] = dataclasses.field(
+        default="raise",
+        metadata=_flag("--on-anomaly", choices=("raise", "warn"), help="stop, or warn and go on"),
+    )
+    max_skips: int = dataclasses.field(
+        default=0,
+        metadata=_flag(
+            "--max-skips", type=_count, metavar="N", help="let the loop drop N bad steps in a row"
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        if callable(self.check_nan):
+            raise TypeError("detect_anomaly must be called: write @detect_anomaly()")
+        if not isinstance(self.check_nan, bool):
+            raise TypeError(f"check_nan must be a bool, got {type(self.check_nan).__name__}")
+        if not callable(self.on_anomaly) and self.on_anomaly not in ("raise", "warn"):
+            raise ValueError(
+                f'on_anomaly must be "raise", "warn" or a callable, got {self.on_anomaly!r}'
+            )
+        if not hasattr(self.max_skips, "__index__"):
+            raise TypeError(f"max_skips must be an int, got {type(self.max_skips).__name__}")
+        if self.max_skips < 0:
+            raise ValueError(f"max_skips must not be negative, got {self.max_skips}")
+        vars(self)["max_skips"] = min(operator.index(self.max_skips), _MAX_SKIPS)
+
+    @staticmethod
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        for field in dataclasses.fields(Options):
+            arguments = {"dest": field.name, "default": field.default} | field.metadata["arguments"]
+            parser.add_argument(field.metadata["flag"], **arguments)
+
+    @staticmethod
+    def taken_from(source: object) -> "Options":
+        """The options among the attributes of parsed flags, or of a larger record."""
+        return Options(
+            **{each.name: getattr(source, each.name) for each in dataclasses.fields(Options)}
+        )
+
+
+def built_from(
+    record: Callable[_Parameters, _Record],
+) -> Callable[[Callable[[_Self, _Record], None]], Callable[Concatenate[_Self, _Parameters], None]]:
+    """Lets a constructor that takes a record take its fields, so that no signature repeats them."""
+
+    def decorate(
+        construct: Callable[[_Self, _Record], None],
+    ) -> Callable[Concatenate[_Self, _Parameters], None]:
+        @functools.wraps(construct)
+        def __init__(self: _Self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
+            construct(self, record(*args, **kwargs))
+
+        vars(__init__)["__signature__"] = inspect.signature(vars(record)["__init__"])
+        return __init__
+
+    return decorate
