@@ -6,10 +6,8 @@
 
 #include <utility>
 
-#include "anomaly/alarms/audit.h"
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/observer/observer.h"
-#include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/session/backward.h"
 #include "anomaly/session/loader.h"
@@ -95,7 +93,7 @@ py::object run_compiled(const py::object& original, const py::object& graph,
       held.emplace_back(is_written ? 1 : 0, tensor);
     }
   }
-  static const detail::OpInfo& op = detail::pseudo_op("compiled code");
+  static const detail::OpInfo& op = detail::pseudo_op(detail::kCompiledGraph);
   detail::Call call(op);
   for (const std::size_t wanted : {0, 1}) {
     for (const auto& [argument, tensor] : held) {

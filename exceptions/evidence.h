@@ -252,7 +252,8 @@ struct CheckFacts {
   std::vector<NamedValue> values;
   std::int64_t dropped = 0;  ///< If not 0, this stands for so many whose details were lost.
   std::optional<RangeFacts> range;
-  TORCHBLAME_FIELDS(message, shape, failures, first, values, dropped, range)
+  bool demands_finite = false;  ///< It is a `check_finite` in a CUDA graph.
+  TORCHBLAME_FIELDS(message, shape, failures, first, values, dropped, range, demands_finite)
 };
 
 /// The GPU on which a check or a kernel has failed.

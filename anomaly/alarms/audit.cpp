@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "anomaly/base/frontend.h"
-#include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/device_log.h"

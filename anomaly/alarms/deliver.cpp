@@ -68,8 +68,9 @@ void deliver(Policy& policy, Channel channel, std::uint64_t key,
   if (!is_news(policy, channel, std::to_string(key))) return;
   Report report = make();
   const Blame& blame = report.blame;
-  if (is_news(policy, channel,
-              fmt::format("{}:{}", blame.file.value_or(""), blame.line.value_or(0)))) {
+  if (is_news(
+          policy, channel,
+          fmt::format("{} {}:{}", report.kind, blame.file.value_or(""), blame.line.value_or(0)))) {
     deliver(std::move(report), channel);
   }
 }

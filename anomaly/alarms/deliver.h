@@ -20,8 +20,9 @@ Channel alarm_channel(const Options& options);
 void deliver(Report report, Channel channel,
              const std::function<void(const Report&)>& handler = {});
 
-/// Delivers under a policy, which warns of or logs each blamed line only once. Reports that have
-/// the same `key` blame the same line, so `make` is not even called for a repeated one.
+/// Delivers under a policy, which warns of or logs each kind of report only once for each blamed
+/// line. Reports with the same `key` agree in both, so `make` is not even called for a repeated
+/// one.
 void deliver(Policy& policy, Channel channel, std::uint64_t key,
              const std::function<Report()>& make);
 

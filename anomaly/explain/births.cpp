@@ -176,7 +176,7 @@ std::optional<Cause> cause_of(const Origin& origin, bool in_optimizer) {
   const Origin& birth = origin.blamed();
   if (birth.how != HowBorn::Computed) return std::nullopt;
   return find_cause({birth.op->family, row_of_node(birth.context.node_name).family,
-                     birth.op->has(kOverflows), birth.facts, birth.kind, birth.cause_is_mask,
+                     birth.op->has(kInfIsOverflow), birth.facts, birth.kind, birth.cause_is_mask,
                      in_optimizer});
 }
 

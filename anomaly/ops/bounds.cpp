@@ -140,7 +140,7 @@ double predict(const Call& call, const at::Tensor& result) {
       !call.operands.empty() &&
       call.operands.back().tensor->unsafeGetTensorImpl()->is_wrapped_number();
   switch (call.op.growth) {
-    case Growth::Same:
+    case Growth::NoLarger:
       return std::max(largest, factor);
     case Growth::Unit:
       return 1;

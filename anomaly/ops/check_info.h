@@ -51,6 +51,7 @@ struct CheckInfo {
   c10::DimVector shape;
   c10::Device device = c10::kCPU;
   bool is_captured = false;
+  bool demands_finite = false;
   std::vector<Operand> operands;  ///< A report shows the values of these.
   std::vector<Keyword> keywords;
   /// These two are set for the test of indices that runs ahead of one of torch's ops.

@@ -27,19 +27,21 @@ enum class Special : std::uint8_t {
   Transfer,    ///< The op may move a batch to another device or to pinned memory.
 };
 
-/// How large a result can get, given how large the operands are. `bounds.cpp` has the formulas.
+/// How large a result can get, given how large the operands are. A finite operand must give a
+/// finite result within that size, and so must each value that the op computes on the way.
+/// `bounds.cpp` has the formulas. The `_foreach_` variants of an op are always scanned.
 enum class Growth : std::uint8_t {
   Unknown,
-  Unrecorded,  ///< The op blanks a tensor, which an extension may then fill without any op.
-  Same,
-  Unit,
-  Sum,
-  Blend,
-  Product,
-  Cubic,
-  SumOfProducts,
-  Power,
-  Quotient,
+  Unrecorded,     ///< The op blanks a tensor, which an extension may then fill without any op.
+  NoLarger,       ///< No result is larger than the largest operand or number.
+  Unit,           ///< No result is larger than 1.
+  Sum,            ///< The op adds its operands, each times its numbers.
+  Blend,          ///< The op mixes two operands by a weight.
+  Product,        ///< The op multiplies its operands, and may add one.
+  Cubic,          ///< The op computes nothing larger than the cube of their product.
+  SumOfProducts,  ///< The op sums such products over the elements of an operand.
+  Power,          ///< The op raises its operand to a number.
+  Quotient,       ///< The op divides by its last operand.
 };
 
 /// Which argument holds an op's indices, and what they count.
@@ -60,7 +62,7 @@ inline constexpr Traits kCopies = 1 << 0;
 /// The op cannot make a NaN from finite operands.
 inline constexpr Traits kMakesNoNan = 1 << 1;
 /// An Inf that the op makes from finite operands can only be an overflow.
-inline constexpr Traits kOverflows = 1 << 2;
+inline constexpr Traits kInfIsOverflow = 1 << 2;
 /// Each result comes from the operands at its own position, although torch does not tag the op so.
 inline constexpr Traits kPointwise = 1 << 3;
 /// The op is not pointwise, although it has a `_foreach_` variant.
@@ -75,6 +77,9 @@ inline constexpr Traits kTakesMasks = 1 << 7;
 inline constexpr Traits kSendsTarget = 1 << 8;
 /// The collective leaves each rank its shard of a sum, as FSDP does with gradients.
 inline constexpr Traits kShards = 1 << 9;
+
+/// The call of a compiled graph is observed as one pseudo op of this name.
+inline constexpr const char* kCompiledGraph = "compiled code";
 
 /// All that is known of an op beyond its schema.
 struct OpRow {

@@ -5,7 +5,6 @@
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/explain/births.h"
 #include "anomaly/observer/batches.h"
-#include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/tensors/tensors.h"
 

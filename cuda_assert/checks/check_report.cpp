@@ -70,7 +70,8 @@ void add_failure(Evidence& evidence, const CheckInfo& check, const CheckFailure&
                                 .failures = static_cast<std::int64_t>(failure.count),
                                 .first = unravel(failure.first, shape),
                                 .values = values_at_failure(check, failure),
-                                .dropped = static_cast<std::int64_t>(failure.dropped)};
+                                .dropped = static_cast<std::int64_t>(failure.dropped),
+                                .demands_finite = check.demands_finite};
   }
   if (!check.device.is_cpu())
     evidence.device = DeviceFacts{.name = check.device.str(), .in_graph = check.is_captured};

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "anomaly/alarms/audit.h"
-#include "anomaly/base/thread_state.h"
 #include "anomaly/ops/accelerator.h"
 #include "cuda_assert/checks/check.h"
 #include "cuda_assert/driver/compile.h"

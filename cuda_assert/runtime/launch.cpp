@@ -77,11 +77,12 @@ bool launch_finite_check(const at::Tensor& tensor, const Memory& memory) {
   args.scalars[0].integer = static_cast<abi::Index>(encoding.mask);
   args.scalars[1].integer = static_cast<abi::Index>(encoding.flip);
   args.scalars[2].integer = static_cast<abi::Index>(encoding.threshold);
-  return describe_values(memory, args.shape, args.operands[0]) &&
-         launch_check(
-             describe_check({"the tensor is finite"}, {&tensor, 1}, {args.shape.numel}),
-             [](const Device& device, bool) { return device.check_finite; }, args.shape.numel,
-             args.launch, &args);
+  if (!describe_values(memory, args.shape, args.operands[0])) return false;
+  CheckInfo check = describe_check({}, {&tensor, 1}, {args.shape.numel});
+  check.demands_finite = true;
+  return launch_check(
+      std::move(check), [](const Device& device, bool) { return device.check_finite; },
+      args.shape.numel, args.launch, &args);
 }
 
 }  // namespace torchblame::detail

@@ -9,6 +9,10 @@
 namespace torchblame::detail {
 namespace {
 
+std::string demand_text(const CheckFacts& check) {
+  return check.demands_finite ? "the tensor is finite" : check.message;
+}
+
 std::string failure_text(const CheckFacts& check) {
   if (const auto& range = check.range) {
     return fmt::format("{} is {}, outside its range [{}, {}]", range->subject, range->value,
@@ -42,7 +46,8 @@ void word_device(Draft& draft, const DeviceFacts& device) {
 void word_check(Draft& draft, const Diagnosis& diagnosis) {
   const CheckFacts& check = diagnosis.evidence.check.value();
   draft.label = failure_text(check);
-  draft.message = check.message.empty() ? "a check failed" : "a check failed: " + check.message;
+  draft.message =
+      demand_text(check).empty() ? "a check failed" : "a check failed: " + demand_text(check);
   if (check.range) draft.message += ": " + draft.label;
   draft.message += position_text(diagnosis.blame);
   std::vector<std::string> values;
@@ -71,7 +76,7 @@ std::string check_headline(const Evidence& evidence) {
                        bad_index_text(failed->bad_index.value()));
   }
   const CheckFacts& check = evidence.check.value();
-  return fmt::format("the check \"{}\" failed on {}: {}", printable(check.message), device,
+  return fmt::format("the check \"{}\" failed on {}: {}", printable(demand_text(check)), device,
                      failure_text(check));
 }
 

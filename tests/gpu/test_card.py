@@ -133,7 +133,9 @@ def test_index_rules(call):
 @pytest.mark.parametrize("name", FAULTS)
 def test_provenance(name):
     report = failure_of(FAULTS[name].program, "cuda", raises=AnomalyError)
-    FAULTS[name].verify(report, str(Report.from_dict(report)))
+    text = str(Report.from_dict(report))
+    FAULTS[name].verify(report, text)
+    assert FAULTS[name].needs_values or FAULTS[name].says in text
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -43,7 +43,7 @@ def load(spoil, workers):
 def train(spoil, workers):
     weight = torch.ones(3, requires_grad=True)
     for batch in load(spoil, workers):
-        (batch["x"] @ weight).sum().backward()
+        (batch["x"] @ weight).sum().backward()  # <- use
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -51,7 +51,7 @@ def train(spoil, workers):
 def test_the_sample_is_named(spoil, workers):
     report = failure_of(train, spoil, workers)
     assert report["samples"] == ["7"] and "dataset index 7" in " ".join(report["notes"])
-    assert spoil is loaded or mark_at(report["blame"]) == "blame"
+    assert mark_at(report["blame"]) == ("use" if spoil is loaded else "blame")
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -103,8 +103,9 @@ def test_a_childs_report_reaches_the_file(tmp_path, start):
 
 
 def test_a_child_without_torch_loads_nothing_heavy(tmp_path):
-    child = "import sys; print(sorted({'torch', 'json', 'torchblame._C'} & sys.modules.keys()))"
+    modules = {"torch", "json", "torchblame._C", "torchblame._launch.child"}
+    child = f"import sys; print(sorted({modules} & sys.modules.keys()))"
     script = write_script(
         tmp_path, f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     )
-    assert run_watched(script)[0].stdout == "[]\n"
+    assert run_watched(script)[0].stdout == "['torchblame._launch.child']\n"

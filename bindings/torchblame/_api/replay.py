@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import random
 import sys
@@ -16,7 +17,6 @@ from torchblame._extension import C
 from torchblame._patches import optimizer, scope
 from torchblame._reports.attach import stored_report
 from torchblame._reports.errors import AnomalyError
-from torchblame._util.options import Options
 from torchblame._util.uncompiled import transparent, uncompiled
 
 _Arguments = ParamSpec("_Arguments")
@@ -24,7 +24,6 @@ _Result = TypeVar("_Result")
 
 _MERSENNE_BYTES = 4 * 625
 _FIRST_RUN = C.first_run_policy()
-_RAISE = C.Policy(Options())
 
 
 @functools.lru_cache(maxsize=1)
@@ -90,10 +89,14 @@ def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) 
     eager: Any = contextlib.nullcontext()
     if "torch._dynamo" in sys.modules:
         eager = torch.compiler.set_stance("force_eager")
+    strict = dataclasses.replace(
+        scope.current_options(), check_nan=True, on_anomaly="raise", max_skips=0
+    )
+    watching, guarded = detect_anomaly(**vars(strict)), _Guarded(C.Policy(strict))
     diagnosis = _without_birth(first)
     outcome: dict[str, object] = {"had_changed_weights": steps_taken > 0}
     try:
-        with eager, detect_anomaly(), _Guarded(_RAISE), optimizer.stopping_after(steps_taken):
+        with eager, watching, guarded, optimizer.stopping_after(steps_taken):
             _check_returned_loss(call())
     except Exception as error:
         second = stored_report(error) if isinstance(error, AnomalyError) else None

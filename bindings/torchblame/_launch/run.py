@@ -95,7 +95,9 @@ class Run:
         if earlier and not is_specific(data) and data["blame"]["rank"] is None:
             # A launcher's own lines are innocent. The child's report is, or has been, shown.
             shown = {"message": f"a child process has failed: {earlier['message']}"}
-            if "ProcessRaised" in type(error).__name__ and earlier["message"] not in str(error):
+            # The child's traceback has brought its report along, unless that was a KeyError's.
+            childs_error = earlier["evidence"]["error"] or {}
+            if "ProcessRaised" in type(error).__name__ and childs_error.get("type") == "KeyError":
                 shown = earlier
         elif not data["remote"] and not self._is_first_to_show(data):
             shown = {"message": f"{data['message']}; another rank has shown the same fault"}

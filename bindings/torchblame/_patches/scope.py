@@ -103,8 +103,9 @@ def watch_for_good(options: Options) -> None:
     Scope(options, C.Policy(options)).open()
 
 
-def _current_options() -> Options:
+def current_options() -> Options:
+    """Those of the newest scope that watches, or the defaults."""
     return max(_open_options.items(), default=(0, Options()))[1]
 
 
-_WORKER_PATCH = workers.patch(_current_options, watch_for_good)
+_WORKER_PATCH = workers.patch(current_options, watch_for_good)

@@ -32,6 +32,7 @@ def test_raises_once_before_the_weights_change_and_goes_on_watching(model):
         for _ in range(2):
             with pytest.raises(AnomalyError, match=r"(?s)weights are intact.*max_skips"):
                 backward(model, bad=True)
+                torch.optim.SGD(model.parameters()).step()
             backward(model, bad=False)
     assert torch.equal(model.weight, before)
 

@@ -61,7 +61,7 @@ def program(request):
 @pytest.mark.parametrize(
     "prepare", [lambda program: program, saved_and_loaded], ids=["live", "loaded"]
 )
-def test_a_failure_gives_line_value_and_range(program, prepare):
+def test_a_failure_gives_line_value_and_range(program, prepare, request):
     module = prepare(add_checks(program)).module()
     torch.testing.assert_close(module(*inputs(5)), program.module()(*inputs(5)))
     for arguments, mark, text in [
@@ -76,7 +76,11 @@ def test_a_failure_gives_line_value_and_range(program, prepare):
     with pytest.raises(CheckError, match=r"the value is 0, outside its range \[1, inf\]") as caught:
         module(*inputs(other=0))
     # Non-strict export gives the nodes of a branch the line of its `cond`.
-    assert mark_at(report_of(caught.value)["blame"]) in ("branch", "cond")
+    other = "branch" if request.node.callspec.params["program"] else "cond"
+    assert mark_at(report_of(caught.value)["blame"]) in {
+        "branch",
+        "branch" if is_strict else "cond",
+    }
 
 
 def test_checks_each_symbol_once_twice_changes_nothing_and_the_original_stays(program):

@@ -223,10 +223,13 @@ def test_no_graph_does_not_blame_a_dead_tensor_that_had_the_same_address():
         layer = nn.Linear(2, 2)
         dead = [layer(torch.ones(2)).detach() for _ in range(300)]
         scores = layer(torch.ones(2))
+        addresses = {each._cdata for each in dead}
         dead.clear()
         choice = scores.argmax()  # <- blame
-        for _ in range(50):
-            choice = choice * 2 + torch.zeros(())
+        kept = []
+        for _ in range(150):
+            kept.append(choice := choice * 2 + torch.zeros(()))
+        assert addresses & {each._cdata for each in kept}
         choice.backward()
 
     assert summary(failure_of(program))[:2] == ("no_graph", "blame")

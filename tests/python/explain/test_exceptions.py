@@ -108,10 +108,11 @@ def test_exits_pass_untouched(kind):
 
 
 def test_a_failure_of_ours_never_replaces_the_users(monkeypatch):
-    monkeypatch.setattr("torchblame._runtime.annotate.describe", lambda _: 1 / 0)
+    calls = []
+    monkeypatch.setattr("torchblame._runtime.annotate.describe", lambda _: calls.append(1) or 1 / 0)
     with pytest.raises(ValueError, match="mine") as caught, torchblame.step():
         raise ValueError("mine")
-    assert caught.value.__context__ is None
+    assert calls == [1] and caught.value.__context__ is None
 
 
 def test_errors_survive_pickling_with_their_report():

@@ -82,7 +82,8 @@ def test_an_exception_has_pythons_own_traceback_and_then_one_report(tmp_path):
 )
 def test_flags_that_let_the_run_go_on(tmp_path, flags, says):
     done, report = run_watched(write_script(tmp_path, FAULTY), launcher=flags)
-    assert (done.returncode, report) == (0, None) and says in done.stderr
+    assert (done.returncode, report) == (0, None)
+    assert says in done.stderr if says else done.stderr == ""
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,9 @@ def outcomes(op, dtype):
             try:
                 results = results_and_gradients(variant, sample)
             except Exception as error:
-                results = [type(error)]
-            yield [bits_of(result) for result in results]
+                yield type(error)
+            else:
+                yield [bits_of(result) for result in results]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64", "int64"])
@@ -65,13 +66,15 @@ def test_opinfo_results_are_bitwise_equal(dtype, capfd):
     # The results of these are whatever the memory held.
     ops = [op for op in op_db if "empty" not in op.name and not op.name.startswith("resize")]
     ops = [op for op in ops if op.supports_dtype(dtype, "cpu")]
-    changed, calls = [], 0
+    changed, calls, errors = [], 0, 0
     for op in generator.sample(ops, SAMPLED_OPS or len(ops)):
         plain = list(outcomes(op, dtype))
         with torchblame.detect_anomaly(on_anomaly="warn"):
             if list(outcomes(op, dtype)) != plain:
                 changed.append(op.full_name)
         calls += len(plain)
+        errors += sum(isinstance(each, type) for each in plain)
+    assert errors < calls / 2
     assert changed == [] and "could not observe" not in capfd.readouterr().err
     print(f"{dtype}: {SAMPLED_OPS or len(ops)} ops, {calls} calls")
 

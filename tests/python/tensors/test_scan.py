@@ -36,7 +36,6 @@ def test_scan_agrees_with_isfinite(data, dtype, shape):
     values = (torch.view_as_real(view) if dtype.is_complex else view).float()
     expected = values.isnan().any() + 2 * values.isposinf().any() + 4 * values.isneginf().any()
     assert C.non_finite_kinds(view) == expected
-    assert (expected == 0) == bool(torch.isfinite(values).all())
 
 
 def test_scan_on_several_threads():

@@ -44,7 +44,7 @@ TEST(Render, ShowsAWholeReport) {
   help: subtract)");
 }
 
-TEST(Render, PointsFromAPackageToTheUsersOwnLine) {
+TEST(Diagnosis, PointsFromAPackageToTheUsersOwnLine) {
   Diagnosis report;
   report.blame_stack(Stack{{"/a/train.py", 3, "main", Owner::User},
                            {"/site-packages/lib/loss.py", 9, "loss", Owner::Package}});

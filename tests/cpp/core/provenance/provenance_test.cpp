@@ -116,8 +116,10 @@ TEST(Provenance, PartsOfOneStorageKeepTheirOwnOrigins) {
 TEST(Provenance, ThreadsAndForksShareTheLedger) {
   const OpInfo& log = line("log");
   const OpInfo& mul = line("mul");
+  const Input shared = run(log, {tensor(0)}, kNegInf);
   const auto work = [&] {
-    return blamed(run(mul, {run(log, {tensor(0)}, kNegInf)}, kNaN)).op == &log;
+    return blamed(run(mul, {shared}, kNaN)).op == &log &&
+           blamed(run(mul, {run(log, {tensor(0)}, kNegInf)}, kNaN)).op == &log;
   };
   ASSERT_TRUE(work());
   std::vector<std::jthread> threads;
