@@ -57,7 +57,7 @@ endfunction()
 compile_together(_sources anomaly anomaly/*.cpp)
 compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.
-compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/frontend.cpp
+compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/blocks.cpp anomaly/base/frontend.cpp
   anomaly/base/switches.cpp
   anomaly/observer/cuts.cpp anomaly/observer/observer.cpp anomaly/observer/writes.cpp
   anomaly/session/engine.cpp)
@@ -66,7 +66,8 @@ compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observ
 
 # This part needs no torch. Its headers are on the path only for fmt.
 compile_together(_torch_free exceptions exceptions/*.cpp)
-compile_together(_torch_free provenance anomaly/base/progress.cpp anomaly/ops/op_*.cpp
+compile_together(_torch_free provenance anomaly/alarms/recovery.cpp
+  anomaly/base/progress.cpp anomaly/ops/op_*.cpp
   anomaly/provenance/marks.cpp anomaly/provenance/origin.cpp anomaly/provenance/provenance.cpp
   anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp)
 list(REMOVE_ITEM _sources ${_torch_free})

@@ -4,9 +4,9 @@
 #include <memory>
 #include <utility>
 
-#include "anomaly/alarms/audit.h"
+#include "anomaly/alarms/queued.h"
 #include "anomaly/ops/accelerator.h"
-#include "anomaly/session/backward.h"
+#include "anomaly/session/finite_checks.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
@@ -68,9 +68,9 @@ void bind_checks(py::module_& module) {
     const auto blame = to_traced_line(traced_line);
     without_gil([&] { detail::check_finite_now(tensor, blame.get()); });
   });
-  module.def("check_pending_loss", [](py::handle object) {
+  module.def("check_returned_loss", [](py::handle object) {
     const at::Tensor& loss = to_tensor(object);
-    without_gil([&] { detail::check_pending_loss(loss); });
+    without_gil([&] { detail::check_returned_loss(loss); });
   });
   py::class_<detail::Predicate>(module, "Predicate", py::module_local())
       .def(py::init<std::string, std::vector<detail::Keyword>>())

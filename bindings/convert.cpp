@@ -4,7 +4,27 @@
 #include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
+#include <span>
+
 namespace torchblame::python {
+
+namespace {
+
+constexpr std::size_t kMaxVisits = 512;
+constexpr int kMaxItems = 64;
+constexpr std::size_t kShortList = 16;
+
+bool is_plain_value(PyObject* object) {
+  return PyLong_Check(object) || PyUnicode_Check(object) || PyFloat_CheckExact(object) ||
+         object == Py_None;
+}
+
+bool is_list_or_tuple(py::handle object) {
+  return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
+}
+
+}  // namespace
 
 bool is_tensor(py::handle object) {
   // Not `isinstance`, which could run the object's own code.
@@ -33,11 +53,54 @@ std::vector<at::Tensor> tensors_in(py::handle objects) {
   return tensors;
 }
 
+std::vector<at::Tensor> tensors_within(py::handle batch) {
+  std::vector<at::Tensor> tensors;
+  std::vector<py::object> pending{py::reinterpret_borrow<py::object>(batch)};
+  std::size_t budget = kMaxVisits;
+  const auto visit = [&](PyObject* item) {
+    if (budget > 0 && (--budget, !is_plain_value(item)))
+      pending.push_back(py::reinterpret_borrow<py::object>(item));
+  };
+  // NOLINTNEXTLINE(modernize-loop-convert): the loop adds to `pending`
+  for (std::size_t next = 0; next < pending.size(); ++next) {
+    py::object value = pending[next];
+    if (is_tensor(value)) {
+      tensors.push_back(THPVariable_Unpack(value.ptr()));
+      continue;
+    }
+    if (budget == 0) continue;
+    if (PyDict_Check(value.ptr())) {
+      PyObject* item = nullptr;
+      Py_ssize_t position = 0;
+      for (int count = 0;
+           count < kMaxItems && PyDict_Next(value.ptr(), &position, nullptr, &item) != 0; ++count)
+        visit(item);
+      continue;
+    }
+    if (!is_list_or_tuple(value)) value = ask_python("values_of", value);
+    if (!is_list_or_tuple(value)) continue;
+    const std::span items(PySequence_Fast_ITEMS(value.ptr()),
+                          static_cast<std::size_t>(PySequence_Fast_GET_SIZE(value.ptr())));
+    // A long list that begins and ends with a number or a string is taken to hold nothing else.
+    if (items.size() > kShortList && is_plain_value(items.front()) && is_plain_value(items.back()))
+      continue;
+    std::ranges::for_each(items.first(std::min<std::size_t>(items.size(), kMaxItems)), visit);
+  }
+  return tensors;
+}
+
+py::handle function_base() {
+  static py::handle type;  // No initialiser waits here, as the import may give up the GIL.
+  if (!type) type = py::object(py::module_::import("torch._C").attr("_FunctionBase")).release();
+  return type;
+}
+
 detail::NodePtr to_node(py::handle object) {
   if (torch::autograd::THPCppFunction_Check(object.ptr())) {
     return reinterpret_cast<torch::autograd::THPCppFunction*>(object.ptr())->cdata;
   }
-  if (py::isinstance(object, py::module_::import("torch._C").attr("_FunctionBase"))) {
+  if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(function_base().ptr())) !=
+      0) {
     return detail::owned_node(reinterpret_cast<THPFunction*>(object.ptr())->cdata);
   }
   return {};

@@ -21,6 +21,12 @@ py::object from_tensor(const at::Tensor& tensor);
 /// The tensors in an iterable, or none for None. Other items are skipped.
 std::vector<at::Tensor> tensors_in(py::handle objects);
 
+/// The tensors in a batch, within its first 512 values and in an order that pickling keeps.
+std::vector<at::Tensor> tensors_within(py::handle batch);
+
+/// The base class of the nodes of Python Functions.
+py::handle function_base();
+
 /// Null if `object` is no autograd node, or its node is gone.
 detail::NodePtr to_node(py::handle object);
 py::object from_node(const detail::NodePtr& node);

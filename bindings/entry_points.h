@@ -7,7 +7,9 @@
 namespace torchblame::python {
 
 void bind_scopes(py::module_& module);
+void bind_entries(py::module_& module);
 void bind_training(py::module_& module);
+void bind_loader(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_checks(py::module_& module);
 

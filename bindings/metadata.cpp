@@ -2,13 +2,12 @@
 
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_anomaly_mode.h>
+#include <torch/csrc/autograd/python_cpp_function.h>
 
-#include <array>
-#include <vector>
+#include <utility>
 
 #include "anomaly/autograd/node_trace.h"
-#include "bindings/interpreter.h"
-#include "exceptions/shared_state.h"
+#include "bindings/convert.h"
 
 namespace torchblame::python {
 namespace {
@@ -21,59 +20,46 @@ static_assert(sizeof(PyAnomalyMetadata) > sizeof(AnomalyMetadata) &&
                   sizeof(PyAnomalyMetadata) <= sizeof(AnomalyMetadata) + sizeof(detail::NodeSlots),
               "this torch is too new for torchblame: PyAnomalyMetadata has changed");
 
-constexpr std::size_t kBatch = 256;
-constexpr std::size_t kMaxSpare = 32768;
-
-// Nodes are made and freed without the GIL, and nearly all their dictionaries stay empty. Those
-// are used again, so that the GIL is seldom needed.
-struct SpareDicts {
-  std::vector<PyObject*> empty;
-};
-
 void* interpreter = nullptr;
-PyObject* last_resort = nullptr;  // For when no new dictionary can be had.
+PyObject* stand_in = nullptr;
 
-// Makes a batch, and returns one of it.
-[[gnu::noinline, gnu::cold]] PyObject* restock() {
-  const Gil gil;
-  if (!gil) return last_resort;
-  const py::error_scope pending;
-  std::vector<PyObject*> fresh;
-  for (std::size_t i = 0; i < kBatch; ++i) {
-    if (PyObject* dict = PyDict_New()) fresh.push_back(dict);
+// The closure is the definition that this stands in front of.
+PyObject* get_metadata(PyObject* node, void* closure) {
+  try {
+    const detail::NodePtr native = to_node(node);
+    if (auto* metadata = native ? detail::NodeTrace::of(*native) : nullptr)
+      own_dict(metadata->slots);
+  } catch (py::error_already_set& error) {
+    error.restore();
+    return nullptr;
   }
-  if (fresh.empty()) return last_resort;
-  const detail::Locked<SpareDicts> spare;
-  spare->empty.insert(spare->empty.end(), fresh.begin() + 1, fresh.end());
-  return fresh.front();
+  const auto* original = static_cast<const PyGetSetDef*>(closure);
+  return original->get(node, original->closure);
 }
 
-PyObject* take_dict() {
-  if (const detail::Locked<SpareDicts> spare; !spare->empty.empty()) {
-    PyObject* dict = spare->empty.back();
-    spare->empty.pop_back();
-    return dict;
-  }
-  return restock();
+PyGetSetDescrObject* metadata_descriptor(py::handle type) {
+  PyObject* attributes = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_dict;
+  PyObject* found = attributes == nullptr ? nullptr : PyDict_GetItemString(attributes, "metadata");
+  return found != nullptr && Py_IS_TYPE(found, &PyGetSetDescr_Type)
+             ? reinterpret_cast<PyGetSetDescrObject*>(found)
+             : nullptr;
 }
 
-// Also frees a batch of spare ones if there are too many, now that the GIL is held anyway.
-[[gnu::noinline, gnu::cold]] void release(PyObject* dict) {
-  std::vector<PyObject*> surplus{dict};
-  if (const detail::Locked<SpareDicts> spare; spare->empty.size() >= kMaxSpare) {
-    surplus.insert(surplus.end(), spare->empty.end() - kBatch, spare->empty.end());
-    spare->empty.resize(spare->empty.size() - kBatch);
-  }
-  if (const Gil gil; gil) {
-    for (PyObject* each : surplus) Py_DECREF(each);
-  }
+[[gnu::noinline, gnu::cold]] void release_dict(PyObject* dict) {
+  if (const Gil gil; gil) Py_DECREF(dict);
+}
+
+void intercept(PyGetSetDescrObject& descriptor) {
+  auto* ours = new PyGetSetDef(*descriptor.d_getset);  // It lives as long as the type, so for ever.
+  ours->get = get_metadata;
+  ours->closure = std::exchange(descriptor.d_getset, ours);
 }
 
 }  // namespace
 
 void verify_metadata_layout() {
   interpreter = getPyInterpreter();
-  last_resort = py::dict().release().ptr();
+  stand_in = py::dict().release().ptr();
   detail::NodeTrace ours;
   const char* base = reinterpret_cast<const char*>(static_cast<AnomalyMetadata*>(&ours));
   auto* as_torch_sees_it =
@@ -84,19 +70,38 @@ void verify_metadata_layout() {
   }
 }
 
+void make_metadata_on_demand() {
+  static bool is_done = false;
+  if (std::exchange(is_done, true)) return;
+  // Each kind of node has a type of its own. These two calls make torch's default one.
+  torch::autograd::THPCppFunction_Check(Py_None);
+  from_node({});
+  const py::handle object(reinterpret_cast<PyObject*>(&PyBaseObject_Type));
+  for (const py::handle type : object.attr("__subclasses__")()) {
+    PyGetSetDescrObject* descriptor = metadata_descriptor(type);
+    if (descriptor != nullptr &&
+        (descriptor->d_getset->get == torch::autograd::THPCppFunction_metadata ||
+         type.is(function_base()))) {
+      intercept(*descriptor);
+    }
+  }
+}
+
 void attach_dict(detail::NodeSlots& slots) {
-  slots = {take_dict(), interpreter};
+  slots = {stand_in, interpreter};
 }
 
 void detach_dict(detail::NodeSlots& slots) {
-  auto* dict = static_cast<PyObject*>(slots[0]);
-  if (dict == nullptr || dict == last_resort || is_shut_down()) return;
-  // If ours is the only reference, no other thread can be touching the dictionary.
-  if (Py_REFCNT(dict) == 1 && PyDict_GET_SIZE(dict) == 0) {
-    const detail::Locked<SpareDicts> spare;
-    if (spare->empty.size() < kMaxSpare) return spare->empty.push_back(dict);
+  if (slots[0] != stand_in && slots[0] != nullptr) [[unlikely]]
+    release_dict(static_cast<PyObject*>(slots[0]));
+}
+
+py::handle own_dict(detail::NodeSlots& slots) {
+  if (slots[0] == stand_in) {
+    py::dict fresh;  // Making it can run the collector, and so let another thread be quicker.
+    if (slots[0] == stand_in) slots[0] = fresh.release().ptr();
   }
-  release(dict);
+  return static_cast<PyObject*>(slots[0]);
 }
 
 }  // namespace torchblame::python

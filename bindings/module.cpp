@@ -7,6 +7,7 @@
 #include "bindings/python_frontend.h"
 #include "bindings/report_dict.h"
 #include "bindings/stack.h"
+#include "bindings/task_blocks.h"
 #include "exceptions/pending.h"
 #include "exceptions/wording/tensor_text.h"
 #include "torchblame/errors.h"
@@ -68,6 +69,8 @@ PYBIND11_MODULE(_C, module) {
                set_answers(answers_module);
                use_python_frames(module_call, module_type);
                use_python_frontend();
+               use_task_blocks();
+               function_base();
              });
   module.def("shut_down", shut_down);
   module.def("fail_at_exit", detail::fail_at_exit);
@@ -89,7 +92,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("live_nodes", detail::NodeTrace::live_count);
 
   bind_scopes(module);
+  bind_entries(module);
   bind_training(module);
+  bind_loader(module);
   bind_errors(module);
   bind_checks(module);
 }

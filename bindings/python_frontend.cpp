@@ -26,10 +26,6 @@ py::tuple no_arguments() {
   return py::tuple(0);
 }
 
-py::handle dict_in(const NodeSlots& slots) {
-  return static_cast<PyObject*>(slots[0]);
-}
-
 class PythonFrontend final : public detail::Frontend {
  public:
   bool is_native() const override { return false; }
@@ -38,11 +34,11 @@ class PythonFrontend final : public detail::Frontend {
   [[gnu::hot, gnu::flatten]] void detach(NodeSlots& slots) override { detach_dict(slots); }
 
   void mirror_stack(NodeSlots& slots) override {
-    if (const Gil gil; gil) ask_python("mirror_stack", dict_in(slots));
+    if (const Gil gil; gil) ask_python("mirror_stack", own_dict(slots));
   }
 
   void mirror_parent(NodeSlots& slots, const detail::NodePtr& parent) override {
-    if (const Gil gil; gil) dict_in(slots)["parent_"] = from_node(parent);
+    if (const Gil gil; gil) own_dict(slots)["parent_"] = from_node(parent);
   }
 
   std::vector<detail::StateTensor> state() override {
@@ -76,6 +72,11 @@ class PythonFrontend final : public detail::Frontend {
 
   std::vector<at::Tensor> saved_tensors(const detail::NodePtr& node) override {
     return ask("saved_tensors", [&] { return py::make_tuple(from_node(node)); }, tensors_in);
+  }
+
+  bool has_optimizer() override {
+    return ask("has_optimizer", no_arguments,
+               [](const py::object& answer) { return answer.cast<bool>(); });
   }
 
   std::optional<std::int64_t> rank() override {

@@ -3,19 +3,19 @@
 #include <memory>
 #include <utility>
 
-#include "anomaly/alarms/audit.h"
+#include "anomaly/alarms/held.h"
+#include "anomaly/alarms/queued.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/switches.h"
-#include "anomaly/base/thread_state.h"
-#include "anomaly/session/scope.h"
+#include "anomaly/explain/make_report.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
+#include "torchblame/anomaly.h"
 
 namespace torchblame::python {
 namespace {
 
 using detail::Policy;
-using detail::thread_state;
 
 std::function<void(const Report&)> to_handler(const py::object& callable) {
   // The policy may be copied and freed on any thread.
@@ -38,8 +38,12 @@ std::shared_ptr<Policy> make_policy(py::handle chosen) {
   } else if (to_utf8(on_anomaly) == "warn") {
     options.on_anomaly = OnAnomaly::Warn;
   }
-  options.max_skips = chosen.attr("max_skips").cast<int>();
-  return std::make_shared<Policy>(std::move(options));
+  const py::object max_skips = chosen.attr("max_skips");
+  const bool is_auto = py::isinstance<py::str>(max_skips);
+  options.max_skips = is_auto ? 0 : max_skips.cast<int>();
+  auto policy = std::make_shared<Policy>(std::move(options));
+  policy->holds_alarms = is_auto;
+  return policy;
 }
 
 }  // namespace
@@ -53,8 +57,6 @@ void bind_scopes(py::module_& module) {
     return policy;
   });
   module.def("next_tick", detail::next_tick);
-  module.def("open_scope", detail::open_scope);
-  module.def("close_scope", detail::close_scope);
   module.def("is_tracing_nodes", detail::is_tracing_nodes);
   module.def("is_scanning_ops", detail::is_scanning_ops);
   module.def("is_guarding_steps",
@@ -65,14 +67,20 @@ void bind_scopes(py::module_& module) {
   });
   module.def("set_torch_switch",
              [](bool enabled, bool check_nan) { detail::set_torch_switch({enabled, check_nan}); });
-  module.def("swap_step", [](std::optional<std::int64_t> index) {
-    return std::exchange(thread_state().step, index);
-  });
-  module.def("swap_own_policy", detail::swap_own_policy);
-  module.def("add_ignoring", [](int delta) { thread_state().ignoring += delta; });
   module.def("deliver_queued",
              [](bool wait) { without_gil([wait] { detail::deliver_queued(wait); }); });
-  module.def("log_queued", [] { without_gil(detail::log_queued); });
+  module.def("flush", [] { without_gil(flush); });
+  module.def("settle", [](const std::shared_ptr<Policy>& policy) {
+    without_gil([&] { detail::settle(policy.get()); });
+  });
+  module.def("settle_all", [](bool has_failed) {
+    without_gil([&] { detail::review_held(detail::Deadline::End, nullptr, has_failed); });
+  });
+  module.def("log_queued", [](const std::shared_ptr<Policy>& policy) {
+    without_gil([&] { detail::log_queued(policy.get()); });
+  });
+  module.def("reports_made", detail::reports_made);
+  module.def("backward_calls", [] { return detail::total_progress().backward_calls; });
 }
 
 }  // namespace torchblame::python

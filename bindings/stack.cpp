@@ -5,6 +5,7 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "bindings/code_references.h"
 #include "bindings/python_compat.h"
 #include "exceptions/shared_state.h"
 #include "exceptions/text.h"
@@ -84,7 +85,10 @@ void append_frame(py::list& rows, const RawFrame& frame, py::object module) {
 
 class PythonFrames final : public detail::FrameSource {
  public:
-  [[gnu::hot, gnu::flatten]] std::size_t walk(std::span<RawFrame, kMaxFrames> frames) override {
+  bool would_wait() override { return PyGILState_Check() == 0; }
+
+  [[gnu::hot, gnu::flatten]] std::optional<std::size_t> walk(std::span<RawFrame, kMaxFrames> frames,
+                                                             bool may_wait) override {
     const PyThreadState* thread = is_shut_down() ? nullptr : PyGILState_GetThisThreadState();
     if (thread == nullptr) return 0;
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
@@ -92,16 +96,22 @@ class PythonFrames final : public detail::FrameSource {
       return walk_own_frames(thread, module_call_code, frames);
     }
 #endif
+    if (!may_wait && would_wait()) return std::nullopt;
     return walk_public(frames);
   }
 
-  bool keep(std::span<KeptFrame> frames) override {
+  void keep(std::span<const KeptFrame> frames) override {
+    keep_code(frames);
+#ifndef TORCHBLAME_KNOWS_FRAME_LAYOUT
+    if (const Gil gil; gil) take_promised_references();  // The walk has just had the GIL too.
+#endif
+  }
+
+  void hold_modules(std::span<KeptFrame> frames) override {
     const Gil gil;
-    if (!gil) return false;
+    if (!gil) return;
     const py::error_scope pending;
     for (KeptFrame& frame : frames) {
-      Py_INCREF(as_object(frame.raw.code));
-      if (frame.raw.module == nullptr) continue;
       PyObject* weak = PyWeakref_NewRef(as_object(frame.raw.module), on_module_death);
       if (weak == nullptr) continue;
       frame.module_handle = weak;
@@ -109,16 +119,13 @@ class PythonFrames final : public detail::FrameSource {
           reinterpret_cast<void* const*>(&reinterpret_cast<PyWeakReference*>(weak)->wr_object));
       detail::immortal<KnownModules>().add(frame.raw.module, weak);
     }
-    return true;
   }
 
   void drop(std::span<const KeptFrame> frames) override {
     const Gil gil;
     if (!gil) return;
-    for (const KeptFrame& frame : frames) {
-      Py_DECREF(as_object(frame.raw.code));
-      Py_XDECREF(as_object(frame.module_handle));
-    }
+    release_code(frames);
+    for (const KeptFrame& frame : frames) Py_XDECREF(as_object(frame.module_handle));
   }
 
   detail::Stack resolve(std::span<const KeptFrame> frames) override {
@@ -163,6 +170,9 @@ void use_python_frames(py::handle module_call, py::handle module_type) {
       py::cpp_function([](py::handle) { detail::note_module_death(); }).release().ptr();
   module_class = reinterpret_cast<PyTypeObject*>(module_type.inc_ref().ptr());
   detail::set_frame_source(&detail::immortal<PythonFrames>());
+#ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
+  guard_dying_code();
+#endif
 }
 
 void force_public_walk(bool on) {
@@ -172,7 +182,7 @@ void force_public_walk(bool on) {
 py::list current_frames() {
   std::array<RawFrame, kMaxFrames> frames{};
   py::list rows;
-  for (std::size_t i = detail::immortal<PythonFrames>().walk(frames); i-- > 0;) {
+  for (std::size_t i = detail::immortal<PythonFrames>().walk(frames, true).value_or(0); i-- > 0;) {
     append_frame(rows, frames[i], py::reinterpret_borrow<py::object>(as_object(frames[i].module)));
   }
   return rows;
@@ -190,7 +200,8 @@ detail::Stack to_stack(py::handle rows) {
                      .module = unless_none<std::string>(row.attr("module")),
                      .source = unless_none<std::string>(row.attr("source")),
                      .column = unless_none<int>(row.attr("column")),
-                     .end_column = unless_none<int>(row.attr("end_column"))});
+                     .end_column = unless_none<int>(row.attr("end_column")),
+                     .tests_numbers = row.attr("tests_numbers").cast<bool>()});
   }
   return stack;
 }

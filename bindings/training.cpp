@@ -1,4 +1,4 @@
-// Where the patches to torch hand over: backward, optimizers, loss scaling, loaders, compiled code.
+// Where the patches to torch hand over: backward, optimizers, loss scaling and compiled code.
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pybind11/stl.h>
@@ -6,15 +6,14 @@
 
 #include <utility>
 
+#include "anomaly/alarms/held.h"
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/session/backward.h"
-#include "anomaly/session/loader.h"
 #include "anomaly/session/optimizer_step.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
-#include "bindings/report_dict.h"
 
 namespace torchblame::python {
 namespace {
@@ -114,31 +113,32 @@ py::object run_compiled(const py::object& original, const py::object& graph,
   return outputs;
 }
 
-py::list examine_batch(py::handle tensors, std::vector<std::string> indices, bool in_worker) {
-  py::list flaws;
-  for (const auto& flaw :
-       detail::examine_batch(tensors_in(tensors), {std::move(indices)}, in_worker)) {
-    const std::optional<detail::Diagnosis>& birth = flaw.note.from_worker;
-    flaws.append(py::make_tuple(flaw.tensor, static_cast<int>(flaw.kind), flaw.is_literal,
-                                flaw.looks_like_mask, flaw.note.samples,
-                                birth ? py::object(to_dict(*birth)) : py::none()));
+std::vector<at::Tensor> parameters_of(py::handle groups) {
+  std::vector<at::Tensor> parameters;
+  if (!detail::is_scanning_ops() && !detail::has_own_policy()) return parameters;
+  for (const py::handle group : groups) {
+    std::ranges::move(tensors_in(group["params"]), std::back_inserter(parameters));
   }
-  return flaws;
+  return parameters;
 }
 
-void adopt_batch(py::handle tensors, std::vector<std::string> indices, const py::list& flaws) {
-  std::vector<detail::BatchFlaw> parsed;
-  for (const py::handle item : flaws) {
-    const auto flaw = item.cast<py::tuple>();
-    parsed.push_back(
-        {flaw[0].cast<std::size_t>(),
-         static_cast<detail::NonFinite>(flaw[1].cast<int>()),
-         flaw[2].cast<bool>(),
-         flaw[3].cast<bool>(),
-         {flaw[4].cast<std::vector<std::string>>(),
-          flaw[5].is_none() ? std::nullopt : std::optional(diagnosis_from_dict(flaw[5]))}});
+// This is not written in Python, so that the closure's caller is still the optimizer.
+py::object run_closure(const py::object& closure, py::handle groups, int kind, const py::args& args,
+                       const py::kwargs& kwargs) {
+  py::object loss = closure(*args, **kwargs);
+  const std::vector<at::Tensor> parameters = parameters_of(groups);
+  without_gil([&] { detail::before_update(parameters, static_cast<detail::OptimizerKind>(kind)); });
+  return loss;
+}
+
+void note_scaled_losses(py::handle outputs, py::handle scaled, py::handle scale) {
+  if (!detail::active_policy()) return;
+  const std::vector<at::Tensor> losses = tensors_within(outputs);
+  const std::vector<at::Tensor> products = tensors_within(scaled);
+  for (std::size_t i = 0; i < std::min(losses.size(), products.size()); ++i) {
+    if (!losses[i].is_same(products[i]))
+      detail::note_scaled_loss(losses[i], products[i], to_tensor(scale));
   }
-  detail::adopt_batch(tensors_in(tensors), {std::move(indices)}, std::move(parsed));
 }
 
 }  // namespace
@@ -146,23 +146,22 @@ void adopt_batch(py::handle tensors, std::vector<std::string> indices, const py:
 void bind_training(py::module_& module) {
   module.def("run_backward", run_backward);
   module.def("run_compiled", run_compiled);
-  module.def("examine_batch", examine_batch);
-  module.def("adopt_batch", adopt_batch);
-  module.def("before_optimizer_step", [](py::handle groups, bool guarded) {
-    std::vector<at::Tensor> parameters;
-    if (detail::is_scanning_ops() || detail::has_own_policy()) {
-      for (const py::handle group : groups) {
-        std::ranges::move(tensors_in(group["params"]), std::back_inserter(parameters));
-      }
-    }
-    without_gil([&] { detail::before_optimizer_step(parameters, guarded); });
-    detail::thread_state().is_updating = true;
+  module.def("run_closure", run_closure);
+  module.def("before_optimizer_step", [](py::handle groups, int kind, bool has_closure) {
+    const std::vector<at::Tensor> parameters = parameters_of(groups);
+    without_gil([&] {
+      detail::before_optimizer_step(parameters, static_cast<detail::OptimizerKind>(kind),
+                                    has_closure);
+    });
   });
-  module.def("after_optimizer_step", [] { without_gil(detail::after_optimizer_step); });
-  module.def("note_scaled_loss", [](py::handle loss, py::handle scaled, py::handle scale) {
-    if (!detail::active_policy()) return;
-    detail::note_scaled_loss(to_tensor(loss), to_tensor(scaled), to_tensor(scale));
+  module.def("after_optimizer_step", [](py::handle groups, int kind) {
+    const auto parameters =
+        detail::is_any_alarm_held() ? parameters_of(groups) : std::vector<at::Tensor>();
+    without_gil([&] {
+      detail::after_optimizer_step(parameters, static_cast<detail::OptimizerKind>(kind));
+    });
   });
+  module.def("note_scaled_losses", note_scaled_losses);
 }
 
 }  // namespace torchblame::python

@@ -32,6 +32,7 @@ enum class Relation : std::uint8_t {
   Mask,
   BecameNan,
   Harm,
+  Deadline,  ///< An alarm that had been held was raised here.
   Rejection,
   LivingNan,
   Save,

@@ -128,6 +128,22 @@ struct Skips {
   TORCHBLAME_FIELDS(allowed, in_a_row, is_tolerated)
 };
 
+/// What became of an alarm that was held under `max_skips="auto"`.
+enum class Outcome : std::uint8_t {
+  // The program has dealt with it in one of these ways.
+  Replaced,
+  Withheld,
+  LeftFinite,  ///< An optimizer has taken its step, and has left weights and state finite.
+  MovedOn,
+  EmptyBatch,
+  // It had not by one of these moments.
+  ReachedOptimizer,
+  ReachedState,
+  NextBackward,
+  End,
+  NeverRecovered,
+};
+
 /// What a non-finite value has reached, and the state that it has left the run in.
 struct HarmFacts {
   Harmed subject = Harmed::Loss;
@@ -141,8 +157,10 @@ struct HarmFacts {
   std::optional<TensorFacts> checked;
   std::optional<Skips> skips;
   std::optional<int> hopeless_scaled_steps;
+  std::optional<Outcome> outcome;
+  int bad_calls = 0;  ///< If the run never recovered, it had this many in a row.
   TORCHBLAME_FIELDS(subject, found_at, kinds, name, writer, weights, gradients, damaged_tensors,
-                    checked, skips, hopeless_scaled_steps)
+                    checked, skips, hopeless_scaled_steps, outcome, bad_calls)
 };
 
 /// How the report's `samples` are known.

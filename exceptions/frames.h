@@ -37,6 +37,7 @@ struct StackFrame {
   std::optional<std::string> source;
   std::optional<int> column;
   std::optional<int> end_column;
+  bool tests_numbers = false;  ///< Its function uses `isnan`, `isinf` or `isfinite` somewhere.
 };
 
 /// Outermost first.

@@ -5,14 +5,12 @@
 #include <unordered_set>
 #include <utility>
 
+#include "anomaly/alarms/held.h"
 #include "anomaly/base/frontend.h"
-#include "anomaly/base/thread_state.h"
 #include "anomaly/provenance/call_probe.h"
-#include "anomaly/provenance/device_log.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/tensors/weak_view.h"
 #include "exceptions/shared_state.h"
-#include "torchblame/errors.h"
 
 namespace torchblame::detail {
 namespace {
@@ -56,7 +54,7 @@ Harm harm_of(const Hit& hit, const BadTensor& bad, std::size_t count) {
   Harm harm = harm_of(bad, kSubjects.at(static_cast<std::size_t>(hit.role)), FoundAt::Audit);
   harm.named = suspect.storage;
   harm.origin = suspect.origin;
-  harm.shows_losses = hit.role != TensorRole::Buffer;
+  if (hit.role != TensorRole::Buffer) harm.add_losses();
   harm.facts.damaged_tensors = static_cast<std::int64_t>(count);
   if (suspect.write) {
     harm.where = suspect.write->context;
@@ -73,6 +71,8 @@ std::optional<Harm> audit_state() {
   if (suspects.empty()) return std::nullopt;
   std::unordered_multimap<const void*, const Suspect*> by_storage;
   std::vector<StateTensor> state = frontend().state();
+  for (at::Tensor& weight : weights_of_held())
+    state.push_back({std::move(weight), TensorRole::Parameter});
   for (const Suspect& suspect : suspects) {
     by_storage.emplace(suspect.storage.address(), &suspect);
     if (suspect.write && suspect.write->parameter) {
@@ -111,55 +111,6 @@ std::optional<Harm> audit_state() {
   std::unordered_set<const void*> damaged;
   for (const BadTensor& bad : inspection.bad) damaged.insert(storage_of(bad.part));
   return harm_of(hits[worst.index], worst, damaged.size());
-}
-
-void deliver_queued(bool wait) {
-  deliver_failed_checks(wait);
-  const auto policy = active_policy();
-  if (!policy) return;
-  if (wait) settle_device_log();
-  if (const auto harm = audit_state()) sound_alarm(*policy, *harm);
-}
-
-void log_queued() {
-  const bool may_wait = accelerator().wait_briefly();
-  for (;;) {
-    try {
-      deliver_queued(may_wait);
-      return;
-    } catch (const Error& alarm) {
-      deliver(alarm.report(), Channel::LogWarning);
-    }
-  }
-}
-
-void check_finite_now(const at::Tensor& tensor, const Blame* traced_line) {
-  if (thread_state().ignoring > 0) return;
-  if (tensor.is_cuda() && accelerator().is_capturing(tensor.device())) {
-    accelerator().capture_finite_check(tensor);
-    return;
-  }
-  static const OpInfo& reader = pseudo_op("check_finite");
-  Inspection inspection = inspect({&tensor, 1}, reader);
-  if (inspection.unreadable > 0) {  // A check is never dropped, even if that takes an op.
-    const at::Tensor dense = tensor.is_nested() ? tensor.to_padded_tensor(0) : tensor.to_dense();
-    inspection = inspect({&dense, 1}, reader);
-  }
-  const BadTensor* worst = inspection.worst();
-  end_step(worst == nullptr);
-  if (worst == nullptr) {
-    deliver_queued(false);
-    return;
-  }
-  Harm harm = harm_of(*worst, Harmed::CheckedTensor, FoundAt::Check);
-  harm.named = weak_storage_of(worst->part);
-  harm.traced_line = traced_line;
-  if (traced_line != nullptr && harm.origin->op == &reader) harm.origin_is_hidden = true;
-  harm.facts.checked = facts_of(worst->part, "", kAnySize);
-  mark_reported(inspection);
-  const auto policy = active_policy();
-  Policy raising({});
-  sound_alarm(policy ? *policy : raising, harm);
 }
 
 }  // namespace torchblame::detail

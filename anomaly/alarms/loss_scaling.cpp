@@ -88,6 +88,8 @@ void note_scaled_loss(const at::Tensor& loss, const at::Tensor& scaled, const at
     scaler.has_lost_track = true;
     return;
   }
+  // A subclass that calls `super().scale` is heard twice.
+  if (!scaler.losses.empty() && scaler.losses.back().sequence == node->sequence_nr()) return;
   scaler.losses.push_back({node->thread_id(), node->sequence_nr(), node->topological_nr()});
   for (const at::Tensor& part : is_scalar(loss) ? unwrapped(loss) : std::vector<at::Tensor>()) {
     if (memory_of(part)) scaler.losses.back().parts.push_back(part.tensor_data());

@@ -1,5 +1,6 @@
 #include "anomaly/alarms/policy.h"
 
+#include "anomaly/base/blocks.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "exceptions/shared_state.h"
@@ -31,7 +32,7 @@ bool has_own_policy() {
 
 std::shared_ptr<Policy> active_policy() {
   const ThreadState& thread = thread_state();
-  if (thread.handler_depth > 0 || thread.ignoring > 0) return nullptr;
+  if (thread.handler_depth > 0 || is_ignoring()) return nullptr;
   if (has_own_policy()) return per_thread<OwnPolicy>().policy;
   if (!is_scanning_ops()) return nullptr;
   return Locked<ScopePolicy>()->policy;

@@ -17,7 +17,16 @@ struct Policy {
   const Options options;
   bool precedes_rerun =
       false;  ///< `replay` runs the step again after an alarm, on clean gradients.
-  std::atomic<int> bad_steps{0};
+  /// `max_skips` is "auto". That needs to see each optimizer's step, so only Python offers it.
+  bool holds_alarms = false;
+  /// These count the bad calls in a row that the program has dropped.
+  std::atomic<int> bad_backward_calls{0};
+  std::atomic<int> bad_grad_calls{0};
+
+  std::atomic<int>& bad_calls(bool of_backward) {
+    return of_backward ? bad_backward_calls : bad_grad_calls;
+  }
+
   std::unordered_set<std::string> announced;  ///< Only `deliver` touches this, under its lock.
 };
 

@@ -9,6 +9,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "anomaly/ops/op_table.h"
+
 namespace torchblame::detail {
 namespace {
 
@@ -19,6 +21,12 @@ using Senders = std::unordered_multimap<const Node*, const NodePtr*>;
 
 void add_sender(Senders& senders, const NodePtr& node) {
   for (const Edge& edge : node->next_edges()) senders.emplace(edge.function.get(), &node);
+}
+
+bool made_empty_tensor(const Node& node) {
+  if (node.num_inputs() == 0 || node.input_metadata(0).is_nested_tensor()) return false;
+  return std::ranges::any_of(node.input_metadata(0).shape_as_dim_vector(),
+                             [](const c10::SymInt& size) { return size.maybe_as_int() == 0; });
 }
 
 // Visits the senders of `level`, then theirs, until `visit` returns false.
@@ -101,6 +109,25 @@ NodePtr find_upstream(Edges roots, const std::function<bool(const Node&)>& is_ta
     return !found;
   });
   return found;
+}
+
+bool is_of_empty_batch(Edges roots) {
+  bool has_empty = false;
+  bool has_rows = false;
+  each_node_above(roots, 0, [&](const NodePtr& node) {
+    const OpRow& row = row_of_node(node->name());
+    if (!made_empty_tensor(*node)) {
+      has_rows |= row.family == Family::MatrixProduct || row.family == Family::Convolution;
+      return;
+    }
+    has_empty = true;
+    has_rows |= (row.traits & kCopies) != 0 &&
+                std::ranges::any_of(node->next_edges(), [](const Edge& edge) {
+                  return edge.function && leaf_of(*edge.function) == nullptr &&
+                         !made_empty_tensor(*edge.function);
+                });
+  });
+  return has_empty && !has_rows;
 }
 
 NodePtr without_view_wrapper(const NodePtr& node) {

@@ -30,6 +30,10 @@ const at::Tensor* leaf_of(const Node& node);
 NodePtr find_upstream(Edges roots, const std::function<bool(const Node&)>& is_target,
                       const std::function<bool(const Node&)>& matches);
 
+/// True if the graph was computed from a batch with no rows: some of its tensors are empty, none
+/// because it was picked from one that is not, and no layer has had any input.
+bool is_of_empty_batch(Edges roots);
+
 /// The node that an in-place op on a view has wrapped, or `node` itself.
 NodePtr without_view_wrapper(const NodePtr& node);
 

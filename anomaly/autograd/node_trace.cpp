@@ -1,5 +1,6 @@
 #include "anomaly/autograd/node_trace.h"
 
+#include <ATen/SequenceNumber.h>
 #include <c10/util/Exception.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -7,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "anomaly/base/blocks.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
@@ -29,6 +31,21 @@ struct SpareBlocks : std::vector<void*> {
     for (void* block : *this) ::operator delete(block);
   }
 };
+
+// Where frames cannot be walked without the GIL, a node gets its trace from the op that it is made
+// for.
+struct Placeholder {
+  Trace trace;
+  std::uint64_t sequence = 0;
+};
+
+// The nodes of an op's leaves have no number of their own, and so share that op's trace.
+[[gnu::noinline, gnu::cold]] Trace placeholder_for_node() {
+  auto& latest = per_thread<Placeholder>();
+  const std::uint64_t sequence = at::sequence_number::peek();
+  if (!latest.trace || latest.sequence != sequence) latest = {Trace::placeholder(), sequence};
+  return latest.trace;
+}
 
 struct OwnFailure {
   std::optional<NodeFailure> failure;
@@ -65,9 +82,12 @@ struct EngineThreadFailure : OwnFailure {};
 }
 
 [[gnu::hot, gnu::flatten]] void NodeTrace::store_stack() {
-  lineage.trace = Trace::capture();
+  Trace::OfNode captured = Trace::capture_for_node();
+  lineage.trace = captured.is_missing ? placeholder_for_node() : std::move(captured.trace);
   ThreadState& thread = thread_state();
-  step = thread.step;
+  if (captured.needs_capture || captured.is_missing) [[unlikely]]
+    thread.set_unfinished_trace(true);
+  step = current_step();
   thread.is_updating = thread.backward_depth > 0;  // Even if a step has ended in an exception.
   writes_before = write_count();
   if (torch_switch().enabled) frontend().mirror_stack(slots);
@@ -119,6 +139,13 @@ bool NodeTrace::are_all_freed() {
   return (counts >> 32) == (counts & (kOneFreed - 1));
 }
 
+void finish_node_trace(bool op_has_node) {
+  thread_state().set_unfinished_trace(false);
+  const Trace placeholder = std::exchange(per_thread<Placeholder>().trace, {});
+  const Trace stack = Trace::capture();
+  if (placeholder && op_has_node) placeholder.fill_placeholder(stack);
+}
+
 std::optional<NodeFailure> take_node_failure() {
   if (auto own = std::exchange(per_thread<OwnFailure>().failure, std::nullopt)) return own;
   return std::exchange(Locked<EngineThreadFailure>()->failure, std::nullopt);
@@ -128,7 +155,7 @@ Context current_context() {
   const ThreadState& thread = thread_state();
   Context context;
   context.live = Trace::capture();
-  context.step = thread.step;
+  context.step = current_step();
   context.batch = thread.batch;
   const Progress progress = run_progress();
   context.backward_calls = progress.backward_calls;

@@ -48,6 +48,11 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
   void descend_from(const NodePtr& parent);
 };
 
+/// Does for this thread's latest node what would have waited for the GIL. The op that follows a
+/// node calls this, as torch holds no lock around an op. `op_has_node` says that the node is that
+/// op's own.
+[[gnu::cold]] void finish_node_trace(bool op_has_node);
+
 struct NodeFailure {
   std::uint32_t number;  ///< The node that failed has this as its `failure`.
   std::string name;

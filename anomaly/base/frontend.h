@@ -34,7 +34,8 @@ class Frontend {
 
   virtual void attach(NodeSlots& /*slots*/) {}
   virtual void detach(NodeSlots& /*slots*/) {}
-  /// Stores what torch's own anomaly mode would, while that is switched on too.
+  /// These store what torch's own anomaly mode would, while that is switched on too. They take the
+  /// GIL, as it would.
   virtual void mirror_stack(NodeSlots& /*slots*/) {}
   virtual void mirror_parent(NodeSlots& /*slots*/, const NodePtr& /*parent*/) {}
 
@@ -46,6 +47,8 @@ class Frontend {
   virtual std::vector<at::Tensor> saved_tensors(const NodePtr& /*node*/) { return {}; }
   /// A summary of the batch of this thread's innermost step that has one.
   virtual std::optional<std::string> batch_summary() = 0;
+  /// True if the program is known to have an optimizer.
+  virtual bool has_optimizer() { return false; }
   virtual std::optional<std::int64_t> rank() { return std::nullopt; }
 
   virtual void warn(const Report& report) = 0;

@@ -12,19 +12,34 @@ bool is_tracing_nodes();
 /// Also writes torch's real anomaly flag, which must be on for torch to ask for traces.
 void set_tracing_nodes(bool on);
 
-/// Ops are observed, and their results scanned, while the newest scope has `check_nan`.
-class ScanningOps {
-  static constinit inline std::atomic<bool> is_on_{false};
+/// Says whether an op's kernel has anything to do, in one word that it can test at once.
+class OpGate {
+  static constexpr int kScanning = 1;
+  static constexpr int kOneUnfinishedTrace = 2;
+  static constinit inline std::atomic<int> reasons_{0};
+  friend bool is_op_gate_open();
   friend bool is_scanning_ops();
   friend bool exchange_scanning_ops(bool on);
+  friend void count_unfinished_trace(int change);
 };
 
+inline bool is_op_gate_open() {
+  return OpGate::reasons_.load(std::memory_order_relaxed) != 0;
+}
+
+/// Ops are observed, and their results scanned, while the newest scope has `check_nan`.
 inline bool is_scanning_ops() {
-  return ScanningOps::is_on_.load(std::memory_order_relaxed);
+  return (OpGate::reasons_.load(std::memory_order_relaxed) & OpGate::kScanning) != 0;
 }
 
 inline bool exchange_scanning_ops(bool on) {
-  return ScanningOps::is_on_.exchange(on);
+  const int before = on ? OpGate::reasons_.fetch_or(OpGate::kScanning)
+                        : OpGate::reasons_.fetch_and(~OpGate::kScanning);
+  return (before & OpGate::kScanning) != 0;
+}
+
+inline void count_unfinished_trace(int change) {
+  OpGate::reasons_ += change * OpGate::kOneUnfinishedTrace;
 }
 
 /// torch's anomaly flags as the program has set them. While we trace nodes, the real flag stays on.

@@ -1,22 +1,32 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
-#include <optional>
+#include <utility>
 
 #include "anomaly/base/batch.h"
 #include "anomaly/base/per_thread.h"
+#include "anomaly/base/switches.h"
 
 namespace torchblame::detail {
 
 struct ThreadState {
+  ThreadState() = default;
+  ThreadState(const ThreadState&) = delete;
+  ThreadState& operator=(const ThreadState&) = delete;
+  ~ThreadState() { set_unfinished_trace(false); }
+
+  /// A node has got a trace that needs the GIL to be finished. The next op does that.
+  void set_unfinished_trace(bool has_one) {
+    if (std::exchange(has_unfinished_trace, has_one) != has_one)
+      count_unfinished_trace(has_one ? 1 : -1);
+  }
+
+  bool has_unfinished_trace = false;
   int unobserved_depth = 0;  ///< It is above 0 inside another op, and during our own work.
   int handler_depth = 0;     ///< It is above 0 while an alarm's handler runs.
-  int ignoring = 0;
   int backward_depth = 0;
   bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
   bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.
-  std::optional<std::int64_t> step;
   std::shared_ptr<const Batch> batch;  ///< An op read this batch last.
 };
 

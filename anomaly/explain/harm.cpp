@@ -13,14 +13,13 @@
 namespace torchblame::detail {
 namespace {
 
-WeightsState state_of(std::span<const at::Tensor> weights) {
+WeightsState state_of(const std::vector<at::Tensor>& weights, std::int64_t unreadable) {
   static const OpInfo& reader = pseudo_op("the report");
   Inspection inspection = inspect(weights, reader);
   std::erase_if(inspection.bad, [](const BadTensor& bad) {  // A deliberate Inf is no damage.
     return bad.census.nans == 0 && bad.origins.best()->blamed().how != HowBorn::Computed;
   });
-  WeightsState state{std::ssize(weights), std::ssize(inspection.bad),
-                     static_cast<std::int64_t>(inspection.unreadable)};
+  WeightsState state{std::ssize(weights) + unreadable, std::ssize(inspection.bad), unreadable};
   if (state.damaged > 0)
     state.first_damaged = name_of(weak_storage_of(inspection.bad.front().part));
   return state;
@@ -35,6 +34,19 @@ Diagnosis explain_hidden_birth(const Harm& harm) {
 }
 
 }  // namespace
+
+void Harm::add_weights(std::span<const at::Tensor> tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    std::vector<WeakView> views = weak_views_of(tensor);
+    if (tensor.is_mkldnn() || tensor.is_nested()) unreadable_weights += views.empty() ? 1 : 0;
+    std::ranges::move(views, std::back_inserter(weights));
+  }
+}
+
+void Harm::add_losses() {
+  losses = latest_losses();
+  backward_calls = run_progress().backward_calls;
+}
 
 Harm harm_of(const BadTensor& bad, Harmed subject, FoundAt found_at) {
   return {.facts = {subject, found_at, bad.census.kinds()},
@@ -56,12 +68,16 @@ Diagnosis explain_harm(const Harm& harm) {
                          ? blame_compiled(*harm.traced_line, harm.where.live.resolve())
                          : place_of(harm.where));
   }
-  if (harm.shows_losses) {
-    diagnosis.losses = latest_losses();
-    evidence.backward_calls = run_progress().backward_calls;
-    evidence.divergence = find_divergence(diagnosis.losses);
+  if (harm.backward_call) diagnosis.relate(Relation::BackwardCall, place_of(*harm.backward_call));
+  if (harm.deadline) diagnosis.relate(Relation::Deadline, place_of(*harm.deadline));
+  diagnosis.losses = harm.losses;
+  evidence.backward_calls = harm.backward_calls;
+  evidence.divergence = find_divergence(harm.losses);
+  evidence.batch = harm.batch;
+  if (const auto weights = lock_living(harm.weights);
+      !weights.empty() || harm.unreadable_weights > 0) {
+    evidence.harm->weights = state_of(weights, harm.unreadable_weights);
   }
-  if (!harm.weights.empty()) evidence.harm->weights = state_of(harm.weights);
   return diagnosis;
 }
 

@@ -4,10 +4,12 @@
 
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "anomaly/explain/births.h"
 #include "anomaly/provenance/inspect.h"
+#include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
 
@@ -20,8 +22,16 @@ struct Harm {
   const Blame* traced_line = nullptr;  ///< If `where` is a compiled call, this is the line inside.
   bool origin_is_hidden = false;       ///< The value was born in that compiled code.
   GraphClues clues;
-  std::span<const at::Tensor> weights;  ///< The report says whether these are intact.
-  bool shows_losses = false;
+  std::vector<WeakView> weights;  ///< The report says whether these are intact.
+  std::int64_t unreadable_weights = 0;
+  std::vector<double> losses;
+  std::int64_t backward_calls = 0;
+  std::optional<std::string> batch;      ///< It is taken late, unless the harm outlives its step.
+  std::optional<Context> deadline;       ///< An alarm that had been held is raised here.
+  std::optional<Context> backward_call;  ///< This call made the gradient that has reached `where`.
+
+  void add_weights(std::span<const at::Tensor> tensors);
+  void add_losses();
 };
 
 /// The harm that `bad` does here and now.

@@ -1,7 +1,9 @@
 #include "anomaly/explain/make_report.h"
 
+#include <atomic>
 #include <utility>
 
+#include "anomaly/base/blocks.h"
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
@@ -9,10 +11,18 @@
 
 namespace torchblame::detail {
 
+namespace {
+std::atomic<std::uint64_t> report_count{0};
+}  // namespace
+
+std::uint64_t reports_made() {
+  return report_count;
+}
+
 Diagnosis start_diagnosis(ReportKind kind) {
   Diagnosis diagnosis{.kind = kind};
   diagnosis.blame.rank = frontend().rank();
-  diagnosis.blame.step = thread_state().step;
+  diagnosis.blame.step = current_step();
   diagnosis.evidence.ops_were_watched = is_scanning_ops();
   return diagnosis;
 }
@@ -31,6 +41,7 @@ Report make_report(Diagnosis diagnosis) {
     const Nested unobserved(thread_state().unobserved_depth);
     diagnosis.evidence.batch = frontend().batch_summary();
   }
+  ++report_count;
   return put_into_words(std::move(diagnosis));
 }
 

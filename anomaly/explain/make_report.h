@@ -20,4 +20,7 @@ OpFacts with_names(OpFacts facts);
 /// Adds this thread's batch to a diagnosis, and puts it into words.
 Report make_report(Diagnosis diagnosis);
 
+/// The count of those so far. It tells the work for one report from that for the next.
+std::uint64_t reports_made();
+
 }  // namespace torchblame::detail

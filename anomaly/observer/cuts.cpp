@@ -8,6 +8,8 @@
 #include <utility>
 
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/blocks.h"
+#include "anomaly/base/per_thread.h"
 #include "anomaly/base/tag_table.h"
 #include "anomaly/tensors/tensors.h"
 
@@ -28,11 +30,11 @@ struct Tag {
 
 class Cuts {
  public:
-  void track(const Call& call, const ThreadState& thread) {
+  void track(const Call& call) {
     if (call.op.special == Special::None || call.op.special == Special::Transfer) [[likely]] {
-      tag_results(call, tag_of_results(call, thread));
+      tag_results(call, tag_of_results(call));
     } else {
-      track_special(call, thread);
+      track_special(call);
     }
   }
 
@@ -42,7 +44,7 @@ class Cuts {
     for (const at::Tensor& result : results) {
       if (!result.defined()) continue;
       storages_.set(storage_of(result),
-                    {intern({CutKind::Gradient, nullptr, call, thread_state().step})});
+                    {intern({CutKind::Gradient, nullptr, call, current_step()})});
     }
   }
 
@@ -59,6 +61,7 @@ class Cuts {
 
  private:
   const Cut* find(CutId id) const {
+    if (id % kMaxCuts >= ring_.size()) return nullptr;
     const auto& [known, cut] = ring_[id % kMaxCuts];
     return id != 0 && known == id ? &cut : nullptr;
   }
@@ -69,14 +72,14 @@ class Cuts {
     if (known == nullptr || known->trace != cut.trace || known->kind != cut.kind) {
       id = last_id_ = (last_id_ % (kReturned - 1)) + 1;
     }
+    if (id % kMaxCuts >= ring_.size()) ring_.resize((id % kMaxCuts) + 1);
     ring_[id % kMaxCuts] = {id, std::move(cut)};
     return id;
   }
 
-  [[gnu::noinline, gnu::flatten]] CutId cut_here(CutKind kind, const Call& call,
-                                                 const ThreadState& thread) {
+  [[gnu::noinline, gnu::flatten]] CutId cut_here(CutKind kind, const Call& call) {
     if (torch::autograd::get_current_graph_task_id() != -1) return 0;  // An engine thread.
-    Cut cut{kind, &call.op, Trace::capture(), thread.step, {}};
+    Cut cut{kind, &call.op, Trace::capture(), current_step(), {}};
     for (const Operand& operand : call.operands) {
       if (!cut.source) cut.source = trace_of_node_behind(*operand.tensor);
     }
@@ -113,7 +116,7 @@ class Cuts {
     if (tag.second == 0) tag.second = id;
   }
 
-  Tag tag_of_results(const Call& call, const ThreadState& thread) {
+  Tag tag_of_results(const Call& call) {
     bool has_graph = false;
     for (const Operand& operand : call.operands) {
       if (!operand.tensor->requires_grad()) continue;
@@ -121,21 +124,21 @@ class Cuts {
       has_graph = true;
     }
     if (has_graph) {
-      if (!c10::GradMode::is_enabled()) return {cut_here(CutKind::NoGrad, call, thread)};
+      if (!c10::GradMode::is_enabled()) return {cut_here(CutKind::NoGrad, call)};
       if (call.results.empty() || encoding_of(call.results[0].tensor->scalar_type()) != nullptr) {
         return {kInGraph, backward_calls_};
       }
-      return {cut_here(CutKind::Discrete, call, thread)};
+      return {cut_here(CutKind::Discrete, call)};
     }
-    return inherited_tag(call, thread);
+    return inherited_tag(call);
   }
 
-  [[gnu::noinline, gnu::flatten]] Tag inherited_tag(const Call& call, const ThreadState& thread) {
+  [[gnu::noinline, gnu::flatten]] Tag inherited_tag(const Call& call) {
     Tag tag;
     for (const Operand& operand : call.operands) {
       if (operand.access == Access::Overwrite) continue;
       Tag inherited = lookup(*operand.tensor);
-      if (inherited.first == kInGraph) inherited = {cut_here(CutKind::Data, call, thread)};
+      if (inherited.first == kInGraph) inherited = {cut_here(CutKind::Data, call)};
       if (inherited.first == 0) continue;
       const bool is_target =
           tag.first != 0 && inherited.first != tag.first && call.name_of(operand) == "target";
@@ -157,20 +160,19 @@ class Cuts {
     }
   }
 
-  [[gnu::noinline]] void track_special(const Call& call, const ThreadState& thread) {
+  [[gnu::noinline]] void track_special(const Call& call) {
     if (call.operands.empty()) return;
     const at::Tensor& input = *call.operands[0].tensor;
     if (call.op.special == Special::Detach) {
       if (!input.requires_grad() || call.results.empty()) return;
-      const CutId id = last_exit_ = cut_here(CutKind::Detach, call, thread);
+      const CutId id = last_exit_ = cut_here(CutKind::Detach, call);
       tag_results(call, {id});
       detached_.set(call.results[0].tensor->unsafeGetTensorImpl(), {storage_of(input), id});
     } else if (call.op.special == Special::Item) {
       // A number has no address. It is known again by its value, if it becomes a tensor.
       const auto value = input.requires_grad() ? first_value(input) : std::nullopt;
       if (value)
-        items_[next_item_++ % kMaxItems] = {*value,
-                                            last_exit_ = cut_here(CutKind::Item, call, thread)};
+        items_[next_item_++ % kMaxItems] = {*value, last_exit_ = cut_here(CutKind::Item, call)};
     } else if (call.op.special == Special::Lift) {
       const auto value = first_value(input);
       const auto* item = std::ranges::find_if(items_, [&](const auto& each) {
@@ -180,7 +182,7 @@ class Cuts {
       const CutId unmatched = last_exit_ == 0 ? 0 : kReturned;
       tag_results(call, {item == items_.end() ? unmatched : item->second});
     } else {
-      tag_results(call, tag_of_results(call, thread));
+      tag_results(call, tag_of_results(call));
     }
   }
 
@@ -191,7 +193,7 @@ class Cuts {
 
   TagTable<Tag, 11> storages_;
   TagTable<std::pair<const void*, CutId>, 8> detached_;
-  std::array<std::pair<CutId, Cut>, kMaxCuts> ring_;
+  std::vector<std::pair<CutId, Cut>> ring_;  // It grows to `kMaxCuts`, as most threads have few.
   std::array<CutId, kMaxCuts> by_trace_{};
   std::array<std::pair<double, CutId>, kMaxItems> items_{};
   std::size_t next_item_ = 0;
@@ -203,9 +205,8 @@ class Cuts {
 
 }  // namespace
 
-[[gnu::hot, gnu::noinline, gnu::flatten]] void track_cuts(const Call& call,
-                                                          const ThreadState& thread) {
-  per_thread<Cuts>().track(call, thread);
+[[gnu::hot, gnu::noinline, gnu::flatten]] void track_cuts(const Call& call) {
+  per_thread<Cuts>().track(call);
 }
 
 void note_gradients(std::span<const at::Tensor> results, const Trace& call) {

@@ -5,7 +5,6 @@
 #include <span>
 #include <vector>
 
-#include "anomaly/base/thread_state.h"
 #include "anomaly/ops/call.h"
 #include "anomaly/stacks/trace.h"
 #include "exceptions/evidence.h"
@@ -22,7 +21,7 @@ struct Cut {
   Trace source;  ///< Of the node whose value was cut off.
 };
 
-void track_cuts(const Call& call, const ThreadState& thread);
+void track_cuts(const Call& call);
 
 /// Ends a backward pass, whose ops are not tracked. Its `results` have no graph because of `call`.
 void note_gradients(std::span<const at::Tensor> results, const Trace& call);

@@ -2,11 +2,13 @@
 
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdio>
 #include <span>
 
+#include "anomaly/autograd/node_trace.h"
 #include "anomaly/observer/batches.h"
 #include "anomaly/observer/cuts.h"
 #include "anomaly/observer/op_failure.h"
@@ -16,6 +18,7 @@
 #include "anomaly/ops/bounds.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/collectives.h"
+#include "anomaly/provenance/looks.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {
@@ -80,6 +83,22 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
   if (call.op.takes_indices() && call.reads_device()) accelerator().check_indices(call);
 }
 
+// `numpy()` goes through `detach`.
+bool is_look(Special special) {
+  return special == Special::Test || special == Special::Repair || special == Special::Item ||
+         special == Special::Detach;
+}
+
+[[gnu::noinline, gnu::cold]] bool has_node(const Call& call) {
+  const auto requires_grad = [](const Operand& each) { return each.tensor->requires_grad(); };
+  const auto is_floating = [](const Operand& each) {
+    return encoding_of(each.tensor->scalar_type()) != nullptr;
+  };
+  return c10::GradMode::is_enabled() && call.op.special != Special::Detach &&
+         std::ranges::any_of(call.operands, requires_grad) &&
+         std::ranges::any_of(call.results, is_floating);
+}
+
 }  // namespace
 
 void run_after_next_op(void (*work)()) {
@@ -90,6 +109,7 @@ void run_after_next_op(void (*work)()) {
 // their length, and whatever is rare must stay out of line.
 
 [[gnu::hot, gnu::flatten]] void Observation::begin() {
+  if (!is_scanning_ops()) return;
   shielded(call_, [&] {
     if (call_.op.takes_indices() || call_.op.special == Special::BatchNorm ||
         call_.op.special == Special::Collective) [[unlikely]] {
@@ -99,7 +119,7 @@ void run_after_next_op(void (*work)()) {
     for (const Operand& operand : call_.operands) {
       if (operand.access != Access::Read) call_.results.push_back(operand);
     }
-    record_writes(call_, thread_);
+    record_writes(call_);
     if (call_.results.size() == 1 && is_large(*call_.results[0].tensor)) {
       recall_overwritten_bound(call_);
     }
@@ -109,12 +129,19 @@ void run_after_next_op(void (*work)()) {
 [[gnu::hot, gnu::flatten]] void Observation::finish() {
   shielded(call_, [&] {
     if (deferred_work.load(std::memory_order_relaxed) != nullptr) run_deferred_work();
+    if (thread_.has_unfinished_trace) [[unlikely]]
+      finish_node_trace(has_node(call_));
+    if (!is_scanning_ops()) return;
     const Special special = call_.op.special;
     if (special == Special::Collective) return;
-    if (!thread_.is_updating || c10::GradMode::is_enabled()) track_cuts(call_, thread_);
+    if (!thread_.is_updating || c10::GradMode::is_enabled()) track_cuts(call_);
     if (has_batches()) track_batches(call_, thread_);
-    if (special == Special::Item) note_item(call_);
-    if (special == Special::Item || special == Special::Detach || special == Special::Lift) return;
+    if (special != Special::None) {
+      if (is_look(special)) note_look(call_);
+      if (special == Special::Item) note_item(call_);
+      if (special == Special::Item || special == Special::Detach || special == Special::Lift)
+        return;
+    }
     for (std::span rest(call_.results); !rest.empty(); rest = rest.subspan(1)) {
       if (!is_plainly_finite(call_, rest[0])) return scan_results(call_, rest);
     }
@@ -122,6 +149,7 @@ void run_after_next_op(void (*work)()) {
 }
 
 void Observation::fail(const std::exception& error) {
+  if (!is_scanning_ops()) return;
   if (call_.op.written != 0) forget_bounds();  // It may have written a part.
   shielded(call_, [&] { record_op_failure(call_, error); });
 }

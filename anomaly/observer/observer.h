@@ -15,9 +15,10 @@ void run_after_next_op(void (*work)());
 
 /// This thread's state if an op that starts now is to be observed, else null.
 inline ThreadState* observing_thread() {
-  if (!is_scanning_ops()) return nullptr;
+  if (!is_op_gate_open()) return nullptr;
   ThreadState& thread = thread_state();
-  if (thread.unobserved_depth > 0) return nullptr;
+  if (thread.unobserved_depth > 0 || !(is_scanning_ops() || thread.has_unfinished_trace))
+    return nullptr;
   // On the threads of torch's pool, an op is a part of the op that started them.
   if (!thread.is_outside_pool) thread.is_outside_pool = !at::in_parallel_region();
   return thread.is_outside_pool ? &thread : nullptr;
@@ -30,8 +31,7 @@ class Observation {
   Observation(Call& call, ThreadState& thread)
       : call_(call), thread_(thread), hides_(call.op.custom ? 0 : 1) {
     thread.unobserved_depth += hides_;
-    if (call.op.written != 0 || call.op.takes_indices() || call.op.special != Special::None)
-      begin();
+    if (call.op.needs_preparing) begin();
   }
   ~Observation() { thread_.unobserved_depth -= hides_; }
   Observation(const Observation&) = delete;

@@ -59,7 +59,7 @@ class UnboxedKernel<Result(Args...)> final : public c10::OperatorKernel {
   UnboxedKernel(const OpInfo& op, Redispatch redispatch) : op_(op), redispatch_(redispatch) {}
 
   Result operator()(c10::DispatchKeySet keys, Args... args) {
-    if (is_scanning_ops()) return observe(keys, std::forward<Args>(args)...);
+    if (is_op_gate_open()) return observe(keys, std::forward<Args>(args)...);
     return redispatch_(keys & kBelowObserver, std::forward<Args>(args)...);
   }
 

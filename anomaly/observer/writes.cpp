@@ -4,6 +4,7 @@
 #include <array>
 
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/blocks.h"
 #include "anomaly/base/progress.h"
 #include "exceptions/shared_state.h"
 
@@ -23,8 +24,7 @@ bool may_be_saved(const Operand& written) {
   return version.enabled() && (tensor.use_count() > 1 || !version.unique());
 }
 
-[[gnu::hot, gnu::noinline, gnu::flatten]] void log_writes(const Call& call,
-                                                          const ThreadState& thread) {
+[[gnu::hot, gnu::noinline, gnu::flatten]] void log_writes(const Call& call) {
   Trace trace = Trace::capture();
   const Locked<WriteLog> log;
   std::uint64_t number = write_count();
@@ -35,7 +35,7 @@ bool may_be_saved(const Operand& written) {
     entry.version_counter = key_of(version_counter_of(impl));
     entry.version = impl.version_counter().current_version();
     entry.op = &call.op;
-    entry.step = thread.step;
+    entry.step = current_step();
     entry.trace = call.results.size() > 1 ? trace : std::exchange(trace, {});
   }
   set_write_count(number);
@@ -43,9 +43,9 @@ bool may_be_saved(const Operand& written) {
 
 }  // namespace
 
-void record_writes(const Call& call, const ThreadState& thread) {
+void record_writes(const Call& call) {
   if (NodeTrace::are_all_freed() || call.op.special == Special::BatchNorm) return;
-  if (std::ranges::any_of(call.results, may_be_saved)) log_writes(call, thread);
+  if (std::ranges::any_of(call.results, may_be_saved)) log_writes(call);
 }
 
 std::vector<InPlaceWrite> writes_since(std::uint64_t first) {

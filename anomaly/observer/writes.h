@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "anomaly/base/tag_table.h"
-#include "anomaly/base/thread_state.h"
 #include "anomaly/ops/call.h"
+#include "anomaly/stacks/trace.h"
 
 // The latest in-place writes to tensors that autograd may have saved. None is kept while no node
 // that could have saved one is left, as in most optimizer steps.
@@ -23,7 +23,7 @@ struct InPlaceWrite {
   std::optional<std::int64_t> step;
 };
 
-void record_writes(const Call& call, const ThreadState& thread);
+void record_writes(const Call& call);
 
 /// The writes from number `first` on that are still known, oldest first.
 std::vector<InPlaceWrite> writes_since(std::uint64_t first);

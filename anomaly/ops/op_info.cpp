@@ -42,6 +42,8 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool i
     if (argument.access != Access::Read) op.written |= std::uint64_t{1} << i;
     if (argument.access == Access::Overwrite) op.overwritten |= std::uint64_t{1} << i;
   }
+  op.needs_preparing = op.written != 0 || op.takes_indices() || op.special == Special::BatchNorm ||
+                       op.special == Special::Collective;
   return op;
 }
 

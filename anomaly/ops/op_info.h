@@ -40,10 +40,11 @@ struct OpInfo {
   Indexing indexing = Indexing::None;
   Family family = Family::Other;
   Traits traits = 0;
-  bool custom = false;     ///< It may be written with other ops, which are then observed too.
-  bool is_pseudo = false;  ///< It has no name in the dispatcher, and so none in `blame.op`.
-  std::string name;        ///< An example is "aten::_foreach_div_".
-  std::string stem;        ///< An example is "div". Reports call the op by it.
+  bool needs_preparing = false;  ///< The observer has something to do before the op runs.
+  bool custom = false;           ///< It may be written with other ops, which are then observed too.
+  bool is_pseudo = false;        ///< It has no name in the dispatcher, and so none in `blame.op`.
+  std::string name;              ///< An example is "aten::_foreach_div_".
+  std::string stem;              ///< An example is "div". Reports call the op by it.
   std::vector<ArgumentInfo> arguments;
 };
 

@@ -203,6 +203,7 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "replication_pad2d", .traits = kCopies},
     {.stem = "replication_pad3d", .traits = kCopies},
     {.stem = "roll", .traits = kCopies},
+    {.stem = "slice", .traits = kCopies},
     {.stem = "sort", .traits = kCopies},
     {.stem = "split_with_sizes_copy", .traits = kCopies},
     {.stem = "topk", .traits = kCopies},
@@ -257,6 +258,19 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "linalg_lu_factor_ex", .family = Family::Factorization},
     {.stem = "linalg_solve_ex", .family = Family::Factorization},
     {.stem = "linalg_svd", .family = Family::Factorization},
+
+    // Ops by which a program deals with values that are not finite. `isfinite` is made of these.
+    {.stem = "eq", .special = Special::Test},
+    {.stem = "ge", .special = Special::Test},
+    {.stem = "gt", .special = Special::Test},
+    {.stem = "isinf", .special = Special::Test},
+    {.stem = "isnan", .special = Special::Test},
+    {.stem = "isneginf", .special = Special::Test},
+    {.stem = "isposinf", .special = Special::Test},
+    {.stem = "le", .special = Special::Test},
+    {.stem = "lt", .special = Special::Test},
+    {.stem = "ne", .special = Special::Test},
+    {.stem = "nan_to_num", .special = Special::Repair},
 
     // Ops by which a value enters or leaves a graph.
     {.stem = "detach", .special = Special::Detach, .watch = Watch::OutOfPlace},

@@ -24,6 +24,8 @@ enum class Special : std::uint8_t {
   Lift,        ///< The op announces a tensor that was made from a list or an array.
   BatchNorm,   ///< The op writes its running statistics while training, and does not declare it.
   Collective,  ///< The op fills its first argument later, on another thread.
+  Test,        ///< The op tells values that are not finite from others, as any comparison does.
+  Repair,      ///< The op replaces values that are not finite.
   Transfer,    ///< The op may move a batch to another device or to pinned memory.
 };
 

@@ -10,8 +10,9 @@
 #include <utility>
 
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/blocks.h"
+#include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
-#include "anomaly/base/thread_state.h"
 #include "anomaly/provenance/collectives.h"
 #include "anomaly/tensors/weak_view.h"
 
@@ -197,7 +198,7 @@ class CallProbe final : public Probe {
 }  // namespace
 
 Event event_of(const Call& call, const Operand& result) {
-  Event event{.op = &call.op, .excused = thread_state().ignoring > 0};
+  Event event{.op = &call.op, .excused = is_ignoring()};
   event.output.in_place = result.access != Access::Read;
   const double largest = largest_of(result.tensor->scalar_type());
   for (const Number& number : call.numbers) {

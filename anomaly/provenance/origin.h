@@ -29,6 +29,19 @@ enum class HowBorn : std::uint8_t {
   Received,  ///< Through a collective, from another rank.
 };
 
+/// A moment at which the program has looked at a non-finite value.
+struct Look {
+  enum class Way : std::uint8_t {
+    Read,  ///< It took the value out of torch, perhaps only to print it.
+    Test,
+    Repair,
+  };
+  Way way;
+  bool at_scalar;
+  Trace trace;
+  std::uint64_t tick;
+};
+
 /// What a loader knows about a value in its batch.
 struct LoaderNote {
   std::vector<std::string> samples;
@@ -70,6 +83,8 @@ struct Origin : BirthRecord {
   /// The value reached this storage of lasting state first. Only the audit touches it, under its
   /// lock.
   mutable WeakStorage first_damaged;
+  /// Only `looks.cpp` touches these, under its lock.
+  mutable std::vector<Look> looks;
 };
 
 /// One origin, or none, for each of NaN, +inf and -inf.

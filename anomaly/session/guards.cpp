@@ -5,10 +5,11 @@
 #include <memory>
 #include <utility>
 
-#include "anomaly/alarms/audit.h"
+#include "anomaly/alarms/queued.h"
+#include "anomaly/base/blocks.h"
 #include "anomaly/base/progress.h"
-#include "anomaly/base/thread_state.h"
 #include "anomaly/session/engine.h"
+#include "anomaly/session/finite_checks.h"
 #include "anomaly/session/native_errors.h"
 #include "anomaly/session/native_frontend.h"
 #include "anomaly/session/scope.h"
@@ -28,7 +29,7 @@ DetectAnomaly::DetectAnomaly(Options options) : id_(detail::next_tick()) {
 DetectAnomaly::~DetectAnomaly() {
   if (std::uncaught_exceptions() > exceptions_) detail::explain_native_error_in_flight();
   try {
-    detail::log_queued();
+    detail::log_queued(nullptr);
   } catch (const std::exception& error) {
     TORCH_WARN("torchblame: an alarm's handler failed: ", error.what());
   }
@@ -36,11 +37,11 @@ DetectAnomaly::~DetectAnomaly() {
 }
 
 Ignore::Ignore() {
-  ++detail::thread_state().ignoring;
+  detail::open_thread_block(detail::Block::Kind::Ignore);
 }
 
 Ignore::~Ignore() {
-  --detail::thread_state().ignoring;
+  detail::close_thread_block(detail::Block::Kind::Ignore);
 }
 
 Step::Step(const torch::nn::Module* model, std::optional<std::int64_t> index, Batch batch) {
@@ -60,7 +61,7 @@ void check_finite(const at::Tensor& tensor) {
 }
 
 void flush() {
-  detail::deliver_queued(true);
+  detail::settle(detail::active_policy().get());
 }
 
 }  // namespace torchblame

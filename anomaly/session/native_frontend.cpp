@@ -7,8 +7,9 @@
 #include <iostream>
 #include <utility>
 
+#include "anomaly/base/blocks.h"
 #include "anomaly/base/frontend.h"
-#include "anomaly/base/thread_state.h"
+#include "anomaly/base/per_thread.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/shared_state.h"
 #include "exceptions/wording/tensor_text.h"
@@ -19,7 +20,6 @@ namespace {
 struct OpenStep {
   const torch::nn::Module* model;
   Step::Batch batch;
-  std::optional<std::int64_t> outer_index;
 };
 
 struct Steps {
@@ -84,14 +84,13 @@ class NativeFrontend final : public Frontend {
 
 void open_native_step(const torch::nn::Module* model, std::optional<std::int64_t> index,
                       Step::Batch batch) {
-  per_thread<Steps>().open.push_back(
-      {model, std::move(batch), std::exchange(thread_state().step, index)});
+  per_thread<Steps>().open.push_back({model, std::move(batch)});
+  open_thread_block(Block::Kind::Step, index);
 }
 
 void close_native_step() {
-  auto& open = per_thread<Steps>().open;
-  thread_state().step = open.back().outer_index;
-  open.pop_back();
+  close_thread_block(Block::Kind::Step);
+  per_thread<Steps>().open.pop_back();
 }
 
 void add_native_module_calls(Diagnosis& diagnosis, Frames stack) {

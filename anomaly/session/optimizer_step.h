@@ -2,13 +2,26 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <span>
 
 namespace torchblame::detail {
 
-/// `guarded` says that the optimizer gets its gradients later, or skips bad ones itself.
-void before_optimizer_step(std::span<const at::Tensor> parameters, bool guarded);
+/// What an optimizer does with a bad gradient, as far as is known. `_patches/optimizer.py` mirrors
+/// this.
+enum class OptimizerKind : std::uint8_t {
+  Plain,      ///< It is one of torch's own, and writes the gradient to the weights.
+  Unknown,    ///< It has a step or a hook of the program's, which may guard against that.
+  Searching,  ///< It is L-BFGS, whose line search backs away from a bad trial point.
+  Scaled,     ///< A `GradScaler` has told it whether to skip the step.
+};
 
-void after_optimizer_step();
+/// The gradients are final: the step is about to begin, or its closure has returned.
+void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind);
+
+/// The step begins. `has_closure` says that its gradients are still to come.
+void before_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind kind,
+                           bool has_closure);
+void after_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind kind);
 
 }  // namespace torchblame::detail

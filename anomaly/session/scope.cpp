@@ -45,7 +45,7 @@ struct Scopes {
 }  // namespace
 
 void open_scope(ScopeId id, std::shared_ptr<Policy> policy) {
-  if (policy && policy->options.check_nan) register_kernels();
+  if (policy) register_kernels();
   const Locked<Scopes> scopes;
   scopes->open.emplace(id, std::move(policy));
   scopes->apply();

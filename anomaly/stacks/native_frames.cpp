@@ -100,14 +100,15 @@ void classify(StackFrame& frame, bool in_framework_library) {
 
 class Unwinder final : public FrameSource {
  public:
-  std::size_t walk(std::span<RawFrame, kMaxFrames> frames) override {
+  std::optional<std::size_t> walk(std::span<RawFrame, kMaxFrames> frames,
+                                  bool /*may_wait*/) override {
     const std::vector<void*> addresses = torch::unwind::unwind();
     const std::size_t count = std::min(addresses.size(), frames.size());
     for (std::size_t i = 0; i < count; ++i) frames[i] = {addresses[i], nullptr, nullptr};
     return count;
   }
 
-  bool keep(std::span<KeptFrame> /*frames*/) override { return true; }
+  void keep(std::span<const KeptFrame> /*frames*/) override {}
   void drop(std::span<const KeptFrame> /*frames*/) override {}
 
   Stack resolve(std::span<const KeptFrame> frames) override {

@@ -5,6 +5,7 @@
 #include <bit>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "anomaly/base/per_thread.h"
@@ -28,9 +29,17 @@ std::uint64_t extend_hash(std::uint64_t hash, const RawFrame& frame) {
   return (std::rotl(hash, 23) ^ word) * 0x9e3779b97f4a7c15;
 }
 
+const void* const* witness_of(const KeptFrame& frame) {
+  return __atomic_load_n(&frame.module_witness, __ATOMIC_ACQUIRE);
+}
+
 bool module_is_alive(const KeptFrame& frame) {
-  return frame.module_witness == nullptr ||
-         __atomic_load_n(frame.module_witness, __ATOMIC_RELAXED) == frame.raw.module;
+  const void* const* witness = witness_of(frame);
+  return witness == nullptr || __atomic_load_n(witness, __ATOMIC_RELAXED) == frame.raw.module;
+}
+
+TraceNode* next_module_call(const TraceNode& call) {
+  return call.parent == nullptr ? nullptr : call.parent->enclosing_module;
 }
 
 using Nodes = std::vector<std::unique_ptr<TraceNode>>;
@@ -40,7 +49,8 @@ void drop(const Nodes& nodes) {
   for (std::size_t i = 0; i < nodes.size(); ++i) {
     frames.push_back(nodes[i]->frame);
     if (i + 1 < nodes.size() && nodes[i + 1]->source == nodes[i]->source) continue;
-    nodes[i]->source->drop(std::exchange(frames, {}));
+    if (nodes[i]->source != nullptr) nodes[i]->source->drop(frames);
+    frames.clear();
   }
 }
 
@@ -72,12 +82,22 @@ class TraceTree {
         ++parent->children;
         node->enclosing_module = parent->enclosing_module;
       }
-      if (frame.module_witness != nullptr) node->enclosing_module = node.get();
+      if (frame.raw.module != nullptr) node->enclosing_module = node.get();
       ++code_uses_[frame.raw.code];
       parent = node.get();
       nodes_.emplace(parent->hash, std::move(node));
     }
     return Trace(parent);
+  }
+
+  // A placeholder is a node with no source and no code, which `resolve` passes over.
+  Trace add_placeholder() {
+    auto node = std::make_unique<TraceNode>();
+    node->hash = extend_hash(0, {node.get(), nullptr, nullptr});
+    ++code_uses_[nullptr];
+    Trace trace(node.get());
+    nodes_.emplace(trace.hash(), std::move(node));
+    return trace;
   }
 
   bool is_crowded() const {
@@ -136,27 +156,30 @@ class TraceTree {
 // A thread's recent stacks by their 64-bit hash, so that a known stack takes no lock.
 class TraceCache {
  public:
+  // Returns only a trace whose modules are all held and alive.
   const Trace* find(std::uint64_t hash) {
-    auto& [trace, known_hash, deaths_seen] = slot_for(hash);
-    if (known_hash != hash || !trace) return nullptr;
+    Pair& pair = pair_for(hash);
+    Slot& slot = pair[pair[0].hash == hash ? 0 : 1];
+    if (slot.hash != hash || !slot.trace) return nullptr;
     const std::uint32_t deaths = module_deaths.load(std::memory_order_acquire);
-    if (deaths_seen == deaths) return &trace;
-    for (const TraceNode* call = trace.node_->enclosing_module; call != nullptr;
-         call = call->parent == nullptr ? nullptr : call->parent->enclosing_module) {
-      if (!module_is_alive(call->frame)) return nullptr;
-    }
-    deaths_seen = deaths;
-    return &trace;
+    return slot.deaths_seen == deaths || has_its_modules(slot, deaths) ? &slot.trace : nullptr;
   }
 
-  void insert(const Trace& trace) {
-    if (const std::uint32_t now = sweeps.load(std::memory_order_relaxed); now != sweeps_seen_) {
-      sweeps_seen_ = now;
-      clear();  // So that the next sweep can free what only this cache holds.
+  // Finds or interns a stack that `find` does not know, and finishes it if that may wait.
+  [[gnu::noinline, gnu::cold]] Trace::OfNode add(std::span<const RawFrame> frames,
+                                                 std::uint64_t hash, FrameSource& source,
+                                                 bool may_wait) {
+    Trace trace = cached_with_living_modules(hash);
+    if (!trace) {
+      trace = intern(frames, source);
+      insert(trace);
     }
-    Pair& pair = pair_for(trace.hash());
-    if (pair[0].hash != trace.hash()) std::swap(pair[0], pair[1]);
-    pair[0] = {trace, trace.hash(), module_deaths - 1};
+    const bool is_crowded = Locked<TraceTree>()->is_crowded();
+    if (!may_wait && source.would_wait())
+      return {trace, is_crowded || !unheld_modules(trace).empty()};
+    hold_modules(trace, source);
+    if (is_crowded) sweep_traces();
+    return {std::move(trace)};
   }
 
   void clear() { std::ranges::fill(pairs_, Pair()); }
@@ -165,43 +188,123 @@ class TraceCache {
   struct Slot {
     Trace trace;
     std::uint64_t hash = 0;
-    std::uint32_t deaths_seen = 0;  // When its modules were last found alive.
+    std::uint32_t deaths_seen = 0;  // Its modules were all found alive after this many had died.
   };
 
   struct alignas(64) Pair : std::array<Slot, 2> {};
 
-  static constexpr int kPairBits = 12;
-  Pair& pair_for(std::uint64_t hash) { return pairs_[hash >> (64 - kPairBits)]; }
+  // Most threads see few stacks, so the table starts small.
+  static constexpr int kFirstBits = 4;
+  static constexpr int kLastBits = 12;
 
-  Slot& slot_for(std::uint64_t hash) {
-    Pair& pair = pair_for(hash);
-    return pair[pair[0].hash == hash ? 0 : 1];
+  Pair& pair_for(std::uint64_t hash) { return pairs_[hash >> shift_]; }
+
+  [[gnu::noinline]] static bool has_its_modules(Slot& slot, std::uint32_t deaths) {
+    for (const TraceNode* call = slot.trace.node_->enclosing_module; call != nullptr;
+         call = next_module_call(*call)) {
+      if (witness_of(call->frame) == nullptr || !module_is_alive(call->frame)) return false;
+    }
+    slot.deaths_seen = deaths;
+    return true;
   }
 
-  std::array<Pair, std::size_t{1} << kPairBits> pairs_;
+  Trace cached_with_living_modules(std::uint64_t hash) {
+    for (const Slot& slot : pair_for(hash)) {
+      if (slot.hash != hash || !slot.trace) continue;
+      const TraceNode* call = slot.trace.node_->enclosing_module;
+      while (call != nullptr && module_is_alive(call->frame)) call = next_module_call(*call);
+      if (call == nullptr) return slot.trace;
+    }
+    return {};
+  }
+
+  static Trace intern(std::span<const RawFrame> frames, FrameSource& source) {
+    const Trace known = Locked<TraceTree>()->find(frames);
+    std::vector<KeptFrame> fresh;
+    std::transform(frames.rbegin(), frames.rend(), std::back_inserter(fresh),
+                   [](const RawFrame& frame) { return KeptFrame{frame}; });
+    source.keep(fresh);
+    return Locked<TraceTree>()->extend(known, fresh, &source);
+  }
+
+  static std::vector<TraceNode*> unheld_modules(const Trace& trace) {
+    std::vector<TraceNode*> calls;
+    for (TraceNode* call = trace.node_->enclosing_module; call != nullptr;
+         call = next_module_call(*call)) {
+      if (witness_of(call->frame) == nullptr) calls.push_back(call);
+    }
+    return calls;
+  }
+
+  static void hold_modules(const Trace& running, FrameSource& source) {
+    const std::vector<TraceNode*> calls = unheld_modules(running);
+    if (calls.empty()) return;
+    std::vector<KeptFrame> frames;
+    for (const TraceNode* call : calls) frames.push_back({call->frame.raw});
+    source.hold_modules(frames);
+    std::vector<KeptFrame> surplus;  // Another thread has been quicker with these.
+    {
+      const Locked<TraceTree> tree;
+      for (std::size_t i = 0; i < calls.size(); ++i) {
+        KeptFrame& frame = calls[i]->frame;
+        if (frame.module_handle != nullptr) {
+          surplus.push_back({.module_handle = frames[i].module_handle});
+          continue;
+        }
+        frame.module_handle = frames[i].module_handle;
+        __atomic_store_n(&frame.module_witness, frames[i].module_witness, __ATOMIC_RELEASE);
+      }
+    }
+    if (!surplus.empty()) source.drop(surplus);
+  }
+
+  void insert(const Trace& trace) {
+    if (const std::uint32_t now = sweeps.load(std::memory_order_relaxed); now != sweeps_seen_) {
+      sweeps_seen_ = now;
+      clear();  // The next sweep can then free what only this cache holds.
+    }
+    if (const Pair& pair = pair_for(trace.hash());
+        pair[1].trace && pair[0].hash != trace.hash() && pair[1].hash != trace.hash())
+      grow();
+    put({trace, trace.hash(), module_deaths - 1});
+  }
+
+  void put(Slot slot) {
+    Pair& pair = pair_for(slot.hash);
+    if (pair[0].hash != slot.hash) std::swap(pair[0], pair[1]);
+    pair[0] = std::move(slot);
+  }
+
+  void grow() {
+    if (shift_ == 64 - kLastBits) return;
+    --shift_;
+    for (Pair& pair : std::exchange(pairs_, std::vector<Pair>(2 * pairs_.size()))) {
+      for (Slot& slot : pair) {
+        if (slot.trace) put(std::move(slot));
+      }
+    }
+  }
+
+  std::vector<Pair> pairs_ = std::vector<Pair>(std::size_t{1} << kFirstBits);
+  int shift_ = 64 - kFirstBits;
   std::uint32_t sweeps_seen_ = 0;
 };
 
 namespace {
 
-Trace intern(std::span<const RawFrame> frames, FrameSource& source) {
-  Trace trace = Locked<TraceTree>()->find(frames);
-  if (frames.empty()) return trace;
-  std::vector<KeptFrame> fresh;
-  std::transform(frames.rbegin(), frames.rend(), std::back_inserter(fresh),
-                 [](const RawFrame& frame) { return KeptFrame{frame}; });
-  if (!source.keep(fresh)) return {};
-  trace = Locked<TraceTree>()->extend(trace, fresh, &source);
-  const bool crowded = Locked<TraceTree>()->is_crowded();
-  if (crowded) sweep_traces();
-  return trace;
-}
-
-[[gnu::noinline, gnu::cold]] Trace intern_and_cache(std::span<const RawFrame> frames,
-                                                    FrameSource& source, TraceCache& cache) {
-  Trace trace = intern(frames, source);
-  cache.insert(trace);
-  return trace;
+[[gnu::always_inline]] inline Trace::OfNode capture_stack(bool may_wait) {
+  FrameSource* source = frame_source.load(std::memory_order_acquire);
+  if (source == nullptr) return {};
+  std::array<RawFrame, kMaxFrames> buffer;
+  const std::optional<std::size_t> count = source->walk(buffer, may_wait);
+  if (count.value_or(0) == 0) return {.is_missing = !count};
+  const auto frames = std::span<const RawFrame>(buffer).first(*count);
+  std::uint64_t hash = 0;
+  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame)
+    hash = extend_hash(hash, *frame);
+  auto& cache = per_thread<TraceCache>();
+  if (const Trace* known = cache.find(hash)) return {*known};
+  return cache.add(frames, hash, *source, may_wait);
 }
 
 }  // namespace
@@ -219,34 +322,43 @@ bool has_frame_source() {
 }
 
 [[gnu::hot, gnu::flatten]] Trace Trace::capture() {
-  FrameSource* source = frame_source.load(std::memory_order_acquire);
-  if (source == nullptr) return {};
-  std::array<RawFrame, kMaxFrames> buffer;
-  const auto frames = std::span<const RawFrame>(buffer).first(source->walk(buffer));
-  if (frames.empty()) return {};
-  std::uint64_t hash = 0;
-  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
-    hash = extend_hash(hash, *frame);
-  }
-  auto& cache = per_thread<TraceCache>();
-  if (const Trace* known = cache.find(hash)) return *known;
-  return intern_and_cache(frames, *source, cache);
+  return capture_stack(true).trace;
+}
+
+[[gnu::hot, gnu::flatten]] Trace::OfNode Trace::capture_for_node() {
+  return capture_stack(false);
+}
+
+Trace Trace::placeholder() {
+  return Locked<TraceTree>()->add_placeholder();
+}
+
+void Trace::fill_placeholder(const Trace& stack) const {
+  const Locked<TraceTree> tree;
+  if (!stack || node_->parent != nullptr) return;
+  node_->parent = stack.node_;
+  ++stack.node_->children;
 }
 
 Stack Trace::resolve(Naming naming) const {
-  if (node_ == nullptr) return {};
   std::vector<KeptFrame> frames;
-  for (const TraceNode* node = node_; node != nullptr; node = node->parent) {
-    frames.push_back(naming == Naming::LinesOnly ? KeptFrame{node->frame.raw} : node->frame);
+  FrameSource* source = nullptr;
+  {
+    const Locked<TraceTree> tree;
+    for (const TraceNode* node = node_; node != nullptr; node = node->parent) {
+      if (node->source == nullptr) continue;
+      source = node->source;
+      frames.push_back(naming == Naming::LinesOnly ? KeptFrame{node->frame.raw} : node->frame);
+    }
   }
   std::ranges::reverse(frames);
-  return node_->source->resolve(frames);
+  return source == nullptr ? Stack() : source->resolve(frames);
 }
 
 std::string Trace::sketch() const {
   std::string lines;
   for (const TraceNode* node = node_; node != nullptr; node = node->parent) {
-    const std::string line = node->source->sketch(node->frame);
+    const std::string line = node->source == nullptr ? "" : node->source->sketch(node->frame);
     if (!line.empty()) lines += "  " + printable(line) + "\n";
   }
   return lines;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -24,23 +25,34 @@ struct RawFrame {
 /// A frame that outlives its call.
 struct KeptFrame {
   RawFrame raw{};
+  /// These two are null until the source has taken hold of the module, which may be never.
   void* module_handle = nullptr;
-  /// Holds `raw.module` while that module lives. Its address may be reused afterwards.
+  /// It points to `raw.module` while that module lives. The address may be used again afterwards.
   const void* const* module_witness = nullptr;
 };
 
 /// Where stacks come from: the Python interpreter, or the native unwinder.
+///
+/// torch may hold a mutex while it makes a node, and the holder of the GIL may be waiting for that.
+/// So only the functions that say so may wait for the GIL, and none of them is called for a node.
 class FrameSource {
  public:
   virtual ~FrameSource() = default;
-  /// Writes this thread's frames, innermost first, and returns their number. Runs for every node.
-  virtual std::size_t walk(std::span<RawFrame, kMaxFrames> frames) = 0;
-  /// Makes frames that were just walked outlive their calls. False if that is no longer possible.
-  virtual bool keep(std::span<KeptFrame> frames) = 0;
+  /// True if this thread could be made to wait by the functions that may.
+  virtual bool would_wait() { return false; }
+  /// Writes this thread's frames, innermost first, and returns their number. If it would have to
+  /// wait and may not, it returns nothing.
+  virtual std::optional<std::size_t> walk(std::span<RawFrame, kMaxFrames> frames,
+                                          bool may_wait) = 0;
+  /// Makes the code of frames that were just walked outlive their calls.
+  virtual void keep(std::span<const KeptFrame> frames) = 0;
+  /// Takes hold of the modules of frames that are running, weakly. It may wait.
+  virtual void hold_modules(std::span<KeptFrame> /*frames*/) {}
+  /// It may wait.
   virtual void drop(std::span<const KeptFrame> frames) = 0;
-  /// Looks up files, lines and names, outermost first. Runs only after a failure.
+  /// Looks up files, lines and names, outermost first. It may wait, and runs only after a failure.
   virtual Stack resolve(std::span<const KeptFrame> frames) = 0;
-  /// "file:line" for a process that is aborting, without any lock. Empty for torch's frames.
+  /// "file:line" for a process that is aborting, without any lock. It is empty for torch's frames.
   virtual std::string sketch(const KeptFrame& /*frame*/) { return {}; }
 };
 
@@ -55,13 +67,14 @@ struct TraceNode {
   KeptFrame frame;
   FrameSource* source = nullptr;
   TraceNode* parent = nullptr;
-  const TraceNode* enclosing_module = nullptr;  ///< This or the nearest ancestor with a module.
-  std::uint64_t hash = 0;                       ///< Of the whole stack.
+  TraceNode* enclosing_module =
+      nullptr;             ///< It is this or the nearest ancestor that calls a module.
+  std::uint64_t hash = 0;  ///< Of the whole stack.
   std::atomic<std::uint32_t> handles{0};
   std::uint32_t children = 0;
 };
 
-/// To name a module takes a search of the heap for its owner.
+/// To name a module may take a search of the heap for its owner.
 enum class Naming : std::uint8_t { WithModules, LinesOnly };
 
 /// A counted handle to an interned stack.
@@ -78,8 +91,16 @@ class Trace {
     if (node_ != nullptr) node_->handles.fetch_sub(1, std::memory_order_release);
   }
 
-  /// This thread's stack. Empty if it has no frames.
+  /// This thread's stack. It is empty if there are no frames.
   static Trace capture();
+
+  struct OfNode;
+  /// The same without waiting for the GIL.
+  static OfNode capture_for_node();
+
+  /// A trace that has no frames until it is given those of `stack`.
+  static Trace placeholder();
+  void fill_placeholder(const Trace& stack) const;
 
   explicit operator bool() const { return node_ != nullptr; }
   bool operator==(const Trace&) const = default;
@@ -96,6 +117,12 @@ class Trace {
   }
 
   TraceNode* node_ = nullptr;
+};
+
+struct Trace::OfNode {
+  Trace trace;
+  bool needs_capture = false;  ///< Its modules have no names until this stack is captured in full.
+  bool is_missing = false;     ///< Not even the frames could be had without waiting.
 };
 
 /// Frees the stacks that no handle uses, with their code. Returns the number of frames left.

@@ -4,7 +4,8 @@
 
 #include <cstring>
 
-#include "anomaly/alarms/audit.h"
+#include "anomaly/alarms/deliver.h"
+#include "anomaly/alarms/queued.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/stacks/native_frames.h"

@@ -6,6 +6,7 @@
 
 #include "anomaly/alarms/deliver.h"
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/blocks.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
@@ -85,7 +86,7 @@ CheckInfo describe_check(const CheckRequest& request, std::span<const at::Tensor
                   .on_fail = request.on_fail,
                   .traced_line = request.traced_line,
                   .trace = Trace::capture(),
-                  .step = thread_state().step,
+                  .step = current_step(),
                   .shape = c10::DimVector(shape),
                   .device = checked.front().device()};
   for (const at::Tensor& tensor : checked) {

@@ -8,7 +8,7 @@
 #include <map>
 #include <utility>
 
-#include "anomaly/alarms/audit.h"
+#include "anomaly/alarms/queued.h"
 #include "anomaly/ops/accelerator.h"
 #include "cuda_assert/checks/check.h"
 #include "cuda_assert/driver/compile.h"

@@ -67,13 +67,53 @@ std::string gradients_text(const GradientsState& gradients) {
       gradients.total == 0 ? "The" : fmt::format("{} of {}", gradients.spoiled, gradients.total));
 }
 
+// The result is null for an alarm that was not forgiven.
+const char* pardon_text(Outcome outcome) {
+  switch (outcome) {
+    case Outcome::Replaced:
+      return "the program has replaced the bad values";
+    case Outcome::Withheld:
+      return "the program has looked at the bad value, and no weight has got it";
+    case Outcome::LeftFinite:
+      return "the optimizer's step has left weights and state finite";
+    case Outcome::MovedOn:
+      return "no weight has got the bad value, and a later call was healthy";
+    case Outcome::EmptyBatch:
+      return "the batch had no rows, and the gradients are finite";
+    default:
+      return nullptr;
+  }
+}
+
+void word_ways_on(Draft& draft, const HarmFacts& harm) {
+  if (harm.skips && harm.skips->allowed == 0 && harm.subject != Harmed::Loss) {
+    draft.help.emplace_back(
+        "if your loop deals with bad steps itself, pass max_skips=\"auto\" (--max-skips auto)");
+  }
+  const bool is_using_it = harm.outcome == Outcome::ReachedOptimizer && harm.gradients;
+  if (is_using_it || (harm.damaged_tensors > 0 && harm.subject != Harmed::Buffer)) {
+    draft.help.emplace_back(
+        "if your program restores or drops bad weights itself, pass --on-anomaly warn "
+        "(on_anomaly=\"warn\")");
+  }
+}
+
 // Says what state the run is in, and how it may go on.
 void word_aftermath(Draft& draft, const HarmFacts& harm) {
   if (harm.skips && harm.skips->is_tolerated) {
     draft.notes.push_back(fmt::format("Tolerated, as max_skips is {}.", harm.skips->allowed));
     return;
   }
+  if (const char* pardon = harm.outcome ? pardon_text(*harm.outcome) : nullptr) {
+    draft.notes.push_back(
+        fmt::format("The run goes on, as {}. This line is logged only once.", pardon));
+    return;
+  }
   std::vector<std::string> state;
+  if (harm.outcome == Outcome::NeverRecovered) {
+    state.push_back(
+        fmt::format("The run has not recovered in {} bad calls in a row.", harm.bad_calls));
+  }
   if (harm.weights) state.push_back(weights_text(*harm.weights));
   if (harm.gradients) state.push_back(gradients_text(*harm.gradients));
   if (harm.damaged_tensors > 0) {
@@ -93,10 +133,7 @@ void word_aftermath(Draft& draft, const HarmFacts& harm) {
                                 harm.skips->in_a_row, harm.skips->allowed));
   }
   if (!state.empty()) draft.notes.push_back(fmt::format("{}", fmt::join(state, " ")));
-  if (harm.skips && harm.skips->allowed == 0 && harm.subject != Harmed::Loss) {
-    draft.help.emplace_back(
-        "if your loop drops bad steps itself, pass max_skips=N to allow N in a row");
-  }
+  word_ways_on(draft, harm);
 }
 
 }  // namespace
@@ -145,6 +182,12 @@ std::string harm_label(const HarmFacts& harm) {
       break;
   }
   return fmt::format("{} wrote it into {}", harm.writer, subject_text(harm.subject));
+}
+
+std::string deadline_label(const HarmFacts& harm) {
+  if (harm.outcome != Outcome::ReachedOptimizer) return "the next backward pass began here";
+  return harm.gradients ? "the optimizer was about to use it"
+                        : "the optimizer's step was not withheld";
 }
 
 }  // namespace torchblame::detail

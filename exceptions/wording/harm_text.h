@@ -12,4 +12,7 @@ void word_non_finite(Draft& draft, const Diagnosis& diagnosis);
 /// The label of the line at which the harm was found.
 std::string harm_label(const HarmFacts& harm);
 
+/// The label of the line at which an alarm that had been held was raised.
+std::string deadline_label(const HarmFacts& harm);
+
 }  // namespace torchblame::detail

@@ -55,6 +55,8 @@ std::string label_of(const Related& place, const Evidence& evidence) {
                          kinds_text(evidence.birth->kind));
     case Relation::Harm:
       return harm_label(evidence.harm.value());
+    case Relation::Deadline:
+      return deadline_label(evidence.harm.value());
     case Relation::Rejection:
       return "it was rejected here";
     case Relation::LivingNan:
@@ -84,7 +86,7 @@ std::string label_of(const Related& place, const Evidence& evidence) {
 // These lines are only waypoints, so each gets one row of the report.
 bool is_shown_without_source(Relation relation) {
   using enum Relation;
-  return relation == Mask || relation == BecameNan || relation == Harm ||
+  return relation == Mask || relation == BecameNan || relation == Harm || relation == Deadline ||
          relation == BackwardCall || relation == GradCall || relation == Surfacing;
 }
 

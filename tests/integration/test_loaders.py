@@ -1,3 +1,7 @@
+import collections
+import os
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -42,7 +46,7 @@ def load(spoil, workers):
 
 def train(spoil, workers):
     weight = torch.ones(3, requires_grad=True)
-    for batch in load(spoil, workers):
+    for batch in load(spoil, workers):  # <- collate
         (batch["x"] @ weight).sum().backward()  # <- use
 
 
@@ -51,7 +55,8 @@ def train(spoil, workers):
 def test_the_sample_is_named(spoil, workers):
     report = failure_of(train, spoil, workers)
     assert report["samples"] == ["7"] and "dataset index 7" in " ".join(report["notes"])
-    assert mark_at(report["blame"]) == ("use" if spoil is loaded else "blame")
+    first_use = "use" if workers else "collate"
+    assert mark_at(report["blame"]) == (first_use if spoil is loaded else "blame")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -129,3 +134,19 @@ def test_a_spawned_worker_has_the_options_of_the_newest_scope(tmp_path):
     done, _ = run_watched(script)
     assert (done.returncode, done.stdout) == (0, "handled\n"), done.stderr
     assert done.stderr.count("AnomalyWarning: the checked tensor") == 2
+
+
+def test_a_batch_of_plain_containers_costs_no_call_of_python():
+    def calls_into(batch):
+        called = []
+        loader = DataLoader(range(4), 2, collate_fn=lambda _: batch)
+        with torchblame.detect_anomaly():
+            sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+            list(loader)
+            sys.setprofile(None)
+        ours = os.path.dirname(torchblame.__file__)
+        return {code.co_name for code in called if code.co_filename.startswith(ours)}
+
+    records = [{"ids": list(range(512)), "x": (torch.ones(2), None)}] * 32
+    assert calls_into(records) == {"fetch"}
+    assert "values_of" in calls_into(collections.UserDict(x=torch.ones(2)))

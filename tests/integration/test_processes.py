@@ -109,3 +109,18 @@ def test_a_child_without_torch_loads_nothing_heavy(tmp_path):
         tmp_path, f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     )
     assert run_watched(script)[0].stdout == "['torchblame._launch.child']\n"
+
+
+def test_fsdp_on_one_rank_has_an_alarm_without_any_optimizer(tmp_path):
+    script = write_script(tmp_path, """
+        import torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 2, bias=False))
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,)))
+        root = model(torch.zeros(2, 3)).square().sum().sqrt()  # <- blame
+        root.backward()
+    """)  # fmt: skip
+    done, report = run_watched(script, env=LOOPBACK)
+    assert mark_at(report["blame"]) == "blame", done.stderr
+    assert report["message"].startswith("the gradient of 0.weight is NaN")

@@ -63,3 +63,30 @@ def test_lightning_names_line_step_and_row_on_any_rank(tmp_path, processes, rank
         "forward",
     ), done.stderr
     assert report["samples"] == ["19"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_rate_finder_may_diverge_even_under_the_strict_default(tmp_path):
+    import lightning
+    from lightning.pytorch.tuner import Tuner
+
+    class Regressor(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.lr, self.fc, self.losses = 1e-3, torch.nn.Linear(4, 1), []
+
+        def training_step(self, x):
+            loss = self.fc(x).square().mean()
+            self.losses.append(loss.detach())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.lr)
+
+    model, loader = Regressor(), torch.utils.data.DataLoader(30 * torch.randn(200, 4), 2)
+    trainer = lightning.Trainer(default_root_dir=tmp_path, max_epochs=1, barebones=True)
+    with torchblame.detect_anomaly():
+        Tuner(trainer).lr_find(model, loader, max_lr=10, early_stop_threshold=None)
+        with pytest.raises(torchblame.AnomalyError):
+            torchblame.check_finite(torch.stack(model.losses))
+    assert model.fc.weight.isfinite().all()

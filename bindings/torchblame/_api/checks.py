@@ -59,5 +59,5 @@ def check_finite(tensor: torch.Tensor) -> None:
 
 @uncompiled
 def flush() -> None:
-    """Waits for pending checks. Raises the first that failed, or any harm that is queued."""
-    C.deliver_queued(True)
+    """Waits for pending checks. Raises the first that failed, or an alarm that is still due."""
+    C.flush()

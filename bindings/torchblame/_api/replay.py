@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import random
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -60,19 +59,20 @@ class _Guarded:
         self._policy = policy
 
     @uncompiled
-    def __enter__(self) -> None:
-        self._outer = C.swap_own_policy(self._policy)
+    def _plan(self) -> tuple[C.Entry, None]:
+        return C.own_policy_entry(self._policy), None
 
-    @uncompiled
-    def __exit__(self, *_: object) -> None:
-        C.swap_own_policy(self._outer)
+    __enter__ = C.enter_method(_plan)
+    __exit__ = C.exit_method(None)
 
 
 @uncompiled
-def _check_returned_loss(result: object) -> None:
-    """A step may leave ``backward`` to its caller."""
-    if isinstance(result, torch.Tensor) and result.requires_grad and result.numel() == 1:
-        C.check_pending_loss(result)
+def _check_returned_loss(result: object, calls_before: int) -> None:
+    """A step may leave ``backward`` to its caller. One that has not is spared a wait."""
+    if not isinstance(result, torch.Tensor) or not result.requires_grad or result.numel() != 1:
+        return
+    if result.is_cpu or C.backward_calls() == calls_before:
+        C.check_returned_loss(result)
 
 
 def _without_birth(first: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +97,8 @@ def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) 
     outcome: dict[str, object] = {"had_changed_weights": steps_taken > 0}
     try:
         with eager, watching, guarded, optimizer.stopping_after(steps_taken):
-            _check_returned_loss(call())
+            calls_before = C.backward_calls()
+            _check_returned_loss(call(), calls_before)
     except Exception as error:
         second = stored_report(error) if isinstance(error, AnomalyError) else None
         if second is not None and second["kind"] == "non_finite":
@@ -125,11 +126,11 @@ def replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
     @transparent
     def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         states = _random_state()
-        steps_before = optimizer.steps_taken()
+        steps_before, calls_before = optimizer.steps_taken(), C.backward_calls()
         try:
             with _Guarded(_FIRST_RUN):
                 result = function(*args, **kwargs)
-                _check_returned_loss(result)
+                _check_returned_loss(result, calls_before)
                 return result
         except AnomalyError as alarm:
             first = stored_report(alarm)
@@ -142,6 +143,5 @@ def replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
         return C.raise_report(_rerun(lambda: function(*args, **kwargs), first, steps_taken))
 
     # Patches that came and went with each call would cost more than the tests do.
-    scope.alarms.__enter__()
-    weakref.finalize(run, scope.alarms.__exit__)
+    scope.keep_alarm_patches(run)
     return run

@@ -1,30 +1,30 @@
 """`detect_anomaly`, `set_detect_anomaly` and `ignore`."""
 
 import contextlib
-import threading
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Self
 
 from torchblame._extension import C
-from torchblame._patches.scope import Scope
+from torchblame._patches.scope import scope_entry
 from torchblame._runtime.annotate import annotate
 from torchblame._util.decorate import Decorator
 from torchblame._util.options import Options, built_from
 from torchblame._util.uncompiled import uncompiled
 
+# The latest call of `set_detect_anomaly` as a function has opened this. An entry is listed before
+# it opens and until it has closed, so the next call closes whatever Ctrl-C has left open.
+_standing: list[C.ScopeEntry] = []
 
-def _leave(scope: Scope, error: BaseException | None) -> None:
-    try:
-        if error is None:
-            C.deliver_queued(True)
-        else:
-            if scope.policy is not None:
-                annotate(error, scope.id)
-            with contextlib.suppress(Exception):  # An exception in flight is never replaced.
-                C.log_queued()
-    finally:
-        scope.close()
+
+@uncompiled
+def _leave(entry: C.ScopeEntry, error: BaseException | None) -> None:
+    if error is None:
+        C.settle(entry.policy)
+        return
+    if entry.policy is not None:
+        annotate(error, entry.tick)
+    with contextlib.suppress(Exception):  # An exception in flight is never replaced.
+        C.log_queued(entry.policy)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ class detect_anomaly(Decorator):
         check_nan: If false, nodes keep their forward traces and no op is watched.
         on_anomaly: ``"raise"`` an `AnomalyError`, ``"warn"`` once for each line, or a callable
             that gets every `Report` and runs unwatched.
-        max_skips: How many bad steps in a row the loop may drop by itself.
+        max_skips: How many bad steps in a row the loop may drop by itself. With ``"auto"``, an
+            alarm about a loss or a gradient is held, and raised only if the program does not deal
+            with it.
     """
 
     __module__ = "torchblame"
@@ -53,29 +55,16 @@ class detect_anomaly(Decorator):
     @built_from(Options)
     def __init__(self, options: Options) -> None:
         self._options, self._policy = options, C.Policy(options)
-        self._open: list[tuple[int, Scope]] = []
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         return type(self), tuple(vars(self._options).values())
 
     @uncompiled
-    def __enter__(self) -> Self:
-        scope = Scope(self._options, self._policy)
-        scope.open()
-        self._open.append((threading.get_ident(), scope))
-        return self
+    def _plan(self) -> "tuple[C.Entry, detect_anomaly]":
+        return scope_entry(self._options, self._policy), self
 
-    @uncompiled
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        own = [entry for entry in self._open[:] if entry[0] == threading.get_ident()]
-        entry = (own or self._open)[-1]
-        self._open.remove(entry)
-        _leave(entry[1], error)
+    __enter__ = C.enter_method(_plan)
+    __exit__ = C.exit_method(_leave)
 
 
 class set_detect_anomaly:
@@ -86,53 +75,46 @@ class set_detect_anomaly:
 
     __module__ = "torchblame"
 
-    _standing: list[Scope] = []  # What the latest call as a function has set.  # noqa: RUF012
-
     @uncompiled
     @built_from(_ModeAndOptions)
     def __init__(self, chosen: _ModeAndOptions) -> None:
         if not isinstance(chosen.mode, bool):
             raise TypeError(f"mode must be a bool, got {type(chosen.mode).__name__}")
         if not chosen.mode:
+            for entry in _standing:
+                C.settle(entry.policy)
             C.deliver_queued(True)
         options = Options.taken_from(chosen)
-        self._scope = Scope(options, C.Policy(options) if chosen.mode else None)
-        self._scope.open()
-        self._replaced = self._standing[:]
-        self._standing[:] = [self._scope]
-        for scope in self._replaced:
-            scope.close()
+        self._entry = scope_entry(options, C.Policy(options) if chosen.mode else None)
+        self._replaced = _standing[:]
+        _standing.append(self._entry)
+        self._entry.open()
+        for entry in self._replaced:
+            entry.close()
+        _standing[:] = [self._entry]
 
     @uncompiled
-    def __enter__(self) -> Self:
+    def _plan(self) -> "tuple[C.Entry, set_detect_anomaly]":
         # It is a block after all, so what stood before stands again, beneath it.
-        if self._standing == [self._scope]:
-            self._standing[:] = self._replaced
-            for scope in self._replaced:
-                scope.open()
-        else:
-            self._scope.open()
-        return self
+        if _standing == [self._entry]:
+            _standing.extend(self._replaced)
+            for entry in self._replaced:
+                entry.open()
+            del _standing[0]
+        return self._entry, self
 
-    @uncompiled
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        _leave(self._scope, error)
+    __enter__ = C.enter_method(_plan)
+    __exit__ = C.exit_method(_leave)
 
 
 class ignore(Decorator):
-    """No alarm comes from this thread's work inside. A context manager or a decorator."""
+    """No alarm comes from this thread's or task's work inside. A context manager or a decorator."""
 
     __module__ = "torchblame"
 
     @uncompiled
-    def __enter__(self) -> None:
-        C.add_ignoring(1)
+    def _plan(self) -> tuple[C.Entry, None]:
+        return C.ignore_entry(), None
 
-    @uncompiled
-    def __exit__(self, *_: object) -> None:
-        C.add_ignoring(-1)
+    __enter__ = C.enter_method(_plan)
+    __exit__ = C.exit_method(None)

@@ -2,20 +2,26 @@
 
 import itertools
 import operator
-from types import TracebackType
-from typing import Self
 
 from torch.nn import Module
 
 from torchblame._extension import C
-from torchblame._introspect.current_step import OpenStep, steps
+from torchblame._introspect.current_step import StepContext
 from torchblame._runtime.annotate import annotate
 from torchblame._util.decorate import Decorator
 from torchblame._util.uncompiled import uncompiled
 
 
+@uncompiled
+def _leave(entry: C.Entry, error: BaseException | None) -> None:
+    if error is None:
+        C.deliver_queued(False)
+    else:
+        annotate(error, entry.tick)
+
+
 class step(Decorator):
-    """One training step on this thread, as a context manager or a decorator.
+    """One training step of this thread or task, as a context manager or a decorator.
 
     An exception that escapes gains one note with the module call frames, the failing module's
     inputs, the index and a summary of the batch. It needs no `detect_anomaly`.
@@ -45,36 +51,8 @@ class step(Decorator):
         return step(self._model, index, self._batch)
 
     @uncompiled
-    def __enter__(self) -> Self:
-        outer_index = C.swap_step(self._index)
-        steps.open.append(OpenStep(self, self._model, self._batch, outer_index, C.next_tick()))
-        return self
+    def _plan(self) -> "tuple[C.Entry, step]":
+        return C.step_entry(self._index, StepContext(self._model, self._batch)), self
 
-    def _make_innermost(self) -> bool:
-        """Tasks and generators that share a thread may close their steps in any order."""
-        entries = steps.open
-        if entries and entries[-1].owner is self:
-            return True
-        own = [position for position, entry in enumerate(entries) if entry.owner is self]
-        if own:
-            entry = entries.pop(own[-1])
-            entries[own[-1]] = entries[own[-1]]._replace(outer_index=entry.outer_index)
-            entries.append(entry._replace(outer_index=C.swap_step(self._index)))
-        return bool(own)
-
-    @uncompiled
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if not self._make_innermost():  # A generator that is finalised on another thread.
-            return
-        try:
-            if error is None:
-                C.deliver_queued(False)
-            else:
-                annotate(error, steps.open[-1].opened_at)
-        finally:
-            C.swap_step(steps.open.pop().outer_index)
+    __enter__ = C.enter_method(_plan)
+    __exit__ = C.exit_method(_leave)

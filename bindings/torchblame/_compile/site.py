@@ -23,7 +23,7 @@ def _traced_stack() -> list[Frame]:
         for frame, each in zip(frames, traced, strict=True)
         if (module := dynamo.module_of(each)) is not None
     ]
-    names = names_along([module for _, module in calls])
+    names = names_along([module for _, module in calls], may_search=False)
     # One graph serves all modules of a class, so a name is kept relative to the compiled module.
     root = names[0] if calls and calls[0][0] is frames[0] else None
     for (frame, _), name in zip(calls, names, strict=True):
@@ -47,7 +47,7 @@ def _current_line() -> dict[str, Any]:
                 stacklevel=1,
             )
             return C.blame_of([])
-    return C.blame_of(frames or describe(C.current_frames()))
+    return C.blame_of(frames or describe(C.current_frames(), may_search=False))
 
 
 @dynamo.at_trace_time

@@ -43,6 +43,12 @@ def _entries(value: Any) -> tuple[Entries, int] | None:
     return None
 
 
+def values_of(container: object) -> list[object]:
+    """The first values of a container that is safe to read. Anything else has none."""
+    found = _entries(container)
+    return [item for _, item in itertools.islice(found[0], MAX_VISITS // 8)] if found else []
+
+
 def tensors_in(batch: object) -> Iterator[tuple[str, Tensor]]:
     """Each tensor among the batch's first values, with a path such as "batch['image']"."""
     pending: deque[tuple[str, Any]] = deque([("batch", batch)])

@@ -1,31 +1,21 @@
-"""The steps that are open on each thread."""
+"""What the steps that are open in the running task were given."""
 
-import threading
 from typing import NamedTuple
 
 from torch.nn import Module
 
+from torchblame._extension import C
 
-class OpenStep(NamedTuple):
-    owner: object
+
+class StepContext(NamedTuple):
     model: Module | None
     batch: object
-    outer_index: int | None
-    opened_at: int
-
-
-class _Steps(threading.local):
-    def __init__(self) -> None:
-        self.open: list[OpenStep] = []
-
-
-steps = _Steps()
 
 
 def current_batch() -> object:
     """The innermost batch that was given, or None."""
-    return next((each.batch for each in reversed(steps.open) if each.batch is not None), None)
+    return next((each.batch for each in reversed(C.open_steps()) if each.batch is not None), None)
 
 
 def current_models() -> list[Module]:
-    return [each.model for each in steps.open if each.model is not None]
+    return [each.model for each in C.open_steps() if each.model is not None]

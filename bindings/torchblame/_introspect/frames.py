@@ -25,6 +25,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _CODE_GENERATORS = tuple(TORCH + name for name in ("_functorch", "_inductor", "fx", "export"))
 _MAX_SOURCE = 1000
+_TESTS = frozenset({"isnan", "isinf", "isfinite"})
 
 _cell_namers: list[Callable[[str], str | None]] = []
 
@@ -56,6 +57,7 @@ class Frame:
     source: str | None = None
     column: int | None = None
     end_column: int | None = None
+    tests_numbers: bool = False
 
 
 @contextlib.contextmanager
@@ -108,6 +110,7 @@ def describe_position(code: CodeType, position: tuple[int | None, ...], caller: 
     line, end_line, column, end_column = position
     frame = Frame(file, line or 0, code.co_qualname, owner_of(file, caller), _role(code, caller))
     if frame.owner != Owner.FRAMEWORK and line:
+        frame.tests_numbers = not _TESTS.isdisjoint(code.co_names)
         linecache.checkcache(file)
         frame.source = linecache.getline(file, line).rstrip()[:_MAX_SOURCE] or None
         frame.column, frame.end_column = column, end_column if end_line == line else None
@@ -129,7 +132,7 @@ def _hide_compiled_frames(raw: Sequence[RawFrame], frames: list[Frame]) -> None:
             calls_graph = code.co_filename == TORCH + "_dynamo/eval_frame.py"
 
 
-def describe(raw: Sequence[RawFrame]) -> list[Frame]:
+def describe(raw: Sequence[RawFrame], may_search: bool = True) -> list[Frame]:
     """Describes a stack, outermost first."""
     callers = ["", *(code.co_filename for code, _, _ in raw)]
     frames = [
@@ -142,7 +145,8 @@ def describe(raw: Sequence[RawFrame]) -> list[Frame]:
         for frame, (_, _, module) in zip(frames, raw, strict=True)
         if module is not None
     ]
-    for (frame, _), name in zip(calls, names_along([module for _, module in calls]), strict=True):
+    names = names_along([module for _, module in calls], may_search)
+    for (frame, _), name in zip(calls, names, strict=True):
         frame.module = name
     return frames
 

@@ -6,6 +6,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchblame._extension import C
+from torchblame._introspect import heap
+from torchblame._introspect.current_step import current_models
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_export_root"}
 _WRAPPERS = {"DistributedDataParallel", "DataParallel"}
@@ -40,6 +42,17 @@ def _descendants(root: Module) -> dict[int, tuple[Path, Module]]:
     return found
 
 
+def _with_descendants(modules: Iterable[Module]) -> list[Module]:
+    found: dict[int, Module] = {}
+    pending: list[object] = list(modules)
+    while pending:
+        module = pending.pop()
+        if id(module) not in found and isinstance(module, Module):
+            found[id(module)] = module
+            pending += vars(module).get("_modules", {}).values()
+    return list(found.values())
+
+
 def _path_in_outermost_owner(module: Module, candidates: Iterable[Module]) -> tuple[Path, Module]:
     parents: dict[int, list[Module]] = {}
     for parent in candidates:
@@ -56,11 +69,19 @@ def _path_in_outermost_owner(module: Module, candidates: Iterable[Module]) -> tu
     return tree[id(module)][0], root
 
 
-def names_along(calls: Sequence[Module]) -> list[str | None]:
+def _path_and_root(module: Module, may_search: bool = True) -> tuple[Path, Module]:
+    for model in current_models():  # The program has said what the root is.
+        if within := _descendants(model).get(id(module)):
+            return within[0], model
+    if may_search and not heap.has_seen(module):
+        heap.search()
+    return _path_in_outermost_owner(module, _with_descendants(heap.found_so_far()))
+
+
+def names_along(calls: Sequence[Module], may_search: bool = True) -> list[str | None]:
     """The dotted name of each module in a chain of calls; None for one that nothing owns."""
     names: list[str | None] = []
     named: list[tuple[Path, Module]] = []
-    everything: list[Module] = []
     for module in calls:
         # A module that is registered twice has the name under which its caller knows it.
         for outer_path, outer in reversed(named):
@@ -68,8 +89,7 @@ def names_along(calls: Sequence[Module]) -> list[str | None]:
                 path = outer_path + within[0]
                 break
         else:
-            everything = everything or C.all_modules()
-            path, root = _path_in_outermost_owner(module, everything)
+            path, root = _path_and_root(module, may_search)
             if root is module and named and not vars(module).get("_modules"):
                 names.append(None)  # Made on the spot, or kept in a plain list.
                 continue
@@ -88,24 +108,27 @@ def state_of(modules: Iterable[Module]) -> tuple[list[object], list[object]]:
     """The parameters and the buffers of some modules and all that they own."""
     parameters: list[object] = []
     buffers: list[object] = []
-    seen, pending = set(), list(modules)
-    while pending:
-        module = pending.pop()
-        if id(module) not in seen and isinstance(module, Module):
-            seen.add(id(module))
-            parameters += module._parameters.values()
-            buffers += module._buffers.values()
-            pending += module._modules.values()  # type: ignore[arg-type]
+    for module in _with_descendants(modules):
+        parameters += module._parameters.values()
+        buffers += module._buffers.values()
     return parameters, buffers
 
 
-def name_storage(storage: int) -> tuple[str, str] | None:
-    """("parameter", "fc.weight") for the storage of a parameter or a buffer."""
-    everything = C.all_modules()
-    for module in everything:
+def _owner_of(storage: int) -> tuple[Module, str, str] | None:
+    for module in _with_descendants([*heap.found_so_far(), *current_models()]):
         for role, table in (("parameter", "_parameters"), ("buffer", "_buffers")):
             for name, tensor in own_tensors(module, table):
                 if C.storage_id(tensor) == storage:
-                    path, _ = _path_in_outermost_owner(module, everything)
-                    return role, ".".join((*path, name))
+                    return module, role, name
     return None
+
+
+def name_storage(storage: int, may_search: bool = True) -> tuple[str, str] | None:
+    """("parameter", "fc.weight") for the storage of a parameter or a buffer."""
+    found = _owner_of(storage)
+    if found is None and may_search and heap.search(storage):
+        found = _owner_of(storage)
+    if found is None:
+        return None
+    module, role, name = found
+    return role, ".".join((*_path_and_root(module)[0], name))

@@ -1,4 +1,4 @@
-"""The optimizers that have taken a step while watched."""
+"""The optimizers that have been made, or have taken a step, while watched."""
 
 import weakref
 from collections.abc import Iterator
@@ -7,6 +7,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+# These may be half built, so nothing is read from them.
+_made: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+
+
+def note_made(optimizer: Optimizer) -> None:
+    _made[id(optimizer)] = optimizer
+
+
+def any_exists() -> bool:
+    return bool(_optimizers or _made)
 
 
 def remember(optimizer: Optimizer) -> None:

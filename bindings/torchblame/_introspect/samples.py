@@ -14,16 +14,16 @@ _MAX_INDICES = 65536
 _FETCH = fetch._MapDatasetFetcher.fetch.__code__
 
 
-def _index_text(index: Any) -> str:
+def index_text(index: Any) -> str:
     try:
         return str(operator.index(index))
     except TypeError:
         return summarise(index)
 
 
-def index_texts(index: object) -> list[str]:
+def _index_texts(index: object) -> list[str]:
     indices = index if isinstance(index, list | tuple) else [index]
-    return [_index_text(each) for each in itertools.islice(indices, _MAX_INDICES)]
+    return [index_text(each) for each in itertools.islice(indices, _MAX_INDICES)]
 
 
 def failing_samples(finished: Sequence[FrameType]) -> list[str]:
@@ -36,5 +36,5 @@ def failing_samples(finished: Sequence[FrameType]) -> list[str]:
         if code.co_name == "__getitem__" and code.co_argcount == 2:
             index = frame.f_locals.get(code.co_varnames[1])
             if hasattr(type(index), "__index__") or isinstance(index, str):
-                return [_index_text(index)]
-    return index_texts(finished[fetches[0]].f_locals.get("possibly_batched_index"))
+                return [index_text(index)]
+    return _index_texts(finished[fetches[0]].f_locals.get("possibly_batched_index"))

@@ -105,6 +105,8 @@ def _run(flags: argparse.Namespace) -> None:
             status = request.code
         if not status:
             run.finish()
+        elif alarm := run.held_alarm():
+            run.fail(alarm, sys.excepthook, True)
     except Exception as error:
         status = 1
         run.fail(
@@ -112,6 +114,9 @@ def _run(flags: argparse.Namespace) -> None:
             sys.excepthook,
             True,
         )
+    except BaseException as interrupt:
+        program.show_without_our_frames(interrupt)
+        raise
     finally:
         failure = run.file.current()
         if os.getpid() == process:  # A child of `os.fork` comes back here too.

@@ -22,7 +22,12 @@ def _reporting(function: "Callable[..., object]", *args: object) -> None:
             run.finish()
     except Exception as error:
         for run in runs() if "torch" in sys.modules else ():
-            run.store(error)
+            run.store(run.held_alarm() or error)
+        raise
+    except KeyboardInterrupt as interrupt:
+        from torchblame._launch.program import hide_our_frames
+
+        hide_our_frames(interrupt)
         raise
 
 

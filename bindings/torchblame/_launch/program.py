@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType, TracebackType
 
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAUNCHERS = (os.path.dirname(__file__), "<frozen runpy>", runpy.__file__)
 
 
@@ -45,3 +46,33 @@ def without_launcher(traceback: TracebackType | None) -> TracebackType | None:
     while traceback and traceback.tb_frame.f_code.co_filename.startswith(_LAUNCHERS):
         traceback = traceback.tb_next
     return traceback
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Takes torchblame and its launcher out of the traceback of an error, and of its context."""
+    seen: set[int] = set()
+    each: BaseException | None = error
+    while each is not None and id(each) not in seen:
+        seen.add(id(each))
+        kept, entry = [], without_launcher(each.__traceback__)
+        while entry is not None:
+            if not entry.tb_frame.f_code.co_filename.startswith(_OURS):
+                kept.append(entry)
+            entry = entry.tb_next
+        traceback = None
+        for entry in reversed(kept):
+            traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        each = each.with_traceback(traceback).__context__
+
+
+def show_without_our_frames(interrupt: BaseException) -> None:
+    """For an interrupt that is raised on, so that Python ends the process as it would have."""
+    show = sys.excepthook
+    hide_our_frames(interrupt)
+    traceback = interrupt.__traceback__
+
+    def hook(kind: type[BaseException], error: BaseException, given: TracebackType | None) -> None:
+        shown = traceback if error is interrupt else given
+        show(kind, error.with_traceback(shown), shown)
+
+    sys.excepthook = hook

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TextIO
 
+from torchblame._launch.program import hide_our_frames
 from torchblame._launch.report_file import ReportFile, is_specific
 from torchblame._launch.settings import Settings
 from torchblame._reports.attach import logger, note_text, stored_report
@@ -40,11 +41,24 @@ class Run:
             exiting.on_failure(self.store)
 
     def finish(self) -> None:
-        """Raises the harm that is still queued."""
+        """Raises the harm that is still queued or held."""
         if self._is_watching:
             from torchblame._extension import C
 
             C.deliver_queued(True)
+            C.settle_all(False)
+
+    def held_alarm(self) -> AnomalyError | None:
+        """An alarm that was still held as the program failed. That is then its first failure."""
+        if self._is_watching:
+            from torchblame._extension import C
+
+            try:
+                C.settle_all(True)
+            except AnomalyError as alarm:
+                alarm.__context__ = None
+                return alarm.with_traceback(None)
+        return None
 
     def store(self, error: BaseException, is_final: bool = False) -> dict[str, Any] | None:
         """Annotates the error that ends this process, and offers its report to the run's file."""
@@ -81,6 +95,10 @@ class Run:
 
     def fail(self, error: Exception, show: Callable[..., object], is_final: bool = False) -> None:
         """Stores and shows an uncaught error. ``show`` is the hook that Python would have used."""
+        if not isinstance(error, AnomalyError) and (alarm := self.held_alarm()):
+            show(type(error), error, error.__traceback__)
+            print(file=sys.stderr)
+            error = alarm
         had_report = stored_report(error) is not None
         earlier = self.file.current()
         silenced, logger.disabled = logger.disabled, True  # A KeyError's is shown below instead.
@@ -141,6 +159,7 @@ def watch_inherited() -> None:
         if isinstance(error, Exception):
             run.fail(error, show)
         else:
-            show(kind, error, traceback)
+            hide_our_frames(error)
+            show(kind, error, error.__traceback__)
 
     sys.excepthook = hook

@@ -13,4 +13,4 @@ def _engine(original: Any) -> object:
     return engine
 
 
-PATCHES = [Patch("torch.autograd.Variable._execution_engine", _engine, "alarms in backward")]
+PATCHES = [Patch("torch.autograd", "Variable._execution_engine", _engine, "alarms in backward")]

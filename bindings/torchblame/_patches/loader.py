@@ -1,56 +1,50 @@
 """Follows samples through a DataLoader."""
 
+import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
-
 from torchblame._extension import C
-from torchblame._introspect.batch import tensors_in
-from torchblame._introspect.samples import index_texts
-from torchblame._patches.patch import Function, Patch, wrapping
+from torchblame._patches.patch import Function, Patch
 from torchblame._util.uncompiled import transparent
 
 
-def _adopt(batch: object, indices: list[str], flaws: list[Any]) -> object:
-    if C.is_scanning_ops():
-        C.adopt_batch([tensor for _, tensor in tensors_in(batch)], indices, flaws)
+def _arrive(batch: object, examined: Any) -> object:
+    C.adopt_batch(batch, examined)
     return batch
 
 
 class _Parcel:
     """Carries a batch out of a worker. Unpickling it gives the batch itself."""
 
-    def __init__(self, *contents: object) -> None:
-        self.contents = contents
+    def __init__(self, batch: object, examined: object) -> None:
+        self._contents = batch, examined
 
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        return _adopt, self.contents
-
-
-def _hand_on_batch(fetcher: object, index: object, batch: object, leaves_process: bool) -> object:
-    """Takes note of a batch that was just fetched, and returns what to hand on."""
-    if not C.is_scanning_ops():
-        return batch
-    indices = index_texts(index) if isinstance(fetcher, _MapDatasetFetcher) else []
-    flaws = C.examine_batch([tensor for _, tensor in tensors_in(batch)], indices, leaves_process)
-    return (_Parcel if leaves_process else _adopt)(batch, indices, flaws)
+    def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
+        return _arrive, self._contents
 
 
-@wrapping
-def _fetch(original: Function) -> Function:
+def _fetch(has_indices: bool, original: Function) -> Function:
+    @functools.wraps(original)
     @transparent
     def fetch(self: object, possibly_batched_index: object) -> object:
-        leaves_process = sys._getframe(1).f_code.co_name == "_worker_loop"
         batch = original(self, possibly_batched_index)
-        return _hand_on_batch(self, possibly_batched_index, batch, leaves_process)
+        index = possibly_batched_index if has_indices else None
+        if sys._getframe(1).f_code.co_name != "_worker_loop":
+            C.note_batch(batch, index)
+        elif examined := C.examine_batch(batch, index):
+            return _Parcel(batch, examined)
+        return batch
 
     return fetch
 
 
-_FETCH = "torch.utils.data._utils.fetch"
 PATCHES = [
-    Patch(f"{_FETCH}._MapDatasetFetcher.fetch", _fetch, "dataset indices"),
-    Patch(f"{_FETCH}._IterableDatasetFetcher.fetch", _fetch, "births in loaders"),
+    Patch(
+        "torch.utils.data._utils.fetch",
+        f"{fetcher}.fetch",
+        functools.partial(_fetch, has_indices),
+        "following samples",
+    )
+    for fetcher, has_indices in (("_MapDatasetFetcher", True), ("_IterableDatasetFetcher", False))
 ]

@@ -1,6 +1,7 @@
 """Lets the extension look for harm before and after each step of an optimizer."""
 
 import contextlib
+import enum
 import functools
 import threading
 from collections.abc import Iterator
@@ -14,7 +15,19 @@ from torch.optim.optimizer import (
 
 from torchblame._extension import C
 from torchblame._introspect import optimizers
-from torchblame._util.uncompiled import uncompiled
+from torchblame._patches.patch import Function, Patch, wrapping
+from torchblame._util.uncompiled import transparent, uncompiled
+
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Kind(enum.IntEnum):
+    """This mirrors ``OptimizerKind`` in anomaly/session/optimizer_step.h."""
+
+    PLAIN = 0
+    UNKNOWN = 1
+    SEARCHING = 2
+    SCALED = 3
 
 
 class _StepCount(threading.local):
@@ -50,23 +63,58 @@ def _is_watched() -> bool:
     return not torch.compiler.is_compiling() and C.is_guarding_steps()
 
 
+def _kind_of(optimizer: Any, kwargs: dict[str, object]) -> _Kind:
+    if "found_inf" in vars(optimizer) or "grad_scaler" in kwargs:
+        return _Kind.SCALED
+    if isinstance(optimizer, torch.optim.LBFGS):
+        return _Kind.SEARCHING
+    # A hook of this optimizer's runs after ours, and may still mend the gradients.
+    has_hooks = bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+    is_torchs = getattr(type(optimizer).step, "__module__", "").startswith("torch.optim.")
+    return _Kind.PLAIN if is_torchs and not has_hooks else _Kind.UNKNOWN
+
+
 @uncompiled
-def _before_step(optimizer: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     if not _is_watched():
-        return
+        return None
     optimizers.remember(optimizer)
-    has_closure = kwargs.get("closure") is not None or any(map(callable, args[1:]))
-    skips_by_itself = hasattr(optimizer, "found_inf") or "grad_scaler" in kwargs
-    C.before_optimizer_step(optimizer.param_groups, has_closure or skips_by_itself)
-    if _steps.taken == _steps.limit and not has_closure:
+    kind = _kind_of(optimizer, kwargs)
+    closure = kwargs.get("closure") or next(filter(callable, args[1:]), None)
+    C.before_optimizer_step(optimizer.param_groups, kind, closure is not None)
+    if closure is None and _steps.taken == _steps.limit:
         raise _StepRefused
+    # Other optimizers may expect more of their closure than that it can be called.
+    if closure is None or kind not in (_Kind.PLAIN, _Kind.SEARCHING):
+        return None
+    watched = functools.partial(C.run_closure, closure, optimizer.param_groups, kind)
+    return (
+        tuple(watched if each is closure else each for each in args),
+        {name: watched if each is closure else each for name, each in kwargs.items()},
+    )
 
 
 @uncompiled
-def _after_step(*_: object) -> None:
+def _after_step(optimizer: Any, _args: object, kwargs: dict[str, Any]) -> None:
     if _is_watched():
         _steps.taken += 1
-        C.after_optimizer_step()
+        C.after_optimizer_step(optimizer.param_groups, _kind_of(optimizer, kwargs))
+
+
+@wrapping
+def _announce(original: Function) -> Function:
+    @transparent
+    def _patch_step_function(self: Any) -> None:
+        original(self)
+        if not torch.compiler.is_compiling():
+            optimizers.note_made(self)
+
+    return _patch_step_function
+
+
+PATCHES = [
+    Patch("torch.optim", "Optimizer._patch_step_function", _announce, "knowing of optimizers early")
+]
 
 
 @functools.cache

@@ -1,11 +1,14 @@
-"""One replaced attribute of torch's."""
+"""Describes patches. The extension puts them in place, where Ctrl-C cannot come between."""
 
 import functools
+import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
-import torch
+from torchblame._extension import C
+from torchblame._util.imports import ImportWatcher
+from torchblame._util.uncompiled import uncompiled
 
 Function = Callable[..., Any]
 
@@ -14,43 +17,51 @@ def wrapping(make: Callable[[Function], Function]) -> Callable[[Function], Funct
     return lambda original: functools.wraps(original)(make(original))
 
 
-class Patch:
-    """Replaces the attribute at a dotted path. If this torch lacks it, one feature is off."""
+class Patch(NamedTuple):
+    """Replaces the attribute at a dotted ``path`` in ``module``, once that has been imported."""
 
-    def __init__(self, path: str, make: Callable[[Any], object], feature: str) -> None:
-        self._path, self._make, self._feature = path, make, feature
-        self._owner: object = None
-        self._original: object = None
-        self._replacement: object = None
-        self._applied = False
-        self._missing = False
+    module: str
+    path: str
+    make: Callable[[Any], object]
+    feature: str  # The warning names this if the attribute is missing.
 
-    def apply(self) -> None:
-        if self._missing:
-            return
-        *parents, name = self._path.split(".")
+
+class Patches:
+    """Patches that are in place for as long as anyone holds their `group`."""
+
+    def __init__(self, patches: Iterable[Patch]) -> None:
+        self._waiting = list(patches)
+        late = {patch.module for patch in self._waiting if patch.module not in sys.modules}
+        self._group = C.PatchGroup(ImportWatcher(late, self._add_imported) if late else None)
+
+    def add(self, owner: object, name: str, make: Callable[[Any], object]) -> None:
+        self._group.add(owner, name, make)
+
+    def group(self) -> C.PatchGroup:
+        self._add_imported()
+        return self._group
+
+    @uncompiled
+    def _add_imported(self, _: object = None) -> None:
+        for patch in self._waiting:
+            if patch.module in sys.modules and self._add(patch, sys.modules[patch.module]):
+                self._waiting = [each for each in self._waiting if each is not patch]
+
+    def _add(self, patch: Patch, module: object) -> bool:
+        """False if the module is still being imported, and may yet define the attribute."""
+        *parents, name = patch.path.split(".")
         try:
-            self._owner = functools.reduce(getattr, parents[1:], torch)
-            original = getattr(self._owner, name)
-            # The flag alone would not do: Ctrl-C can come between setting it and the attribute.
-            if original is not self._original:
-                if self._applied:
-                    return
-                self._original, self._replacement = original, self._make(original)
+            owner = functools.reduce(getattr, parents, module)
+            getattr(owner, name)
         except AttributeError:
-            self._missing = True
+            if getattr(getattr(module, "__spec__", None), "_initializing", False):
+                return False
             warnings.warn(
-                f"this torch has no {self._path}, so torchblame does without {self._feature}",
+                f"there is no {patch.module}.{patch.path} here, so torchblame does without "
+                f"{patch.feature}",
                 RuntimeWarning,
                 stacklevel=2,
             )
-            return
-        self._applied = True
-        setattr(self._owner, name, self._replacement)
-
-    def undo(self) -> None:
-        name = self._path.rpartition(".")[2]
-        # If another library has wrapped ours, it stays. It does nothing while nobody watches.
-        if self._applied and getattr(self._owner, name) is self._replacement:
-            setattr(self._owner, name, self._original)
-            self._applied = False
+        else:
+            self.add(owner, name, patch.make)
+        return True

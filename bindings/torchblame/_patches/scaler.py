@@ -1,27 +1,45 @@
-"""Tells the extension what a ``GradScaler`` has scaled."""
+"""Tells the extension what a ``GradScaler``, or any subclass of it, has scaled."""
 
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 
 from torchblame._extension import C
-from torchblame._introspect.batch import tensors_in
-from torchblame._patches.patch import Function, Patch, wrapping
+from torchblame._patches.patch import Function, Patches, wrapping
 from torchblame._util.uncompiled import transparent
 
 
 @wrapping
 def _scale(original: Function) -> Function:
     @transparent
-    def scale(self: Any, outputs: Any) -> Any:
-        scaled = original(self, outputs)
-        if self._enabled and self._scale is not None and not torch.compiler.is_compiling():
-            pairs = zip(tensors_in(outputs), tensors_in(scaled), strict=False)
-            for (_, loss), (_, product) in pairs:
-                C.note_scaled_loss(loss, product, self._scale)
+    def scale(self: Any, *args: Any, **kwargs: Any) -> Any:
+        scaled = original(self, *args, **kwargs)
+        factor = getattr(self, "_scale", None)
+        if isinstance(factor, torch.Tensor) and not torch.compiler.is_compiling():
+            C.note_scaled_losses(args[0] if args else list(kwargs.values()), scaled, factor)
         return scaled
 
     return scale
 
 
-PATCHES = [Patch("torch.amp.GradScaler.scale", _scale, "knowing of loss scaling")]
+def _add_with_subclasses(patches: Patches, scaler: type) -> None:
+    if callable(vars(scaler).get("scale")):
+        patches.add(scaler, "scale", _scale)
+    for subclass in type.__subclasses__(scaler):
+        _add_with_subclasses(patches, subclass)
+
+
+def add_to(patches: Patches) -> None:
+    """Patches the classes that exist now, and those that are defined while the patches are held."""
+
+    def announce_subclasses(original: Any) -> object:
+        def __init_subclass__(cls: type[GradScaler], /, **kwargs: object) -> None:
+            inherited = super(GradScaler, cls).__init_subclass__
+            (original.__get__(None, cls) if original else inherited)(**kwargs)
+            _add_with_subclasses(patches, cls)
+
+        return classmethod(__init_subclass__)
+
+    patches.add(GradScaler, "__init_subclass__", announce_subclasses)
+    _add_with_subclasses(patches, GradScaler)

@@ -1,111 +1,61 @@
-"""Opens and closes scopes. The patches are in place only while a scope or a replay needs them."""
+"""Makes scopes. The patches are in place only while a scope or a replayed step needs them."""
 
-import contextlib
-import dataclasses
-import os
-import threading
-from collections.abc import Callable, Iterator
+import weakref
 
 from torchblame._extension import C
 from torchblame._patches import (
     backward,
     compiler,
     loader,
+    lr_finder,
     optimizer,
     scaler,
     switch,
     worker_errors,
     workers,
 )
-from torchblame._patches.patch import Patch
+from torchblame._patches.patch import Patches
 from torchblame._util.options import Options
-
-
-@contextlib.contextmanager
-def _applied(patches: list[Patch]) -> Iterator[None]:
-    for patch in patches:
-        patch.apply()
-    yield
-    for patch in patches:
-        patch.undo()
-
-
-@contextlib.contextmanager
-def _alarm_patches() -> Iterator[None]:
-    with _applied([*backward.PATCHES, *scaler.PATCHES]):
-        optimizer.install_hooks()
-        yield
-
-
-@contextlib.contextmanager
-def _watch_patches() -> Iterator[None]:
-    patches = [*switch.PATCHES, *loader.PATCHES, *worker_errors.PATCHES, _WORKER_PATCH]
-    with compiler.patched(), _applied(patches):
-        yield
-
-
-class _Shared:
-    """Patches that stay for as long as anyone needs them."""
-
-    def __init__(self, install: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        self._install = install
-        self.users = 0
-        self._installed = contextlib.ExitStack()
-        self._new_lock()
-        os.register_at_fork(after_in_child=self._new_lock)
-
-    def _new_lock(self) -> None:
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self.users == 0:
-                self._installed.enter_context(self._install())
-            self.users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self.users -= 1
-            if self.users == 0:
-                self._installed.close()
-
-
-alarms = _Shared(_alarm_patches)
-_watching = _Shared(_watch_patches)
-
-
-_open_options: dict[int, Options] = {}  # The key is the id of a scope that watches.
-
-
-@dataclasses.dataclass(frozen=True)
-class Scope:
-    """The newest scope has the highest id. One without a policy switches watching off."""
-
-    options: Options
-    policy: C.Policy | None
-    id: int = dataclasses.field(default_factory=C.next_tick)
-
-    def open(self) -> None:
-        if self.policy is not None:
-            alarms.__enter__()
-            _watching.__enter__()
-            _open_options[self.id] = self.options
-        C.open_scope(self.id, self.policy)
-
-    def close(self) -> None:
-        C.close_scope(self.id)
-        if _open_options.pop(self.id, None) is not None:
-            _watching.__exit__()
-            alarms.__exit__()
-
-
-def watch_for_good(options: Options) -> None:
-    Scope(options, C.Policy(options)).open()
 
 
 def current_options() -> Options:
     """Those of the newest scope that watches, or the defaults."""
-    return max(_open_options.items(), default=(0, Options()))[1]
+    options: Options = C.newest_options() or Options()
+    return options
 
 
-_WORKER_PATCH = workers.patch(current_options, watch_for_good)
+def _alarm_patches() -> C.PatchGroup:
+    optimizer.install_hooks()
+    scaler.add_to(_FOR_ALARMS)
+    return _FOR_ALARMS.group()
+
+
+def scope_entry(options: Options, policy: C.Policy | None) -> C.ScopeEntry:
+    """A scope that is not open yet. One without a policy switches watching off."""
+    patches = [] if policy is None else [_alarm_patches(), _FOR_WATCHING.group()]
+    return C.ScopeEntry(policy, options, patches)
+
+
+def watch_for_good(options: Options) -> None:
+    scope_entry(options, C.Policy(options)).open()
+
+
+def keep_alarm_patches(user: object) -> None:
+    """Lets backward calls and optimizer steps be seen for as long as ``user`` lives."""
+    group = _alarm_patches()
+    group.acquire()
+    weakref.finalize(user, group.release)
+
+
+_FOR_ALARMS = Patches(backward.PATCHES)
+_FOR_WATCHING = Patches(
+    [
+        *compiler.PATCHES,
+        *loader.PATCHES,
+        *lr_finder.PATCHES,
+        *optimizer.PATCHES,
+        *switch.PATCHES,
+        *worker_errors.PATCHES,
+        workers.patch(current_options, watch_for_good),
+    ]
+)

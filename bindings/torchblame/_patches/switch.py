@@ -21,7 +21,7 @@ def _reading_switch(position: int) -> Callable[[Function], Function]:
 
 
 PATCHES = [
-    Patch("torch.set_anomaly_enabled", _set_anomaly_enabled, "torch's own switch"),
-    Patch("torch.is_anomaly_enabled", _reading_switch(0), "torch's own switch"),
-    Patch("torch.is_anomaly_check_nan_enabled", _reading_switch(1), "torch's own switch"),
+    Patch("torch", "set_anomaly_enabled", _set_anomaly_enabled, "torch's own switch"),
+    Patch("torch", "is_anomaly_enabled", _reading_switch(0), "torch's own switch"),
+    Patch("torch", "is_anomaly_check_nan_enabled", _reading_switch(1), "torch's own switch"),
 ]

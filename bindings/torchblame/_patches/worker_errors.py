@@ -50,6 +50,6 @@ def _reraise(original: Function) -> Function:
 
 
 PATCHES = [
-    Patch("torch._utils.ExceptionWrapper.__init__", _wrap_exception, "errors in workers"),
-    Patch("torch._utils.ExceptionWrapper.reraise", _reraise, "errors in workers"),
+    Patch("torch._utils", "ExceptionWrapper.__init__", _wrap_exception, "errors in workers"),
+    Patch("torch._utils", "ExceptionWrapper.reraise", _reraise, "errors in workers"),
 ]

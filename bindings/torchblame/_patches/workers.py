@@ -60,7 +60,8 @@ class _WorkerLoop:
 def patch(current_options: Callable[[], Options], watch: Watch) -> Patch:
     """``watch`` is called in the worker with what ``current_options`` gave as that was started."""
     return Patch(
-        "torch.utils.data._utils.worker._worker_loop",
+        "torch.utils.data._utils.worker",
+        "_worker_loop",
         lambda loop: _WorkerLoop(loop, current_options, watch),
         "watching spawned workers",
     )

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from torchblame._extension import C
-from torchblame._introspect import frames, optimizers
-from torchblame._introspect.batch import summarise, tensors_in
+from torchblame._introspect import batch, frames, optimizers, samples
 from torchblame._introspect.current_step import current_batch, current_models
 from torchblame._introspect.modules import name_storage, state_of
 from torchblame._reports.attach import logger, note_text, store_report
@@ -49,22 +48,31 @@ def state() -> tuple[list[object], ...]:
 
 @uncompiled
 def name_of(storage: int) -> dict[str, str] | None:
-    if name := name_storage(storage):
-        return {"role": name[0], "path": name[1]}
     for parameter, key, value in optimizers.state():
         if C.storage_id(value) == storage:
             owner = name_storage(C.storage_id(parameter)) if isinstance(parameter, Tensor) else None
             return {"role": "optimizer_state", "path": owner[1] if owner else "", "key": str(key)}
-    for path, tensor in tensors_in(current_batch()):
-        if C.storage_id(tensor) == storage:
-            return {"role": "batch_entry", "path": path}
-    return None
+    entries = batch.tensors_in(current_batch())
+    entry = next((path for path, tensor in entries if C.storage_id(tensor) == storage), None)
+    if name := name_storage(storage, may_search=entry is None):
+        return {"role": name[0], "path": name[1]}
+    return None if entry is None else {"role": "batch_entry", "path": entry}
 
 
 @uncompiled
 def batch_summary() -> str | None:
-    batch = current_batch()
-    return None if batch is None else summarise(batch)
+    given = current_batch()
+    return None if given is None else batch.summarise(given)
+
+
+@uncompiled
+def values_of(container: object) -> list[object]:
+    return batch.values_of(container)
+
+
+@uncompiled
+def index_text(index: object) -> str:
+    return samples.index_text(index)
 
 
 @uncompiled
@@ -81,6 +89,11 @@ def saved_tensors(node: object) -> list[object]:
     saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
     flat = (each for one in saved for each in (one if isinstance(one, tuple) else (one,)))
     return [each.data for each in flat if each is not None]
+
+
+@uncompiled
+def has_optimizer() -> bool:
+    return optimizers.any_exists()
 
 
 @uncompiled

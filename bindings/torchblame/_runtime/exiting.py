@@ -18,11 +18,13 @@ def finish() -> None:
     while True:
         try:
             C.deliver_queued(may_wait)
+            if may_wait:
+                C.settle_all(False)
             break
         except Exception as error:
             print(f"torchblame.{type(error).__name__}: {error}", file=sys.stderr)
             C.fail_at_exit()
             for callback in _on_failure:
                 callback(error)
-    C.open_scope(C.next_tick(), None)  # Daemon threads may go on.
+    C.ScopeEntry(None, None, []).open()  # Daemon threads may go on.
     C.shut_down()

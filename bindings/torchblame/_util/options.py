@@ -21,10 +21,10 @@ def _flag(name: str, **arguments: object) -> dict[str, Any]:
     return {"flag": name, "arguments": arguments}
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected 0 or more, got {text!r}")
-    return int(text)
+def _count_or_auto(text: str) -> int | str:
+    if text != "auto" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected 0 or more, or auto, got {text!r}")
+    return text if text == "auto" else int(text)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +39,21 @@ class Options:
     )
     on_anomaly: Literal["raise", "warn"] | Callable[[Any], object] = dataclasses.field(
         default="raise",
-        metadata=_flag("--on-anomaly", choices=("raise", "warn"), help="stop, or warn and go on"),
+        metadata=_flag(
+            "--on-anomaly",
+            choices=("raise", "warn"),
+            help="stop, or warn and go on, as a program needs that restores or drops bad weights",
+        ),
     )
-    max_skips: int = dataclasses.field(
+    max_skips: int | Literal["auto"] = dataclasses.field(
         default=0,
         metadata=_flag(
-            "--max-skips", type=_count, metavar="N", help="let the loop drop N bad steps in a row"
+            "--max-skips",
+            type=_count_or_auto,
+            default="auto",
+            metavar="N",
+            help="let the loop drop N bad steps in a row; by default (auto), stop only a program "
+            "that does not deal with a bad loss or gradient",
         ),
     )
 
@@ -57,8 +66,10 @@ class Options:
             raise ValueError(
                 f'on_anomaly must be "raise", "warn" or a callable, got {self.on_anomaly!r}'
             )
-        if not hasattr(self.max_skips, "__index__"):
-            raise TypeError(f"max_skips must be an int, got {type(self.max_skips).__name__}")
+        if isinstance(self.max_skips, str) and self.max_skips == "auto":
+            return
+        if isinstance(self.max_skips, str) or not hasattr(self.max_skips, "__index__"):
+            raise TypeError(f'max_skips must be an int or "auto", got {self.max_skips!r}')
         if self.max_skips < 0:
             raise ValueError(f"max_skips must not be negative, got {self.max_skips}")
         vars(self)["max_skips"] = min(operator.index(self.max_skips), _MAX_SKIPS)

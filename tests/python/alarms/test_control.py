@@ -250,3 +250,53 @@ def test_each_of_two_scalers_may_overflow():
             assert scaler.get_scale() == 2.0**19
 
     assert alarms_of(program) == []
+
+
+def test_a_healthy_grad_call_does_not_start_the_count_of_skips_anew(model):
+    def program(calls):
+        for calls[0] in range(1, 20):
+            x = torch.ones(2, requires_grad=True)
+            torch.autograd.grad(model(x), x)
+            backward(model, bad=True)
+
+    calls = [0]
+    failure_of(program, calls, raises=AnomalyError, max_skips=2)
+    assert calls == [3]
+
+
+@pytest.mark.parametrize("max_skips", [0, "auto"])
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_gradient_that_a_closure_spoils_is_raised_before_the_step(model, max_skips, by_name):
+    def closure():
+        backward(model, bad=False)
+        model.bias.grad.div_(0)  # <- spoil
+
+    step = torch.optim.Adam(model.parameters()).step
+    report = failure_of(
+        lambda: step(closure=closure) if by_name else step(closure), max_skips=max_skips
+    )
+    assert (mark_at(report["blame"]), report["blame"]["phase"]) == ("spoil", "forward")
+    assert model.bias.isfinite().all()
+
+
+@pytest.mark.parametrize("is_defined_late", [False, True])
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_a_subclass_of_the_scaler_may_overflow(is_defined_late, calls_super):
+    def define():
+        class Own(torch.amp.GradScaler):
+            def scale(self, outputs):
+                if calls_super:
+                    return super().scale(outputs)
+                self._lazy_init_scale_growth_tracker(outputs.device)
+                return outputs * self._scale
+
+        return Own
+
+    def program():
+        weight = nn.Parameter(torch.ones(1))
+        (early or define())("cpu", 2.0**20).scale(weight.half().float()).backward()
+        assert weight.grad.isinf()
+
+    early = None if is_defined_late else define()
+    assert alarms_of(program) == []
+    assert "__init_subclass__" not in vars(torch.amp.GradScaler)

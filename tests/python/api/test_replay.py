@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 import torchblame
@@ -81,3 +82,28 @@ def test_a_step_that_only_returns_its_loss_and_other_errors():
         step(torch.ones(3), 1.0)
     with pytest.raises(TypeError, match="expects a function, got int"):
         torchblame.replay(3)
+
+
+def test_a_returned_loss_is_judged_although_the_step_has_called_grad():
+    weight = torch.ones(3, requires_grad=True)
+
+    @torchblame.replay
+    def step(x):
+        (slope,) = torch.autograd.grad((weight * x).sum(), x, create_graph=True)
+        return (slope.sum() - 100).sqrt()  # <- blame
+
+    with pytest.raises(AnomalyError) as caught:
+        step(torch.ones(3, requires_grad=True))
+    assert mark_at(report_of(caught.value)["blame"]) == "blame"
+
+
+def test_the_rerun_starts_from_clean_gradients_under_reentrant_checkpointing():
+    model = Net()
+
+    @torchblame.replay
+    def step():
+        x = torch.ones(2, requires_grad=True)
+        torch.utils.checkpoint.checkpoint(model, x, 0.0, use_reentrant=True).backward()
+
+    with pytest.raises(AnomalyError, match="sqrt at zero"):
+        step()

@@ -77,10 +77,7 @@ def test_a_failure_gives_line_value_and_range(program, prepare, request):
         module(*inputs(other=0))
     # Non-strict export gives the nodes of a branch the line of its `cond`.
     other = "branch" if request.node.callspec.params["program"] else "cond"
-    assert mark_at(report_of(caught.value)["blame"]) in {
-        "branch",
-        "branch" if is_strict else "cond",
-    }
+    assert mark_at(report_of(caught.value)["blame"]) in ("branch", other)
 
 
 def test_checks_each_symbol_once_twice_changes_nothing_and_the_original_stays(program):

@@ -38,8 +38,9 @@ def test_an_alarm_exits_1_with_this_whole_report(tmp_path):
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == f"torchblame.AnomalyError: {Report.from_dict(report)}\n"
     released = json.loads(STORED.read_text().replace("/project/train.py", str(script)))
-    assert str(Report.from_dict(report)) == str(Report.from_dict(released))
-    assert report["blame"] == released["blame"]
+    for field in ("message", "blame", "facts", "notes"):
+        assert report[field] == released[field]
+    assert report["help"] == released["help"][:1]  # The command line needs no advice on skips.
 
 
 @pytest.mark.parametrize("target", [["show.py"], ["-m", "show"], ["package"]])
@@ -199,3 +200,15 @@ def test_lint_lines_for_a_run_and_a_stored_report(tmp_path):
         (4, 8, "error"),
         (5, None, "advice"),
     ]
+
+
+def test_ctrl_c_shows_what_python_shows(tmp_path):
+    script = write_script(tmp_path, """
+        import signal, torch
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for _ in torch.utils.data.DataLoader([signal.SIGINT], None, collate_fn=signal.raise_signal):
+            pass
+    """)  # fmt: skip
+    (done, report), plain = run_watched(script), python(script)
+    assert (done.returncode, done.stderr, report) == (plain.returncode, plain.stderr, None)
+    assert plain.stderr.endswith("KeyboardInterrupt\n")

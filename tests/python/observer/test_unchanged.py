@@ -95,3 +95,12 @@ def peak_tensor_bytes(scope):
 def test_peak_tensor_memory_is_the_same_to_the_byte():
     plain = peak_tensor_bytes(contextlib.nullcontext())
     assert peak_tensor_bytes(torchblame.detect_anomaly()) == plain > 100_000
+
+
+def test_a_parameter_that_was_given_an_inf_can_still_be_swapped():
+    with torchblame.detect_anomaly():
+        head = nn.Linear(2, 2)
+        with torch.no_grad():
+            head.bias.copy_(torch.tensor([0.0, 1.0]).log())
+        torch.utils.swap_tensors(head.bias, nn.Parameter(torch.ones(2)))
+    assert head.bias.tolist() == [1, 1]

@@ -79,7 +79,7 @@ STRESSES = {
                 try:
                     signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + 7 * attempt))
                     train(3)
-                    time.sleep(60)
+                    time.sleep(0.5)  # A finaliser may have swallowed the interrupt.
                 except KeyboardInterrupt:
                     torch.set_grad_enabled(True)
             assert still_watches()
@@ -103,27 +103,78 @@ STRESSES = {
                     assert error.args == (7,)
         assert len(fired) == 3
     """,
-    "Ctrl-C at each line of closing a scope leaves later scopes whole": """
-        import warnings; warnings.simplefilter("ignore")
-        def survives(lines):
+    "Ctrl-C at each line of ours leaves nothing open or patched": """
+        ours = os.path.dirname(torchblame.__file__)
+        def patched():
+            return (torch.autograd.Variable._execution_engine, torch.set_anomaly_enabled,
+                    dict(vars(torch.amp.GradScaler)), [*sys.meta_path])
+        def is_interrupted(events):
             def trace(frame, event, _):
-                nonlocal lines
-                if "_patches" in frame.f_code.co_filename and (lines := lines - 1) == 0:
+                nonlocal events
+                if frame.f_code.co_filename.startswith(ours) and (events := events - 1) == 0:
                     raise KeyboardInterrupt
                 return trace
             try:
-                with torchblame.detect_anomaly():
-                    sys.settrace(trace)
+                sys.settrace(trace)
+                with scope, step, ignore:
+                    pass
+            except KeyboardInterrupt:
+                return True
+            finally:
+                sys.settrace(None)
+        scope = torchblame.detect_anomaly()
+        step, ignore = torchblame.step(index=3), torchblame.ignore()
+        before, events = patched(), 1
+        while is_interrupted(events):
+            assert patched() == before and not torchblame._C.is_tracing_nodes(), events
+            with scope:
+                assert still_watches() and not torchblame._C.open_steps(), events
+            events += 1
+        assert events > 30
+    """,
+    "a timer interrupts scopes at any moment": """
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None
+        original, scope = torch.is_anomaly_enabled, torchblame.detect_anomaly()
+        # CPython 3.14 can itself lose a `with` block just after its `__enter__` has returned.
+        for attempt in range(300 if sys.version_info < (3, 14) else 0):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4 + attempt * 3e-6)
+                for _ in range(20000):
+                    with scope:
+                        pass
             except KeyboardInterrupt:
                 pass
-            sys.settrace(None)
-            with torchblame.detect_anomaly():
-                return still_watches()
-        for lines in range(1, 130):
-            if os.fork() == 0:
-                os._exit(0 if survives(lines) else 1)
-            assert os.wait()[1] == 0, lines
+            assert torch.is_anomaly_enabled is original and not torchblame._C.is_tracing_nodes()
     """,
+    **{
+        f"threads make nodes for shared leaves, on the {walk} walk": f"""
+        import faulthandler
+        class Constant(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: 1)
+        groups = [[torch.ones(1, requires_grad=True) for _ in range(200)] for _ in range(60)]
+        with torch.no_grad():  # Without a second owner, torch itself takes the GIL in its mutex.
+            views = [each.view(1) for group in groups for each in group]
+        weights, kept = [], []
+        def join_each():
+            global weights
+            for weights in groups:
+                kept.append(eval("torch.cat(weights)"))  # Each call has code that is new.
+        def hold_the_gil():
+            while len(kept) < len(groups):
+                for weight in weights:
+                    Constant.apply(weight)
+        with torchblame.detect_anomaly():
+            torchblame._C.force_public_walk({walk == "public"})
+            faulthandler.dump_traceback_later(100, exit=True)
+            threads = [threading.Thread(target=work) for work in (hold_the_gil, join_each)]
+            for thread in threads: thread.start()
+            for thread in threads: thread.join()
+        assert all(torchblame.trace_of(each)[-1].filename == "<string>" for each in kept)
+        del groups, views, weights, kept
+        """
+        for walk in ("private", "public")
+    },
     "a graph far deeper than the stack": """
         def descend():
             x = torch.zeros(1, requires_grad=True).sqrt()

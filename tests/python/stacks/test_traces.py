@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchblame
-from support import mark_at
+from support import failure_of, mark_at
 from torchblame._extension import C
 
 
@@ -140,3 +140,27 @@ def test_node_creation_hooks_still_fire(watching):
     with torch.autograd.graph.node_creation_hook(lambda node: seen.append(node.name())):
         leaf().exp()
     assert "ExpBackward0" in seen
+
+
+def test_code_that_dies_right_after_making_a_view_stays_in_its_trace():
+    with torchblame.detect_anomaly():
+        view = eval(compile("x.view(2)", "<gone>", "eval"), {"x": leaf()})
+        others = [compile("0", f"<other{number}>", "eval") for number in range(100)]
+    assert others and torchblame.trace_of(view)[-1].filename == "<gone>"
+
+
+def test_a_node_of_no_registered_type_has_its_own_metadata():
+    with torchblame.detect_anomaly():
+        nodes = [leaf().clone()[:1].mul_(2)._base.grad_fn, leaf().nextafter(leaf()).grad_fn]
+        nodes += [torch.autograd.graph.get_gradient_edge(leaf()).node, Twice.apply(leaf()).grad_fn]
+    assert len({id(node.metadata) for node in nodes}) == len(nodes)
+
+
+def test_modules_are_named_while_no_op_is_watched():
+    class Floor(torch.nn.Module):
+        def forward(self, x):
+            return x // 2
+
+    model = torch.nn.Sequential(torch.nn.Tanh(), Floor())
+    report = failure_of(lambda: model(leaf()).sum().backward(), check_nan=False)
+    assert report["blame"]["module"] == "1"

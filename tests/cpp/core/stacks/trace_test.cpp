@@ -16,16 +16,16 @@ thread_local std::vector<RawFrame> running;
 
 class Source final : public FrameSource {
  public:
-  std::size_t walk(std::span<RawFrame, kMaxFrames> frames) override {
+  bool would_wait() override { return true; }
+  std::optional<std::size_t> walk(std::span<RawFrame, kMaxFrames> frames,
+                                  bool /*may_wait*/) override {
     std::ranges::reverse_copy(running, frames.begin());
     return running.size();
   }
-  bool keep(std::span<KeptFrame> frames) override {
-    kept += std::ssize(frames);
-    for (KeptFrame& frame : frames) {
-      if (frame.raw.module != nullptr) frame.module_witness = witness;
-    }
-    return true;
+  void keep(std::span<const KeptFrame> frames) override { kept += std::ssize(frames); }
+  void hold_modules(std::span<KeptFrame> frames) override {
+    ++waits;
+    for (KeptFrame& frame : frames) frame.module_witness = witness;
   }
   void drop(std::span<const KeptFrame> frames) override { kept -= std::ssize(frames); }
   Stack resolve(std::span<const KeptFrame> frames) override {
@@ -38,6 +38,7 @@ class Source final : public FrameSource {
   }
 
   std::atomic<std::int64_t> kept{0};
+  std::atomic<int> waits{0};
   const void* const* witness = nullptr;
 };
 
@@ -51,6 +52,23 @@ Trace capture_at(std::initializer_list<int> lines, const void* module = nullptr)
   Trace trace = Trace::capture();
   running.clear();
   return trace;
+}
+
+TEST(Trace, OfANodeNeverWaitsAndIsFinishedByTheNextCapture) {
+  const void* module = &source;
+  set_frame_source(&source);
+  source.witness = &module;
+  running = {{&program.at(77), &program.at(77), module}};
+  const int before = source.waits;
+  {
+    const Trace::OfNode first = Trace::capture_for_node();
+    EXPECT_TRUE(first.needs_capture && source.waits == before);
+    EXPECT_EQ(Trace::capture(), first.trace);
+    EXPECT_FALSE(Trace::capture_for_node().needs_capture);
+    EXPECT_EQ(source.waits, before + 1);
+  }
+  running.clear();
+  sweep_traces();
 }
 
 TEST(Trace, SharesTheFramesOfEqualPrefixes) {

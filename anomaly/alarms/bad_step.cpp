@@ -1,0 +1,163 @@
+#include "anomaly/alarms/bad_step.h"
+
+#include <c10/util/hash.h>
+
+#include <algorithm>
+#include <string_view>
+#include <unordered_set>
+#include <utility>
+
+#include "anomaly/base/frontend.h"
+#include "anomaly/base/progress.h"
+#include "anomaly/provenance/looks.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kMaxOrigins = 64;
+constexpr std::int64_t kDigestedBytes = 4096;
+
+// A write through `.data` counts no version, so only the values can show that a step was taken. The
+// start of each weight is enough for that. A GPU's are not read, and so seem unchanged.
+std::size_t digest_of(std::span<const WeakView> weights) {
+  std::size_t digest = 0;
+  for (const at::Tensor& weight : lock_living(weights)) {
+    const auto memory = memory_of(weight);
+    if (!memory || !memory->on_cpu()) continue;
+    const auto size = static_cast<std::size_t>(
+        std::min(memory->region.end - memory->region.begin, kDigestedBytes));
+    digest = c10::hash_combine(
+        digest,
+        std::hash<std::string_view>()({reinterpret_cast<const char*>(memory->layout.data), size}));
+  }
+  return digest;
+}
+
+GradientsNow state_of(std::span<const at::Tensor> gradients) {
+  if (!inspect(gradients, backward_reader()).bad.empty()) return GradientsNow::Bad;
+  // A GPU's are taken for cleared only once they have been freed.
+  const bool are_zero = std::ranges::all_of(gradients, [](const at::Tensor& gradient) {
+    const auto memory = memory_of(gradient);
+    return !memory || (memory->on_cpu() && scan_memory(*memory).peak == 0);
+  });
+  return are_zero ? GradientsNow::Cleared : GradientsNow::Finite;
+}
+
+std::unordered_set<const void*> storages_of(std::span<const WeakView> views) {
+  std::unordered_set<const void*> storages;
+  for (const WeakView& view : views) storages.insert(view.storage().address());
+  return storages;
+}
+
+void add_unknown(std::vector<WeakView>& views, std::vector<WeakView> more) {
+  std::erase_if(views, [](const WeakView& each) { return !each.storage().is_alive(); });
+  const auto known = storages_of(views);
+  for (WeakView& view : more) {
+    if (!known.contains(view.storage().address())) views.push_back(std::move(view));
+  }
+}
+
+}  // namespace
+
+BadStep::BadStep(std::shared_ptr<Policy> policy, Harm harm, std::uint64_t since,
+                 std::uint64_t entered_at)
+    : policy(std::move(policy)),
+      harm(std::move(harm)),
+      since_(since),
+      entered_at_(entered_at),
+      origins_{this->harm.origin},
+      weights_digest_(digest_of(this->harm.weights)) {
+  this->harm.batch = frontend().batch_summary();
+}
+
+void BadStep::add_gradients(std::span<const at::Tensor> gradients, const Inspection& inspection) {
+  left_at_ = next_tick();
+  for (const at::Tensor& gradient : gradients) {
+    std::ranges::move(weak_views_of(gradient), std::back_inserter(gradients_));
+  }
+  const std::size_t first_gradient = inspection.scalars.size() - gradients.size();
+  for (const BadTensor& bad : inspection.bad) {
+    had_bad_gradients_ |= bad.index >= first_gradient;
+    for (const NonFinite kind : kEachKind) {
+      if (bad.origins[kind] && !has_origin(*bad.origins[kind]))
+        origins_.push_back(bad.origins[kind]);
+    }
+  }
+}
+
+void BadStep::absorb(BadStep later) {
+  ++calls;
+  had_bad_gradients_ |= later.had_bad_gradients_;
+  for (OriginPtr& origin : later.origins_) {
+    if (!has_origin(*origin)) origins_.push_back(std::move(origin));
+  }
+  if (origins_.size() > kMaxOrigins)
+    origins_.erase(origins_.begin() + 1, origins_.end() - (kMaxOrigins - 1));
+  add_unknown(gradients_, std::move(later.gradients_));
+}
+
+bool BadStep::has_origin(const Origin& origin) const {
+  return std::ranges::any_of(
+      origins_, [&](const OriginPtr& each) { return &each->blamed() == &origin.blamed(); });
+}
+
+bool BadStep::shares_origin_with(const BadStep& other) const {
+  return std::ranges::any_of(other.origins_,
+                             [&](const OriginPtr& each) { return has_origin(*each); });
+}
+
+bool BadStep::concerns_any(std::span<const at::Tensor> weights) const {
+  const auto own = storages_of(harm.weights);
+  // FSDP's graphs hold other tensors than its optimizers do, and those have been freed.
+  if (own.empty()) return true;
+  return std::ranges::any_of(weights, [&](const at::Tensor& weight) {
+    return std::ranges::any_of(
+        unwrapped(weight), [&](const at::Tensor& part) { return own.contains(storage_of(part)); });
+  });
+}
+
+void BadStep::add_looks(Conduct& conduct) const {
+  for (const Look& look : looks_at(origins_)) {
+    // Before backward a model tests its own activations, and only a test of the loss is about the
+    // step.
+    if (look.tick < (look.at_scalar ? since_ : entered_at_)) continue;
+    const Stack stack = look.trace.resolve(Naming::LinesOnly);
+    // torch tests values too: to print them, to scale a loss, and in its own derivatives.
+    if (look.way != Look::Way::Repair && (stack.empty() || stack.back().owner == Owner::Framework))
+      continue;
+    if (look.way == Look::Way::Read) {
+      conduct.has_read = true;
+      conduct.has_tested |= std::ranges::any_of(stack, &StackFrame::tests_numbers);
+    } else {
+      conduct.has_tested = true;
+      conduct.has_repaired_in_backward |= entered_at_ < look.tick && look.tick < left_at_;
+    }
+  }
+}
+
+Conduct BadStep::conduct() const {
+  Conduct conduct{.had_bad_gradients = had_bad_gradients_,
+                  .gradients = state_of(lock_living(gradients_)),
+                  .has_changed_weights = digest_of(harm.weights) != weights_digest_,
+                  .has_optimizer = frontend().has_optimizer()};
+  add_looks(conduct);
+  // The rank at fault does the test, and tells the others only to drop the step.
+  conduct.has_read |= harm.origin->blamed().how == HowBorn::Received;
+  return conduct;
+}
+
+Harm BadStep::harm_with(Outcome outcome) const {
+  Harm now = harm;
+  now.facts.outcome = outcome;
+  now.facts.gradients.reset();
+  if (is_forgiven(outcome)) {
+    now.weights.clear();
+  } else if (is_of_backward()) {
+    const std::vector<at::Tensor> gradients = lock_living(gradients_);
+    const auto spoiled = std::ssize(inspect(gradients, backward_reader()).bad);
+    if (spoiled > 0) now.facts.gradients = GradientsState{true, spoiled, std::ssize(gradients)};
+  }
+  return now;
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "anomaly/alarms/policy.h"
+#include "anomaly/alarms/recovery.h"
+#include "anomaly/explain/harm.h"
+
+namespace torchblame::detail {
+
+/// A call of `backward` or `grad` that has met a bad loss or has left bad gradients, with what it
+/// takes to see later what the program has done about that. It keeps no tensor alive.
+class BadStep {
+ public:
+  /// The call began at the tick `entered_at`, and the one before it had ended at `since`.
+  BadStep(std::shared_ptr<Policy> policy, Harm harm, std::uint64_t since, std::uint64_t entered_at);
+
+  /// Takes note of a call's outcome: of its own, or of a later one that adds to the same gradients.
+  void add_gradients(std::span<const at::Tensor> gradients, const Inspection& inspection);
+  void absorb(BadStep later);
+
+  bool is_of_backward() const { return harm.facts.subject != Harmed::GradResult; }
+  bool had_bad_gradients() const { return had_bad_gradients_; }
+  bool has_origin(const Origin& origin) const;
+  bool shares_origin_with(const BadStep& other) const;
+  bool concerns_any(std::span<const at::Tensor> weights) const;
+
+  /// Looks at the gradients, the weights and the program's looks as they are now.
+  Conduct conduct() const;
+
+  /// The alarm as it is to be delivered now.
+  Harm harm_with(Outcome outcome) const;
+
+  std::shared_ptr<Policy> policy;
+  Harm harm;
+  std::thread::id thread = std::this_thread::get_id();
+  int calls = 1;  ///< This many bad calls have been held as this one.
+
+ private:
+  void add_looks(Conduct& conduct) const;
+
+  std::uint64_t since_;
+  std::uint64_t entered_at_;
+  std::uint64_t left_at_ = 0;
+  std::vector<OriginPtr> origins_;
+  std::vector<WeakView> gradients_;
+  bool had_bad_gradients_ = false;
+  std::size_t weights_digest_ = 0;
+};
+
+}  // namespace torchblame::detail

@@ -1,0 +1,211 @@
+#include "anomaly/alarms/held.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <list>
+#include <utility>
+
+#include "anomaly/alarms/alarms.h"
+#include "anomaly/autograd/node_trace.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+using BadSteps = std::list<BadStep>;
+
+struct HeldAlarms {
+  BadSteps steps;
+  pid_t process = getpid();
+};
+
+std::atomic<bool> any_held{false};
+
+bool is_own(const BadStep& step) {
+  return step.thread == std::this_thread::get_id();
+}
+
+void conclude(const BadStep& step, Outcome outcome) {
+  Policy& policy = *step.policy;
+  std::atomic<int>& in_a_row = policy.bad_calls(step.is_of_backward());
+  int bad_calls = step.calls;
+  if (outcome != Outcome::Withheld) {
+    in_a_row = 0;
+  } else if (++in_a_row >= kMaxDroppedSteps) {
+    outcome = Outcome::NeverRecovered;
+    bad_calls = in_a_row.exchange(0);
+  }
+  Harm harm = step.harm_with(outcome);
+  if (is_forgiven(outcome)) return log_once(policy, harm, Channel::LogWarning);
+  harm.facts.bad_calls = bad_calls;
+  if (outcome == Outcome::ReachedOptimizer || outcome == Outcome::NextBackward)
+    harm.deadline = current_context();
+  sound_alarm(policy, harm);
+}
+
+// Some of the held alarms, taken out so that no lock is held while Python is asked about them.
+// Those that are left go back, also if one is raised.
+class Taken {
+ public:
+  template <class Matches>
+  explicit Taken(Matches matches) {
+    BadSteps parents;  // A forked child does not answer for them. They must die outside the lock.
+    const Locked<HeldAlarms> held;
+    if (std::exchange(held->process, getpid()) != getpid()) parents.swap(held->steps);
+    for (auto each = held->steps.begin(); each != held->steps.end();) {
+      const auto step = each++;
+      if (matches(*step)) steps.splice(steps.end(), held->steps, step);
+    }
+  }
+
+  ~Taken() {
+    const Locked<HeldAlarms> held;
+    held->steps.splice(held->steps.begin(), steps);
+    any_held = !held->steps.empty();
+  }
+
+  Taken(const Taken&) = delete;
+  Taken& operator=(const Taken&) = delete;
+
+  // Ends each alarm that `judge` gives an outcome. One that is raised speaks for the others.
+  template <class Judge>
+  void conclude_each(Judge judge) {
+    for (auto each = steps.begin(); each != steps.end();) {
+      const std::optional<Outcome> outcome = judge(*each);
+      if (!outcome) {
+        ++each;
+        continue;
+      }
+      const BadStep step = std::move(*each);
+      each = steps.erase(each);
+      if (!is_forgiven(*outcome)) {
+        steps.clear();
+        each = steps.end();
+      }
+      conclude(step, *outcome);
+    }
+  }
+
+  BadSteps steps;
+};
+
+}  // namespace
+
+bool is_any_alarm_held() {
+  return any_held.load(std::memory_order_relaxed);
+}
+
+void hold(BadStep step) {
+  Taken earlier([&](const BadStep& each) { return is_own(each) && each.policy == step.policy; });
+  const auto goes_on = [&](const BadStep& each) {
+    return each.is_of_backward() == step.is_of_backward() &&
+           (!step.is_of_backward() || each.shares_origin_with(step));
+  };
+  // A loss that was made from a bad result of `grad` now stands for it.
+  std::erase_if(earlier.steps, [&](const BadStep& each) {
+    if (each.is_of_backward() || !step.is_of_backward() || !each.has_origin(*step.harm.origin))
+      return false;
+    step.harm.clues = each.harm.clues;
+    return true;
+  });
+  const auto same = std::ranges::find_if(earlier.steps, goes_on);
+  if (same == earlier.steps.end()) {
+    earlier.steps.push_back(std::move(step));
+  } else if (!step.is_of_backward() && same->conduct().has_tested) {
+    const BadStep tested = std::exchange(*same, std::move(step));
+    conclude(tested, Outcome::Withheld);
+  } else {
+    same->absorb(std::move(step));
+  }
+  earlier.conclude_each([&](const BadStep& each) {
+    const bool is_hopeless =
+        each.calls >= kMaxHeldCalls || std::ssize(earlier.steps) >= kMaxHeldCalls;
+    return is_hopeless ? std::optional(Outcome::NeverRecovered) : std::nullopt;
+  });
+}
+
+void note_healthy_call(Policy& policy, bool is_backward) {
+  policy.bad_grad_calls = 0;
+  if (is_backward) policy.bad_backward_calls = 0;
+  if (!is_any_alarm_held()) return;
+  Taken([](const BadStep& each) {
+    return is_own(each) && !each.is_of_backward();
+  }).conclude_each([](const BadStep&) { return std::optional(Outcome::MovedOn); });
+}
+
+void review_held(Deadline deadline, const Policy* policy, bool has_failed) {
+  if (!is_any_alarm_held()) return;
+  Taken due([&](const BadStep& each) {
+    return (policy == nullptr || each.policy.get() == policy) &&
+           (deadline == Deadline::End || (is_own(each) && each.is_of_backward()));
+  });
+  due.conclude_each([&](const BadStep& step) {
+    Conduct conduct = step.conduct();
+    if (has_failed) conduct.has_tested = conduct.has_read = false;
+    if (!step.is_of_backward())
+      return std::optional(conduct.has_tested ? Outcome::Withheld : Outcome::End);
+    const auto outcome = judge_conduct(conduct, deadline);
+    // A loop that tests and drops each step, but clears nothing, would never come to an end.
+    return !outcome && conduct.has_tested && step.calls >= kMaxDroppedSteps &&
+                   !conduct.has_optimizer
+               ? std::optional(Outcome::NeverRecovered)
+               : outcome;
+  });
+}
+
+bool object_to_step(std::span<const at::Tensor> weights, const Origin* bad_gradient) {
+  if (!is_any_alarm_held()) return false;
+  Taken concerned([&](const BadStep& each) {
+    return bad_gradient != nullptr ? each.has_origin(*bad_gradient) : each.is_of_backward();
+  });
+  bool has_objected = false;
+  concerned.conclude_each([&](const BadStep& step) -> std::optional<Outcome> {
+    if (bad_gradient == nullptr && (step.had_bad_gradients() || !step.concerns_any(weights) ||
+                                    has_replaced_gradients(step.conduct())))
+      return std::nullopt;
+    has_objected = true;
+    return Outcome::ReachedOptimizer;
+  });
+  return has_objected;
+}
+
+void note_finite_step(std::span<const at::Tensor> weights, bool has_seen_loss) {
+  if (!is_any_alarm_held()) return;
+  Taken([](const BadStep& each) {
+    return each.is_of_backward();
+  }).conclude_each([&](const BadStep& step) -> std::optional<Outcome> {
+    if (!step.concerns_any(weights)) return std::nullopt;
+    const Conduct conduct = step.conduct();
+    if (step.had_bad_gradients() || has_seen_loss ||
+        (conduct.has_tested && !conduct.has_changed_weights))
+      return Outcome::LeftFinite;
+    return has_replaced_gradients(conduct) ? Outcome::Replaced : Outcome::ReachedOptimizer;
+  });
+}
+
+std::vector<at::Tensor> weights_of_held() {
+  std::vector<at::Tensor> weights;
+  if (!is_any_alarm_held()) return weights;
+  const Taken all([](const BadStep&) { return true; });
+  for (const BadStep& step : all.steps)
+    std::ranges::move(lock_living(step.harm.weights), std::back_inserter(weights));
+  return weights;
+}
+
+void merge_held_into(Harm& damage) {
+  if (!is_any_alarm_held()) return;
+  Taken behind([&](const BadStep& each) { return each.has_origin(*damage.origin); });
+  if (behind.steps.empty()) return;
+  mark_reported(*damage.origin);
+  const Harm& first = behind.steps.front().harm;
+  damage.origin = first.origin;
+  damage.clues = first.clues;
+  damage.batch = first.batch;
+  damage.facts.outcome = Outcome::ReachedState;
+  if (behind.steps.front().is_of_backward()) damage.backward_call = first.where;
+  behind.steps.clear();
+}
+
+}  // namespace torchblame::detail

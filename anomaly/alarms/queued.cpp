@@ -1,0 +1,49 @@
+#include "anomaly/alarms/queued.h"
+
+#include "anomaly/alarms/audit.h"
+#include "anomaly/alarms/held.h"
+#include "anomaly/ops/accelerator.h"
+#include "anomaly/provenance/device_log.h"
+#include "torchblame/errors.h"
+
+namespace torchblame::detail {
+
+bool is_optimizer_recovering() {
+  return is_any_alarm_held() &&
+         has_role(Trace::capture().resolve(Naming::LinesOnly), Role::OptimizerStep);
+}
+
+void deliver_damage(Policy& policy) {
+  if (auto harm = audit_state()) {
+    merge_held_into(*harm);
+    sound_alarm(policy, *harm);
+  }
+}
+
+void deliver_queued(bool wait) {
+  deliver_failed_checks(wait);
+  const auto policy = active_policy();
+  if (!policy) return;
+  if (wait) settle_device_log();
+  if (!is_optimizer_recovering()) deliver_damage(*policy);
+}
+
+void settle(const Policy* policy) {
+  deliver_queued(true);
+  if (policy != nullptr) review_held(Deadline::End, policy);
+}
+
+void log_queued(const Policy* policy) {
+  const bool may_wait = accelerator().wait_briefly();
+  for (;;) {
+    try {
+      deliver_queued(may_wait);
+      if (policy != nullptr && may_wait) review_held(Deadline::End, policy, true);
+      return;
+    } catch (const Error& alarm) {
+      deliver(alarm.report(), Channel::LogWarning);
+    }
+  }
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,66 @@
+#include "anomaly/session/gradients.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "anomaly/base/frontend.h"
+#include "anomaly/provenance/collectives.h"
+#include "anomaly/provenance/marks.h"
+#include "anomaly/session/nested_leaves.h"
+#include "anomaly/tensors/tensors.h"
+
+namespace torchblame::detail {
+namespace {
+
+// FSDP moves gradients from the graph's leaves to its sharded parameters, which are of a tensor
+// subclass. With one rank, no collective shows where they have gone.
+void add_sharded_parameters(Gradients& gradients) {
+  for (StateTensor& state : frontend().state()) {
+    if (state.role != TensorRole::Parameter ||
+        !state.tensor.key_set().has(c10::DispatchKey::Python))
+      continue;
+    gradients.values.push_back(state.tensor.grad());
+    gradients.weights.push_back(std::move(state.tensor));
+  }
+}
+
+}  // namespace
+
+Gradients gather_gradients(std::span<const at::Tensor> leaves,
+                           std::span<const at::Tensor> results) {
+  Gradients gradients;
+  bool have_moved = false;
+  for (const at::Tensor& leaf : leaves) {
+    gradients.weights.push_back(leaf);
+    gradients.values.push_back(leaf.grad());
+    have_moved |= !leaf.grad().defined();
+  }
+  for (LeafGradient& nested : take_nested_leaves()) {
+    gradients.weights.push_back(std::move(nested.leaf));
+    gradients.values.push_back(std::move(nested.gradient));
+  }
+  std::vector<at::Tensor> shards = has_peers() ? take_reduced_shards() : std::vector<at::Tensor>();
+  if (have_moved && shards.empty()) add_sharded_parameters(gradients);
+  std::ranges::copy(results, std::back_inserter(gradients.values));
+  std::ranges::move(shards, std::back_inserter(gradients.values));
+  return gradients;
+}
+
+Gradients marked_gradients(std::span<const at::Tensor> weights) {
+  Gradients marked;
+  const auto add_if_marked = [&](const at::Tensor& weight, const at::Tensor& part) {
+    const auto memory = memory_of(part);
+    if (memory && marks_in(memory->region).kinds() != 0) {
+      marked.weights.push_back(weight);
+      marked.values.push_back(part);
+    }
+    return memory.has_value();
+  };
+  for (const at::Tensor& weight : weights) {
+    if (add_if_marked(weight, weight.grad())) continue;
+    for (const at::Tensor& part : unwrapped(weight.grad())) add_if_marked(weight, part);
+  }
+  return marked;
+}
+
+}  // namespace torchblame::detail

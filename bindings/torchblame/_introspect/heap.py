@@ -1,0 +1,51 @@
+"""The search of the heap for modules.
+
+It takes tens of milliseconds for each million objects, so it is made at most once for a report,
+and only for what no earlier search has answered.
+"""
+
+import weakref
+from collections.abc import Hashable
+
+from torch.nn import Module
+from torch.utils.data import get_worker_info
+
+from torchblame._extension import C
+
+_MAX_MISSES = 4096
+
+
+class _Searches:
+    def __init__(self) -> None:
+        self.found: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        self.made_for = -1  # The latest was made after this many reports.
+        self.in_vain: set[Hashable] = set()
+
+
+_searches = _Searches()
+
+
+def found_so_far() -> list[Module]:
+    """The living modules that a search has found or that have been called while watched."""
+    return [*_searches.found.values(), *C.known_modules()]
+
+
+def has_seen(module: Module) -> bool:
+    """True if it existed at the latest search, which has then found its owners too."""
+    return id(module) in _searches.found
+
+
+def search(missed: Hashable | None = None) -> bool:
+    """Searches, unless that cannot help. ``missed`` is not looked for a second time."""
+    # A worker describes a birth in each batch, long before anyone knows whether it does harm.
+    if missed in _searches.in_vain or get_worker_info() is not None:
+        return False
+    if missed is not None:
+        if len(_searches.in_vain) == _MAX_MISSES:
+            _searches.in_vain.clear()
+        _searches.in_vain.add(missed)
+    if _searches.made_for == C.reports_made():
+        return False
+    _searches.made_for = C.reports_made()
+    _searches.found.update({id(module): module for module in C.all_modules()})
+    return True
