@@ -1,6 +1,7 @@
 """The training and inference steps whose cost is measured."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -101,6 +102,44 @@ def masked_attention() -> Load:
     return _training(model, loss)
 
 
+def sparse_embedding(rows: int = 1_000_000) -> Load:
+    """Trains a few rows of a large table in each step."""
+    model = nn.Sequential(
+        nn.EmbeddingBag(rows, 64, sparse=True), nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1)
+    )
+    optimizers = (
+        torch.optim.SparseAdam(model[0].parameters()),
+        torch.optim.AdamW(model[1:].parameters()),
+    )
+    batches = itertools.cycle(torch.randint(rows, (8, 256, 8)))
+
+    def step() -> None:
+        model.zero_grad()
+        model(next(batches)).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    return Load(model, step)
+
+
+def replay_buffer(rows: int = 1_000_000) -> Load:
+    """Writes a few rows of a large buffer in each step, and trains on a sample of it."""
+    model = nn.Sequential(
+        nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1)
+    )
+    observations, priorities = torch.zeros(rows, 64), torch.ones(rows)
+
+    def loss() -> Tensor:
+        observations[torch.randint(rows, (64,))] = torch.randn(64, 64)
+        sample = torch.randint(rows, (256,))
+        errors: Tensor = (model(observations[sample]).squeeze(1) - 1).square()
+        weighted = errors / priorities[sample]
+        priorities[sample] = errors.detach() + 1
+        return weighted.mean()
+
+    return _training(model, loss)
+
+
 LOADS: dict[str, Callable[[], Load]] = {
     "lstm": lstm,
     "gpt2-64": lambda: gpt2(64, 2, 32),
@@ -109,4 +148,6 @@ LOADS: dict[str, Callable[[], Load]] = {
     "llama-bf16": llama_block,
     "generation": generation,
     "masked": masked_attention,
+    "sparse": sparse_embedding,
+    "buffer": replay_buffer,
 }

@@ -120,6 +120,8 @@ void run_after_next_op(void (*work)()) {
       if (operand.access != Access::Read) call_.results.push_back(operand);
     }
     record_writes(call_);
+    if (is_any_mark_doubtful()) [[unlikely]]
+      confirm_marks_of_targets(call_);
     if (call_.results.size() == 1 && is_large(*call_.results[0].tensor)) {
       recall_overwritten_bound(call_);
     }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "anomaly/ops/bounds.h"
+#include "anomaly/ops/footprint.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/device_log.h"
 #include "anomaly/tensors/tensors.h"
@@ -16,10 +17,41 @@ bool is_still_copying(const Call& call) {
          call.number("non_blocking") == 1.0;
 }
 
+struct NonFiniteResult {
+  const Operand* result;
+  Kinds kinds;
+  // The values lie in here, and the rest of the result was not written.
+  std::optional<Region> part;
+};
+
+[[gnu::noinline]] bool scan_written_part(const Call& call, const Operand& result,
+                                         const Memory& memory,
+                                         c10::SmallVectorImpl<NonFiniteResult>& non_finite) {
+  const auto footprint = Footprint::of(call, result, memory);
+  if (!footprint) return false;
+  const Scan scan = footprint->scan();
+  note_scan(call, *result.tensor, scan, true);
+  if (may_be_marked(memory.region.storage)) doubt_marks(footprint->hull(false));
+  if (scan.kinds != 0) non_finite.push_back({&result, scan.kinds, footprint->hull(true)});
+  return true;
+}
+
 }  // namespace
 
+void confirm_marks_of_targets(const Call& call) {
+  for (const Operand& target : call.results) {
+    if (target.access != Access::Update || !may_be_marked(storage_of(*target.tensor)) ||
+        may_write_part(call))
+      continue;
+    const auto memory = memory_of(*target.tensor);
+    if (memory && memory->on_cpu() && memory->is_floating() && has_doubtful_marks(memory->region)) {
+      confirm_marks(memory->region, scan_memory(*memory).kinds);
+    }
+  }
+}
+
 [[gnu::hot]] void scan_results(const Call& call, std::span<const Operand> results) {
-  c10::SmallVector<std::pair<const Operand*, Kinds>, 2> non_finite;
+  c10::SmallVector<NonFiniteResult, 2> non_finite;
   c10::SmallVector<Region, 4> cleaned;
   for (const Operand& result : results) {
     const at::Tensor& tensor = *result.tensor;
@@ -29,23 +61,28 @@ bool is_still_copying(const Call& call) {
       log_device_result(call, result, *memory);
       continue;
     }
+    if (memory && result.access == Access::Update && is_large(tensor) &&
+        (call.op.takes_indices() || call.op.has(kTakesSparse)) &&
+        scan_written_part(call, result, *memory, non_finite)) {
+      continue;
+    }
     Scan scan;
     if (memory && !is_still_copying(call)) {
       scan = scan_memory(*memory);
-      if (is_large(tensor)) note_scan(call, tensor, scan);
+      if (is_large(tensor)) note_scan(call, tensor, scan, false);
     } else if (is_large(tensor)) {
       forget_bound(storage_of(tensor));
     }
     if (scan.kinds != 0) [[unlikely]] {
-      non_finite.emplace_back(&result, scan.kinds);
+      non_finite.push_back({&result, scan.kinds, std::nullopt});
     } else if (memory && result.access != Access::Read && may_be_marked(memory->region.storage)) {
       cleaned.push_back(memory->region);
     }
   }
   // The value may have come from a device, whose ops have not been judged yet.
   if (!non_finite.empty() && call.reads_device()) settle_device_log();
-  for (const auto& [result, kinds] : non_finite) attribute_result(call, *result, kinds);
-  // Last, since one result's old marks may explain another's values.
+  for (const auto& [result, kinds, part] : non_finite) attribute_result(call, *result, kinds, part);
+  // This comes last, since one result's old marks may explain another's values.
   for (const Region& region : cleaned) replace_marks(region, {});
 }
 

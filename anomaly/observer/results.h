@@ -6,6 +6,10 @@
 
 namespace torchblame::detail {
 
+/// An op is about to overwrite its operands, whose marks must then speak for what they held. This
+/// drops those that an earlier write of a part has made wrong.
+[[gnu::noinline, gnu::cold]] void confirm_marks_of_targets(const Call& call);
+
 /// Scans some of a call's results, of any size and on any device, and updates their marks.
 void scan_results(const Call& call, std::span<const Operand> results);
 

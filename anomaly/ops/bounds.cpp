@@ -104,9 +104,7 @@ double bound_of(const Operand& operand, const Call& call, const at::Tensor& resu
     return std::abs(read_element(type, data_of(*storage)));
   }
   if (type == c10::kBool) return 1;
-  if (encoding_of(type) == nullptr) {
-    return call.op.only_copies() && call.op.special != Special::Transfer ? 0 : kUnknown;
-  }
+  if (encoding_of(type) == nullptr) return kUnknown;
   if (operand.access != Access::Read) return call.overwritten_bound;
   if (const double known = known_bound(tensor); known < kUnknown) return known;
   if (4 * tensor.numel() > result.numel()) return kUnknown;  // Not worth reading.
@@ -171,6 +169,17 @@ double predict(const Call& call, const at::Tensor& result) {
   return kUnknown;
 }
 
+// With `out=`, an op computes in the dtype of its operands, which may be narrower than the
+// result's.
+double narrowest_limit(const Call& call, const at::Tensor& result) {
+  double limit = limit_of(result.scalar_type());
+  if (call.op.written == 0 || call.op.only_copies()) return limit;
+  for (const Operand& operand : call.operands) {
+    if (operand.tensor->scalar_type() == c10::kHalf) limit = std::min(limit, limit_of(c10::kHalf));
+  }
+  return limit;
+}
+
 }  // namespace
 
 void recall_overwritten_bound(Call& call) {
@@ -183,15 +192,16 @@ void recall_overwritten_bound(Call& call) {
     return false;
   }
   const double bound = kRounding * predict(call, result);
-  if (!(bound < limit_of(result.scalar_type()))) return false;
+  if (!(bound < narrowest_limit(call, result))) return false;
   remember_bound(call, result, bound);
   return true;
 }
 
-[[gnu::hot]] void note_scan(const Call& call, const at::Tensor& result, const Scan& scan) {
-  remember_bound(
-      call, result,
-      call.op.growth == Growth::Unrecorded ? kUnknown : bound_from(scan, result.scalar_type()));
+[[gnu::hot]] void note_scan(const Call& call, const at::Tensor& result, const Scan& scan,
+                            bool is_of_part) {
+  const double bound =
+      call.op.growth == Growth::Unrecorded ? kUnknown : bound_from(scan, result.scalar_type());
+  remember_bound(call, result, is_of_part ? std::max(bound, call.overwritten_bound) : bound);
 }
 
 void forget_bound(const void* storage) {

@@ -27,7 +27,7 @@ void recall_overwritten_bound(Call& call);
 bool is_bounded(const Call& call, const at::Tensor& result);
 
 /// Takes a large result's bound from its scan.
-void note_scan(const Call& call, const at::Tensor& result, const Scan& scan);
+void note_scan(const Call& call, const at::Tensor& result, const Scan& scan, bool is_of_part);
 
 /// For a write that is not scanned.
 void forget_bound(const void* storage);

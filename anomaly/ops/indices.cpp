@@ -51,7 +51,7 @@ std::vector<IndexRule> advanced_indexing_rules(const Call& call, const at::Tenso
 
 std::vector<IndexRule> index_rules(const Call& call) {
   const Indexing indexing = call.op.indexing;
-  const at::Tensor* self = call.tensor(indexing == Indexing::Rows ? "weight" : "self");
+  const at::Tensor* self = call.operands.empty() ? nullptr : call.operands[0].tensor;
   if (indexing == Indexing::None || self == nullptr || self->dim() == 0) return {};
   if (indexing == Indexing::Advanced) return advanced_indexing_rules(call, *self);
   const auto limit = limit_of(call, *self);

@@ -16,8 +16,8 @@ constexpr auto kRows = std::to_array<OpRow>({
     // Arithmetic.
     {.stem = "abs", .traits = kMakesNoNan, .growth = Growth::NoLarger},
     {.stem = "neg", .traits = kMakesNoNan, .growth = Growth::NoLarger},
-    {.stem = "add", .traits = kMakesNoNan | kInfIsOverflow, .growth = Growth::Sum},
-    {.stem = "sub", .traits = kMakesNoNan | kInfIsOverflow, .growth = Growth::Sum},
+    {.stem = "add", .traits = kMakesNoNan | kInfIsOverflow | kTakesSparse, .growth = Growth::Sum},
+    {.stem = "sub", .traits = kMakesNoNan | kInfIsOverflow | kTakesSparse, .growth = Growth::Sum},
     {.stem = "rsub", .growth = Growth::Sum},
     {.stem = "mul",
      .family = Family::Multiply,
@@ -218,6 +218,7 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "take", .traits = kCopies, .indexing = Indexing::Flat},
     {.stem = "index_copy", .traits = kCopies, .indexing = Indexing::Slices},
     {.stem = "index_select", .traits = kCopies, .indexing = Indexing::Slices},
+    {.stem = "embedding_renorm", .indexing = Indexing::Rows},
     {.stem = "index_add", .indexing = Indexing::Slices},
     {.stem = "index_reduce", .indexing = Indexing::Slices},
     {.stem = "index_fill", .traits = kCopies, .indexing = Indexing::SlicesFromEitherEnd},

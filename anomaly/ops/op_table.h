@@ -49,7 +49,7 @@ enum class Growth : std::uint8_t {
 /// Which argument holds an op's indices, and what they count.
 enum class Indexing : std::uint8_t {
   None,
-  Rows,      ///< `indices` counts the rows of `weight`.
+  Rows,      ///< `indices` counts the rows of the first argument.
   Advanced,  ///< `indices` has a tensor for some of the dimensions of `self`, as in `x[i, j]`.
   Classes,   ///< `target` counts the classes of `self`.
   Flat,      ///< `index` counts the elements of `self`.
@@ -79,6 +79,8 @@ inline constexpr Traits kTakesMasks = 1 << 7;
 inline constexpr Traits kSendsTarget = 1 << 8;
 /// The collective leaves each rank its shard of a sum, as FSDP does with gradients.
 inline constexpr Traits kShards = 1 << 9;
+/// Given a sparse operand, the op writes only where that has values.
+inline constexpr Traits kTakesSparse = 1 << 10;
 
 /// The call of a compiled graph is observed as one pseudo op of this name.
 inline constexpr const char* kCompiledGraph = "compiled code";

@@ -20,6 +20,8 @@ namespace torchblame::detail {
 namespace {
 
 constexpr std::int64_t kSmallTensor = 256;
+constexpr std::int64_t kLargestTableCensus =
+    1 << 20;  // This holds for a target that is written in part.
 constexpr std::size_t kMaxOperandFacts = 8;
 constexpr int kMaxWitnessTries = 256;
 constexpr std::size_t kMaxSightings = 8;
@@ -75,12 +77,15 @@ class CallProbe final : public Probe {
       : call_(call), result_(result), memory_(memory) {}
 
   // The floating-point operands that the result depends on.
-  std::span<const Input> read_inputs() {
+  std::span<const Input> read_inputs(const std::optional<Region>& part) {
+    is_partial_ = part.has_value();
     for (const Operand* operand : call_.feeding(&result_)) {
       const auto memory = memory_of(*operand->tensor);
       if (!memory || !memory->is_floating()) continue;
       if (memory->impl->is_wrapped_number() && !mark_if_from_item(*memory)) continue;
-      Input input{memory->region, std::nullopt};
+      const bool is_target = part && operand->access != Access::Read;
+      if (is_target && call_.op.only_copies() && call_.number("accumulate") != 1.0) continue;
+      Input input{is_target ? *part : memory->region, std::nullopt};
       if (operand->access == Access::Read && memory->on_cpu() &&
           !is_sampled(call_.op, *memory, memory_)) {
         input.kinds = scan_memory(*memory).kinds;
@@ -128,7 +133,8 @@ class CallProbe final : public Probe {
   }
 
   OpFacts facts(bool thorough) override {
-    OpFacts facts = facts_of(call_, &result_, thorough ? kAnySize : kSmallTensor);
+    const std::int64_t in_full = is_partial_ ? kLargestTableCensus : kAnySize;
+    OpFacts facts = facts_of(call_, &result_, thorough ? in_full : kSmallTensor);
     const Selection operands = call_.feeding(&result_);
     for (std::size_t i = 0; position_ && i < facts.operands.size(); ++i) {
       facts.operands[i].witness = value_at(*operands[i], memory_.layout, *position_);
@@ -156,7 +162,8 @@ class CallProbe final : public Probe {
 
  private:
   bool positions_correspond() const {
-    return call_.op.has(kPointwise) && memory_.impl == result_.tensor->unsafeGetTensorImpl();
+    return call_.op.has(kPointwise) && !is_partial_ &&
+           memory_.impl == result_.tensor->unsafeGetTensorImpl();
   }
 
   bool is_left_out(std::size_t input, const Coordinates& position) const {
@@ -193,6 +200,7 @@ class CallProbe final : public Probe {
   std::vector<Input> inputs_;
   std::optional<Context> context_;
   std::optional<Coordinates> position_;
+  bool is_partial_ = false;
 };
 
 }  // namespace
@@ -272,7 +280,8 @@ OriginPtr born_in_function(Context context, NonFinite kind, TensorFacts facts) {
   return origin;
 }
 
-void attribute_result(const Call& call, const Operand& result, Kinds kinds) {
+void attribute_result(const Call& call, const Operand& result, Kinds kinds,
+                      const std::optional<Region>& part) {
   const auto memory = memory_of(*result.tensor);
   if (!memory) return;
   // A backend's own thread, which has no stack, is in the middle of a collective.
@@ -281,8 +290,8 @@ void attribute_result(const Call& call, const Operand& result, Kinds kinds) {
   if (call.op.custom && (kinds & ~marks_in(memory->region).kinds()) == 0) return;
   CallProbe probe(call, result, *memory);
   Event event = event_of(call, result);
-  event.inputs = probe.read_inputs();
-  event.output.region = memory->region;
+  event.inputs = probe.read_inputs(part);
+  event.output.region = part.value_or(memory->region);
   event.output.kinds = kinds;
   const bool may_be_loss = memory->impl->numel() == 1 && c10::GradMode::is_enabled() &&
                            std::ranges::any_of(call.operands, [](const auto& each) {

@@ -30,8 +30,10 @@ std::shared_ptr<const WeakView> parameter_behind(const at::Tensor& tensor);
 std::optional<Context> custom_function_of(const at::Tensor& tensor);
 OriginPtr born_in_function(Context context, NonFinite kind, TensorFacts facts);
 
-/// Marks `result`, which holds `kinds`, with where they came from.
-void attribute_result(const Call& call, const Operand& result, Kinds kinds);
+/// Marks `result`, which holds `kinds`, with where they came from. If the call has written only a
+/// `part` of it, the rest keeps its marks.
+void attribute_result(const Call& call, const Operand& result, Kinds kinds,
+                      const std::optional<Region>& part);
 
 /// The origins of the `kinds` that a tensor holds, as `reader` reads it.
 Origins origins_of(const at::Tensor& tensor, Kinds kinds, const OpInfo& reader);

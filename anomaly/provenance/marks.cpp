@@ -1,6 +1,8 @@
 #include "anomaly/provenance/marks.h"
 
 #include <algorithm>
+#include <atomic>
+#include <span>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -22,6 +24,7 @@ struct Mark {
   bool suspect;
   OriginPtr origin;
   std::shared_ptr<const Write> write;
+  bool is_doubtful = false;
 
   bool overlaps(const Region& region) const { return begin < region.end && region.begin < end; }
   bool is_replaced_by(const Region& region) const {
@@ -46,6 +49,7 @@ struct Record {
 };
 
 AddressFilter filter;
+std::atomic<bool> any_doubtful{false};
 
 struct Ledger {
   using Records = std::unordered_map<const void*, Record>;
@@ -57,6 +61,11 @@ struct Ledger {
   Record* find(const void* storage) {
     const auto found = records.find(storage);
     return found == records.end() ? nullptr : &found->second;
+  }
+
+  std::span<Mark> marks_of(const void* storage) {
+    Record* record = find(storage);
+    return record == nullptr ? std::span<Mark>() : record->marks;
   }
 
   Record& obtain(const Region& region) {
@@ -134,6 +143,34 @@ void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin) {
   record.add({region.begin, region.end, kind, false, origin, nullptr});
 }
 
+void doubt_marks(const Region& region) {
+  const Locked<Ledger> ledger;
+  for (Mark& mark : ledger->marks_of(region.storage)) {
+    if (mark.overlaps(region)) any_doubtful = mark.is_doubtful = true;
+  }
+}
+
+bool has_doubtful_marks(const Region& region) {
+  const Locked<Ledger> ledger;
+  return std::ranges::any_of(ledger->marks_of(region.storage), [&](const Mark& mark) {
+    return mark.is_doubtful && mark.overlaps(region);
+  });
+}
+
+bool is_any_mark_doubtful() {
+  return any_doubtful.load(std::memory_order_relaxed);
+}
+
+void confirm_marks(const Region& region, Kinds held) {
+  const Locked<Ledger> ledger;
+  Record* record = ledger->find(region.storage);
+  if (record == nullptr) return;
+  std::erase_if(record->marks, [&](const Mark& mark) {
+    return mark.is_replaced_by(region) && (mark.kind & held) == 0;
+  });
+  for (Mark& mark : record->marks) mark.is_doubtful &= !mark.is_replaced_by(region);
+}
+
 void expect_collective(const Region& region, const Origins& origins) {
   Locked<Ledger>()->obtain(region).from_collective = origins;
 }
@@ -169,7 +206,8 @@ std::vector<OriginPtr> living_nans() {
     if (!record.storage.is_alive()) continue;
     for (const Mark& mark : record.marks) {
       const Origin& blamed = mark.origin->blamed();
-      if (mark.kind == kNaN && blamed.how == HowBorn::Computed && seen.insert(&blamed).second) {
+      if (mark.kind == kNaN && !mark.is_doubtful && blamed.how == HowBorn::Computed &&
+          seen.insert(&blamed).second) {
         origins.push_back(mark.origin);
       }
     }

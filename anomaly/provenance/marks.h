@@ -40,6 +40,16 @@ void replace_marks(const Region& region, const Origins& origins, Kinds suspect =
 /// Records a kind that was found in `region`, leaving the others as they are.
 void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin);
 
+/// Some of `region` has been overwritten, so its marks may be about values that are gone.
+void doubt_marks(const Region& region);
+bool has_doubtful_marks(const Region& region);
+
+/// False if there has never been one. It takes no lock.
+bool is_any_mark_doubtful();
+
+/// Records that `region` holds only these kinds.
+void confirm_marks(const Region& region, Kinds held);
+
 /// Records that a collective will fill `region`: values that turn up there have these origins.
 void expect_collective(const Region& region, const Origins& origins);
 Origins expected_from_collective(const Region& region);

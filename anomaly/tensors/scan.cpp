@@ -18,21 +18,26 @@ template <class T>
   std::memcpy(&into, from, sizeof(T));
 }
 
-std::uint64_t bits_at(const std::byte* data, const Encoding& encoding) {
-  const auto read = [data](auto bits) {
-    load(bits, data);
-    return static_cast<std::uint64_t>(bits);
-  };
+// Calls `work` with an unsigned integer as wide as a value.
+template <class Work>
+std::uint64_t with_word_of(const Encoding& encoding, Work work) {
   switch (encoding.width) {
     case 1:
-      return read(std::uint8_t{});
+      return work(std::uint8_t{});
     case 2:
-      return read(std::uint16_t{});
+      return work(std::uint16_t{});
     case 4:
-      return read(std::uint32_t{});
+      return work(std::uint32_t{});
     default:
-      return read(std::uint64_t{});
+      return work(std::uint64_t{});
   }
+}
+
+std::uint64_t bits_at(const std::byte* data, const Encoding& encoding) {
+  return with_word_of(encoding, [data](auto bits) {
+    load(bits, data);
+    return static_cast<std::uint64_t>(bits);
+  });
 }
 
 [[gnu::always_inline]] inline Scan scan_one(std::uint64_t bits, const Encoding& encoding) {
@@ -257,15 +262,34 @@ void each_run(const Layout& layout, Visit visit) {
   }
 }
 
+// Scans the values at `position(i)` for each `i`. Only a value that is not finite gets a second
+// look.
+template <class Position>
+Scan scan_apart(const std::byte* data, const Encoding& encoding, std::int64_t count,
+                Position position) {
+  const auto peak_of = [&](auto bits) {
+    const auto mask = static_cast<decltype(bits)>(encoding.mask);
+    const auto flip = static_cast<decltype(bits)>(encoding.flip);
+    std::uint64_t peak = 0;
+#pragma GCC unroll 4
+    for (std::int64_t i = 0; i < count; ++i) {
+      load(bits, data + (position(i) * std::int64_t{sizeof(bits)}));
+      peak = std::max<std::uint64_t>(peak, (bits & mask) ^ flip);
+    }
+    return peak;
+  };
+  Scan result{0, with_word_of(encoding, peak_of)};
+  for (std::int64_t i = 0; result.peak >= encoding.threshold && i < count; ++i) {
+    result.merge(scan_one(bits_at(data + (position(i) * encoding.width), encoding), encoding));
+  }
+  return result;
+}
+
 Scan scan_run(const Layout& layout, std::int64_t offset, Dim run) {
   const Encoding& encoding = *layout.encoding;
   const std::byte* data = layout.data + (offset * encoding.width);
   if (run.stride == 1) return scan_dense(data, run.size, encoding);
-  Scan result;
-  for (std::int64_t i = 0; i < run.size; ++i) {
-    result.merge(scan_one(bits_at(data + (i * run.stride * encoding.width), encoding), encoding));
-  }
-  return result;
+  return scan_apart(data, encoding, run.size, [run](std::int64_t i) { return i * run.stride; });
 }
 
 }  // namespace
@@ -299,6 +323,22 @@ Scan scan(const Layout& layout) {
   Scan result;
   each_run(layout, [&](std::int64_t offset, Dim run) {
     result.merge(scan_run(layout, offset, run));
+    return true;
+  });
+  return result;
+}
+
+Scan scan_at(const Layout& slice, std::span<const std::int64_t> offsets) {
+  Scan result;
+  each_run(slice, [&](std::int64_t start, Dim run) {
+    if (run.size == 1) {
+      result.merge(scan_apart(
+          slice.data + (start * slice.encoding->width), *slice.encoding, std::ssize(offsets),
+          [&](std::int64_t i) { return offsets[static_cast<std::size_t>(i)]; }));
+      return true;
+    }
+    for (const std::int64_t offset : offsets)
+      result.merge(scan_run(slice, start + (offset * slice.lanes), run));
     return true;
   });
   return result;

@@ -58,6 +58,9 @@ Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encod
 
 Scan scan(const Layout& layout);
 
+/// Scans the copies of `slice` that lie at these offsets from it, counted in elements.
+Scan scan_at(const Layout& slice, std::span<const std::int64_t> offsets);
+
 /// The exponent bits of each value in eight bytes, for a format of two bytes or more.
 constexpr std::uint64_t exponents_of(const Encoding& encoding) {
   std::uint64_t exponents = encoding.threshold;

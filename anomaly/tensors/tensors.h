@@ -110,9 +110,15 @@ double decode(c10::ScalarType type, std::uint64_t bits);
 /// Calls `visit(offset)` for each element in row-major order, until it returns false.
 template <class Visit>
 void each_element(const Layout& layout, Visit visit) {
-  c10::SmallVector<std::int64_t, 8> index(layout.sizes.size(), 0);
-  for (std::int64_t offset = 0; visit(offset);) {
-    std::size_t dim = index.size();
+  const std::size_t outer = layout.sizes.empty() ? 0 : layout.sizes.size() - 1;
+  const std::int64_t length = layout.sizes.empty() ? 1 : layout.sizes[outer];
+  const std::int64_t step = layout.sizes.empty() ? 0 : layout.strides[outer];
+  c10::SmallVector<std::int64_t, 8> index(outer, 0);
+  for (std::int64_t offset = 0;;) {
+    for (std::int64_t i = 0; i < length; ++i) {
+      if (!visit(offset + (i * step))) return;
+    }
+    std::size_t dim = outer;
     for (; dim > 0 && ++index[dim - 1] == layout.sizes[dim - 1]; --dim) {
       offset -= (layout.sizes[dim - 1] - 1) * layout.strides[dim - 1];
       index[dim - 1] = 0;

@@ -1,6 +1,7 @@
 """Under ``max_skips="auto"``, a program that deals with a bad step goes on, and no other does."""
 
 import copy
+import gc
 import math
 
 import pytest
@@ -177,6 +178,7 @@ def test_a_program_that_deals_with_it_ends_as_unwatched_and_is_logged_once(
 
 def raised_by(program, loop_options):
     loops = []
+    gc.collect()  # The optimizers of earlier tests would count as the program's.
 
     def run():
         loops.append(Loop(**loop_options))
@@ -254,17 +256,20 @@ def test_a_loop_that_repairs_every_step_is_never_stopped():
 
 def test_a_line_search_may_meet_bad_points():
     def fit():
-        x, trials = torch.tensor([5.0], requires_grad=True), []
-        optimizer = torch.optim.LBFGS([x], lr=40, line_search_fn="strong_wolfe")
+        torch.manual_seed(0)
+        rows = torch.randn(90, 4) * torch.tensor([1.0, 3.0, 20.0, 300.0])
+        classes = (rows / rows.std(0))[:, :3].argmax(1, keepdim=True)
+        weight, trials = torch.zeros(4, 3, requires_grad=True), []
+        optimizer = torch.optim.LBFGS([weight], max_iter=25, line_search_fn="strong_wolfe")
 
         def closure():
             optimizer.zero_grad()
-            trials.append(loss := (x.clamp(min=0).log().square() + 0 * x).sum())
+            trials.append(loss := -(rows @ weight).softmax(1).gather(1, classes).log().mean())
             loss.backward()
             return loss
 
         optimizer.step(closure)
-        return x.item(), all(each.isfinite() for each in trials)
+        return weight.tolist(), all(each.isfinite() for each in trials)
 
     expected = fit()
     with torchblame.detect_anomaly(max_skips="auto"):
@@ -340,9 +345,8 @@ def test_a_held_alarm_keeps_its_step_and_batch_and_no_tensor():
             loop.model.zero_grad()
             assert storage.expired()
 
-    assert (
-        "batch: {'index': 2}" in failure_of(program, raises=AnomalyError, max_skips="auto")["notes"]
-    )
+    report = failure_of(program, raises=AnomalyError, max_skips="auto")
+    assert "batch: {'index': 2}" in report["notes"]
 
 
 def test_under_warn_a_program_may_restore_its_weights():

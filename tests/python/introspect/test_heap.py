@@ -42,9 +42,8 @@ def test_the_same_alarm_at_each_step_needs_one_search_in_all(searches):
 def test_a_failure_with_many_things_to_name_needs_one_search(searches):
     def program():
         data = torch.tensor([torch.nan] * 4)
-        return (
-            Log()(make_model()["body"](data * torch.ones(4, requires_grad=True))).sum().backward()
-        )
+        hidden = make_model()["body"](data * torch.ones(4, requires_grad=True))
+        Log()(hidden).sum().backward()
 
     failure_of(program, raises=torchblame.AnomalyError)
     assert searches == 1
