@@ -64,7 +64,8 @@ std::vector<at::Tensor> tensors_within(py::handle batch) {
   // NOLINTNEXTLINE(modernize-loop-convert): the loop adds to `pending`
   for (std::size_t next = 0; next < pending.size(); ++next) {
     py::object value = pending[next];
-    if (is_tensor(value)) {
+    const bool is_container = PyDict_Check(value.ptr()) || is_list_or_tuple(value);
+    if (!is_container && is_tensor(value)) {
       tensors.push_back(THPVariable_Unpack(value.ptr()));
       continue;
     }

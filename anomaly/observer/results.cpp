@@ -69,7 +69,11 @@ void confirm_marks_of_targets(const Call& call) {
     Scan scan;
     if (memory && !is_still_copying(call)) {
       scan = scan_memory(*memory);
-      if (is_large(tensor)) note_scan(call, tensor, scan, false);
+      if (is_large(tensor)) {
+        note_scan(call, tensor, scan, false);
+      } else if (memory->impl != tensor.unsafeGetTensorImpl()) {
+        note_scan(call, sparse_values(*tensor.unsafeGetTensorImpl()), scan, false);
+      }
     } else if (is_large(tensor)) {
       forget_bound(storage_of(tensor));
     }

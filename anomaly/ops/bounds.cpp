@@ -107,7 +107,10 @@ double bound_of(const Operand& operand, const Call& call, const at::Tensor& resu
   if (encoding_of(type) == nullptr) return kUnknown;
   if (operand.access != Access::Read) return call.overwritten_bound;
   if (const double known = known_bound(tensor); known < kUnknown) return known;
-  if (4 * tensor.numel() > result.numel()) return kUnknown;  // Not worth reading.
+  // An operand is worth reading only if that is much faster than reading the result.
+  const bool is_denser =
+      tensor.is_non_overlapping_and_dense() && !result.is_non_overlapping_and_dense();
+  if ((is_denser ? 1 : 4) * tensor.numel() > result.numel()) return kUnknown;
   const auto memory = memory_of(tensor);
   return memory ? bound_from(scan_memory(*memory), type) : kUnknown;
 }
@@ -138,6 +141,7 @@ double predict(const Call& call, const at::Tensor& result) {
       !call.operands.empty() &&
       call.operands.back().tensor->unsafeGetTensorImpl()->is_wrapped_number();
   switch (call.op.growth) {
+    case Growth::Unrecorded:
     case Growth::NoLarger:
       return std::max(largest, factor);
     case Growth::Unit:
@@ -163,7 +167,6 @@ double predict(const Call& call, const at::Tensor& result) {
                                         : kUnknown;
     }
     case Growth::Unknown:
-    case Growth::Unrecorded:
       break;
   }
   return kUnknown;
@@ -187,13 +190,13 @@ void recall_overwritten_bound(Call& call) {
 }
 
 [[gnu::hot]] bool is_bounded(const Call& call, const at::Tensor& result) {
-  if (call.op.growth <= Growth::Unrecorded || call.results.size() != 1 ||
+  if (call.op.growth == Growth::Unknown || call.results.size() != 1 ||
       boundable_storage(result) == nullptr) {
     return false;
   }
   const double bound = kRounding * predict(call, result);
   if (!(bound < narrowest_limit(call, result))) return false;
-  remember_bound(call, result, bound);
+  remember_bound(call, result, call.op.growth == Growth::Unrecorded ? kUnknown : bound);
   return true;
 }
 

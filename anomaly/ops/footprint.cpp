@@ -34,10 +34,12 @@ std::int64_t wrapped(std::int64_t index, std::int64_t size) {
 
 // The values come in row-major order.
 std::vector<std::int64_t> read_indices(c10::ScalarType type, const Layout& layout) {
-  std::vector<std::int64_t> values;
-  values.reserve(static_cast<std::size_t>(c10::multiply_integers(layout.sizes)));
+  std::vector<std::int64_t> values(static_cast<std::size_t>(c10::multiply_integers(layout.sizes)));
   const auto read = [&](const auto* data) {
-    each_element(layout, [&](std::int64_t offset) { return values.push_back(data[offset]), true; });
+    if (layout.sizes.size() == 1 && layout.strides[0] == 1)
+      return void(std::copy_n(data, values.size(), values.data()));
+    std::int64_t* next = values.data();
+    each_element(layout, [&](std::int64_t offset) { return (*next++ = data[offset]), true; });
   };
   if (type == c10::kLong) {
     read(reinterpret_cast<const std::int64_t*>(layout.data));
@@ -51,7 +53,7 @@ std::vector<std::int64_t> broadcast(std::vector<std::int64_t> values, c10::IntAr
                                     c10::IntArrayRef to) {
   if (shape == to) return values;
   if (c10::multiply_integers(to) == 0) return {};
-  c10::DimVector strides(to.size(), 0);
+  std::vector<std::int64_t> strides(to.size(), 0);
   std::int64_t stride = 1;
   for (std::size_t back = 1; back <= shape.size(); stride *= shape[shape.size() - back++]) {
     if (shape[shape.size() - back] != 1) strides[to.size() - back] = stride;
@@ -135,8 +137,9 @@ class FootprintBuilder {
     const c10::IntArrayRef shape(positions.sizes.data(), positions.sizes.size());
     if (!is_small(c10::multiply_integers(shape))) return false;
     std::vector<std::int64_t> offsets = read_indices(index.type, positions);
-    for (std::int64_t& each : offsets)
-      each = wrapped(each, layout_.sizes[dim]) * layout_.strides[dim];
+    const std::int64_t size = layout_.sizes[dim];
+    const std::int64_t stride = layout_.strides[dim];
+    for (std::int64_t& each : offsets) each = wrapped(each, size) * stride;
     return add_offsets(std::move(offsets), shape);
   }
 
@@ -206,6 +209,7 @@ class FootprintBuilder {
     Layout positions = index.layout;
     positions.sizes = {shape.data(), shape.size()};
     if (!add_axis(index, positions, dim)) return false;
+    if (shape.size() == 1) return true;
     positions.strides = {own_strides.data(), own_strides.size()};
     auto next = footprint.offsets_.begin();
     each_element(positions, [&](std::int64_t offset) { return (*next++ += offset), true; });

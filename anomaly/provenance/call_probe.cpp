@@ -20,8 +20,8 @@ namespace torchblame::detail {
 namespace {
 
 constexpr std::int64_t kSmallTensor = 256;
-constexpr std::int64_t kLargestTableCensus =
-    1 << 20;  // This holds for a target that is written in part.
+// A target that is written in part is measured only up to this size.
+constexpr std::int64_t kLargestTableCensus = 1 << 20;
 constexpr std::size_t kMaxOperandFacts = 8;
 constexpr int kMaxWitnessTries = 256;
 constexpr std::size_t kMaxSightings = 8;
@@ -146,8 +146,9 @@ class CallProbe final : public Probe {
     const Operand& operand = *sources_[input];
     // Of an input that was not read, the result is the part that matters.
     const bool was_read = inputs_.empty() || inputs_[input].kinds.has_value();
+    const std::int64_t cheap = ++inputs_described_ > kMaxOperandFacts ? 0 : kSmallTensor;
     return facts_of(*(was_read ? operand : result_).tensor, std::string(call_.name_of(operand)),
-                    thorough ? kAnySize : kSmallTensor);
+                    thorough ? kAnySize : cheap);
   }
 
   OriginPtr maker_of(std::size_t input, NonFinite kind) override {
@@ -201,6 +202,7 @@ class CallProbe final : public Probe {
   std::optional<Context> context_;
   std::optional<Coordinates> position_;
   bool is_partial_ = false;
+  std::size_t inputs_described_ = 0;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <memory>
+#include <ranges>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -85,7 +86,8 @@ class TraceTree {
       if (frame.raw.module != nullptr) node->enclosing_module = node.get();
       ++code_uses_[frame.raw.code];
       parent = node.get();
-      nodes_.emplace(parent->hash, std::move(node));
+      newest_[parent->hash] = parent;
+      nodes_.push_back(std::move(node));
     }
     return Trace(parent);
   }
@@ -96,7 +98,7 @@ class TraceTree {
     node->hash = extend_hash(0, {node.get(), nullptr, nullptr});
     ++code_uses_[nullptr];
     Trace trace(node.get());
-    nodes_.emplace(trace.hash(), std::move(node));
+    nodes_.push_back(std::move(node));
     return trace;
   }
 
@@ -105,23 +107,19 @@ class TraceTree {
   }
 
   Nodes take_unused() {
-    std::vector<TraceNode*> pending;
-    for (const auto& [hash, node] : nodes_) {
-      if (is_unused(*node)) pending.push_back(node.get());
-    }
     Nodes unused;
-    while (!pending.empty()) {
-      TraceNode* node = pending.back();
-      pending.pop_back();
-      auto entry = nodes_.equal_range(node->hash).first;
-      while (entry->second.get() != node) ++entry;
-      unused.push_back(std::move(entry->second));
-      nodes_.erase(entry);
+    // A node is younger than its parent, and so goes first. A placeholder's may wait for the next
+    // sweep.
+    for (std::unique_ptr<TraceNode>& node : nodes_ | std::views::reverse) {
+      if (!is_unused(*node)) continue;
+      if (const auto entry = newest_.find(node->hash);
+          entry != newest_.end() && entry->second == node.get())
+        newest_.erase(entry);
       if (--code_uses_[node->frame.raw.code] == 0) code_uses_.erase(node->frame.raw.code);
-      if (node->parent == nullptr) continue;
-      --node->parent->children;
-      if (is_unused(*node->parent)) pending.push_back(node->parent);
+      if (node->parent != nullptr) --node->parent->children;
+      unused.push_back(std::move(node));
     }
+    std::erase(nodes_, nullptr);
     frame_limit_ = (2 * nodes_.size()) + kSpareFrames;
     code_limit_ = (2 * code_uses_.size()) + kSpareCode;
     return unused;
@@ -135,19 +133,17 @@ class TraceTree {
   }
 
   TraceNode* child(const TraceNode* parent, const RawFrame& frame) const {
-    auto [entry, end] =
-        nodes_.equal_range(extend_hash(parent == nullptr ? 0 : parent->hash, frame));
-    for (; entry != end; ++entry) {
-      TraceNode& node = *entry->second;
-      if (node.parent == parent && node.frame.raw.position == frame.position &&
-          node.frame.raw.module == frame.module && module_is_alive(node.frame)) {
-        return &node;
-      }
-    }
-    return nullptr;
+    const auto entry = newest_.find(extend_hash(parent == nullptr ? 0 : parent->hash, frame));
+    if (entry == newest_.end()) return nullptr;
+    TraceNode& node = *entry->second;
+    const bool matches = node.parent == parent && node.frame.raw.position == frame.position &&
+                         node.frame.raw.module == frame.module;
+    return matches && module_is_alive(node.frame) ? &node : nullptr;
   }
 
-  std::unordered_multimap<std::uint64_t, std::unique_ptr<TraceNode>> nodes_;
+  Nodes nodes_;  // They come oldest first.
+  // Modules that are made on the spot share an address, and only the newest of them can be alive.
+  std::unordered_map<std::uint64_t, TraceNode*> newest_;
   std::unordered_map<const void*, std::uint32_t> code_uses_;
   std::size_t frame_limit_ = kSpareFrames;
   std::size_t code_limit_ = kSpareCode;

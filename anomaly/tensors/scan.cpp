@@ -10,6 +10,9 @@ namespace {
 
 // A block that turns out to hold a non-finite value is read again, from the L1 cache.
 constexpr std::int64_t kBlockBytes = 16384;
+constexpr std::int64_t kLineBytes = 64;
+constexpr std::int64_t kMaxFetchedBytes = 512;
+constexpr std::size_t kRowsAhead = 6;
 constexpr std::int64_t kFindBlock = 256;
 constexpr std::size_t kMaxRank = 65;
 
@@ -199,11 +202,6 @@ Scan scan_portable(const std::byte* data, std::int64_t count, const Encoding& en
   return test_with<32>(bytes, exponents);
 }
 
-[[gnu::target("avx512f"), gnu::hot]] bool test_avx512(std::span<const std::byte> bytes,
-                                                      std::uint64_t exponents) {
-  return test_with<64>(bytes, exponents);
-}
-
 [[gnu::target("avx2")]] Scan scan_avx2(const std::byte* data, std::int64_t count,
                                        const Encoding& encoding) {
   return scan_with<32>(data, count, encoding);
@@ -217,13 +215,17 @@ Scan scan_portable(const std::byte* data, std::int64_t count, const Encoding& en
 
 Kernels kernels_for([[maybe_unused]] Isa isa) noexcept {
 #ifdef __x86_64__
-  if (isa == Isa::Avx512) return {scan_avx512, test_avx512};
+  if (isa == Isa::Avx512) return {scan_avx512, test_avx2};
   if (isa == Isa::Avx2) return {scan_avx2, test_avx2};
 #endif
   return {scan_portable, test_portable};
 }
 
-const Kernels best_kernels = kernels_for(best_isa());
+// One AVX-512 instruction can lower the core's clock, and so slow a program that uses none itself.
+// It is kept for data so large that torch's own kernels will have used it too.
+constexpr std::int64_t kMinWideBytes = 32768;
+const Kernels wide_kernels = kernels_for(best_isa());
+const Kernels narrow_kernels = kernels_for(std::min(best_isa(), Isa::Avx2));
 
 struct Dim {
   std::int64_t size;
@@ -304,7 +306,8 @@ Isa best_isa() {
 }
 
 Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encoding) {
-  return best_kernels.scan(data, count, encoding);
+  const bool is_wide = count * encoding.width >= kMinWideBytes;
+  return (is_wide ? wide_kernels : narrow_kernels).scan(data, count, encoding);
 }
 
 Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encoding, Isa isa) {
@@ -312,7 +315,7 @@ Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encod
 }
 
 [[gnu::hot]] bool is_all_finite(std::span<const std::byte> bytes, std::uint64_t exponents) {
-  return best_kernels.test(bytes, exponents);
+  return narrow_kernels.test(bytes, exponents);
 }
 
 bool is_all_finite(std::span<const std::byte> bytes, std::uint64_t exponents, Isa isa) {
@@ -337,8 +340,16 @@ Scan scan_at(const Layout& slice, std::span<const std::int64_t> offsets) {
           [&](std::int64_t i) { return offsets[static_cast<std::size_t>(i)]; }));
       return true;
     }
-    for (const std::int64_t offset : offsets)
-      result.merge(scan_run(slice, start + (offset * slice.lanes), run));
+    const auto start_of = [&](std::size_t i) { return start + (offsets[i] * slice.lanes); };
+    const std::int64_t width = slice.encoding->width;
+    const std::int64_t fetched = run.stride == 1 ? std::min(run.size * width, kMaxFetchedBytes) : 0;
+    for (std::size_t i = 0; i < offsets.size(); ++i) {
+      // Rows lie on different pages, and waiting for each in turn would cost more than the scan.
+      const std::byte* coming =
+          slice.data + (start_of(std::min(i + kRowsAhead, offsets.size() - 1)) * width);
+      for (std::int64_t at = 0; at < fetched; at += kLineBytes) __builtin_prefetch(coming + at);
+      result.merge(scan_run(slice, start_of(i), run));
+    }
     return true;
   });
   return result;

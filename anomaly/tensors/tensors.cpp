@@ -46,13 +46,8 @@ const c10::TensorImpl* strided_part(const c10::TensorImpl* impl) {
   const c10::DispatchKeySet keys = impl->key_set();
   if (keys.has_any(kIndirect)) return nullptr;
   if (keys.has(DispatchKey::Dense) && !impl->is_nested()) return impl;
-  if (const auto* coo = dynamic_cast<const at::SparseTensorImpl*>(impl)) {
-    return coo->values().unsafeGetTensorImpl();
-  }
-  if (const auto* compressed = dynamic_cast<const at::SparseCsrTensorImpl*>(impl)) {
-    return compressed->values().unsafeGetTensorImpl();
-  }
-  return nullptr;
+  const at::Tensor values = sparse_values(*impl);
+  return values.defined() ? values.unsafeGetTensorImpl() : nullptr;
 }
 
 template <class T>
@@ -263,6 +258,12 @@ TensorFacts facts_of(const at::Tensor& tensor, std::string argument, std::int64_
     facts.census = take_census(*memory, memory->impl == &impl && impl.dim() > 0);
   }
   return facts;
+}
+
+at::Tensor sparse_values(const c10::TensorImpl& impl) {
+  if (const auto* coo = dynamic_cast<const at::SparseTensorImpl*>(&impl)) return coo->values();
+  const auto* compressed = dynamic_cast<const at::SparseCsrTensorImpl*>(&impl);
+  return compressed == nullptr ? at::Tensor() : compressed->values();
 }
 
 bool is_parameter(const at::TensorBase& tensor) {

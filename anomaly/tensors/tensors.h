@@ -141,6 +141,9 @@ inline bool is_scalar(const at::Tensor& tensor) {
          tensor.numel() == 1;
 }
 
+/// The strided tensor that holds the values of a sparse one. It is undefined for any other.
+at::Tensor sparse_values(const c10::TensorImpl& impl);
+
 /// True for a leaf that requires grad.
 bool is_parameter(const at::TensorBase& tensor);
 

@@ -20,7 +20,8 @@ def any_exists() -> bool:
 
 
 def remember(optimizer: Optimizer) -> None:
-    _optimizers[id(optimizer)] = optimizer
+    if id(optimizer) not in _optimizers:
+        _optimizers[id(optimizer)] = optimizer
 
 
 def parameters() -> list[object]:

@@ -4,6 +4,8 @@ import functools
 import sys
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from torchblame._extension import C
 from torchblame._patches.patch import Function, Patch
 from torchblame._util.uncompiled import transparent
@@ -30,7 +32,7 @@ def _fetch(has_indices: bool, original: Function) -> Function:
     def fetch(self: object, possibly_batched_index: object) -> object:
         batch = original(self, possibly_batched_index)
         index = possibly_batched_index if has_indices else None
-        if sys._getframe(1).f_code.co_name != "_worker_loop":
+        if get_worker_info() is None or sys._getframe(1).f_code.co_name != "_worker_loop":
             C.note_batch(batch, index)
         elif examined := C.examine_batch(batch, index):
             return _Parcel(batch, examined)

@@ -1,7 +1,6 @@
 """Lets the extension look for harm before and after each step of an optimizer."""
 
 import contextlib
-import enum
 import functools
 import threading
 from collections.abc import Iterator
@@ -21,13 +20,8 @@ from torchblame._util.uncompiled import transparent, uncompiled
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class _Kind(enum.IntEnum):
-    """This mirrors ``OptimizerKind`` in anomaly/session/optimizer_step.h."""
-
-    PLAIN = 0
-    UNKNOWN = 1
-    SEARCHING = 2
-    SCALED = 3
+# These mirror `OptimizerKind` in anomaly/session/optimizer_step.h. An enum is slow to read.
+_PLAIN, _UNKNOWN, _SEARCHING, _SCALED = range(4)
 
 
 class _StepCount(threading.local):
@@ -63,15 +57,15 @@ def _is_watched() -> bool:
     return not torch.compiler.is_compiling() and C.is_guarding_steps()
 
 
-def _kind_of(optimizer: Any, kwargs: dict[str, object]) -> _Kind:
+def _kind_of(optimizer: Any, kwargs: dict[str, object]) -> int:
     if "found_inf" in vars(optimizer) or "grad_scaler" in kwargs:
-        return _Kind.SCALED
+        return _SCALED
     if isinstance(optimizer, torch.optim.LBFGS):
-        return _Kind.SEARCHING
+        return _SEARCHING
     # A hook of this optimizer's runs after ours, and may still mend the gradients.
     has_hooks = bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
     is_torchs = getattr(type(optimizer).step, "__module__", "").startswith("torch.optim.")
-    return _Kind.PLAIN if is_torchs and not has_hooks else _Kind.UNKNOWN
+    return _PLAIN if is_torchs and not has_hooks else _UNKNOWN
 
 
 @uncompiled
@@ -85,7 +79,7 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if closure is None and _steps.taken == _steps.limit:
         raise _StepRefused
     # Other optimizers may expect more of their closure than that it can be called.
-    if closure is None or kind not in (_Kind.PLAIN, _Kind.SEARCHING):
+    if closure is None or kind not in (_PLAIN, _SEARCHING):
         return None
     watched = functools.partial(C.run_closure, closure, optimizer.param_groups, kind)
     return (
