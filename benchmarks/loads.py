@@ -107,7 +107,7 @@ def sparse_embedding(rows: int = 1_000_000) -> Load:
     model = nn.Sequential(
         nn.EmbeddingBag(rows, 64, sparse=True), nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1)
     )
-    optimizers = (
+    optimizers: tuple[torch.optim.Optimizer, ...] = (
         torch.optim.SparseAdam(model[0].parameters()),
         torch.optim.AdamW(model[1:].parameters()),
     )

@@ -1,7 +1,5 @@
 #include "anomaly/alarms/bad_step.h"
 
-#include <c10/util/hash.h>
-
 #include <algorithm>
 #include <string_view>
 #include <unordered_set>
@@ -19,18 +17,20 @@ constexpr std::int64_t kDigestedBytes = 4096;
 
 // A write through `.data` counts no version, so only the values can show that a step was taken. The
 // start of each weight is enough for that. A GPU's are not read, and so seem unchanged.
-std::size_t digest_of(std::span<const WeakView> weights) {
-  std::size_t digest = 0;
-  for (const at::Tensor& weight : lock_living(weights)) {
-    const auto memory = memory_of(weight);
-    if (!memory || !memory->on_cpu()) continue;
-    const auto size = static_cast<std::size_t>(
-        std::min(memory->region.end - memory->region.begin, kDigestedBytes));
-    digest = c10::hash_combine(
-        digest,
-        std::hash<std::string_view>()({reinterpret_cast<const char*>(memory->layout.data), size}));
-  }
-  return digest;
+std::optional<std::size_t> digest_of(const WeakView& view) {
+  const at::Tensor weight = view.lock();
+  const auto memory = memory_of(weight);
+  if (!memory || !memory->on_cpu()) return std::nullopt;
+  const auto size =
+      static_cast<std::size_t>(std::min(memory->region.end - memory->region.begin, kDigestedBytes));
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(memory->layout.data), size});
+}
+
+// torch also tests values for its own ends: to print them, to scale a loss, and in derivatives.
+// When it clips gradients, it tests them only if the program has asked for that.
+bool is_programs_look(const Stack& stack) {
+  return !stack.empty() && (stack.back().owner != Owner::Framework ||
+                            stack.back().file.ends_with("/nn/utils/clip_grad.py"));
 }
 
 GradientsNow state_of(std::span<const at::Tensor> gradients) {
@@ -65,8 +65,8 @@ BadStep::BadStep(std::shared_ptr<Policy> policy, Harm harm, std::uint64_t since,
       harm(std::move(harm)),
       since_(since),
       entered_at_(entered_at),
-      origins_{this->harm.origin},
-      weights_digest_(digest_of(this->harm.weights)) {
+      origins_{this->harm.origin} {
+  std::ranges::transform(this->harm.weights, std::back_inserter(digests_), digest_of);
   this->harm.batch = frontend().batch_summary();
 }
 
@@ -122,9 +122,7 @@ void BadStep::add_looks(Conduct& conduct) const {
     // step.
     if (look.tick < (look.at_scalar ? since_ : entered_at_)) continue;
     const Stack stack = look.trace.resolve(Naming::LinesOnly);
-    // torch tests values too: to print them, to scale a loss, and in its own derivatives.
-    if (look.way != Look::Way::Repair && (stack.empty() || stack.back().owner == Owner::Framework))
-      continue;
+    if (look.way != Look::Way::Repair && !is_programs_look(stack)) continue;
     if (look.way == Look::Way::Read) {
       conduct.has_read = true;
       conduct.has_tested |= std::ranges::any_of(stack, &StackFrame::tests_numbers);
@@ -135,10 +133,19 @@ void BadStep::add_looks(Conduct& conduct) const {
   }
 }
 
+// A weight that has been freed has not been stepped.
+bool BadStep::has_changed_weights() const {
+  return !std::ranges::equal(harm.weights, digests_,
+                             [](const WeakView& weight, const auto& before) {
+                               const auto now = digest_of(weight);
+                               return !now || now == before;
+                             });
+}
+
 Conduct BadStep::conduct() const {
   Conduct conduct{.had_bad_gradients = had_bad_gradients_,
                   .gradients = state_of(lock_living(gradients_)),
-                  .has_changed_weights = digest_of(harm.weights) != weights_digest_,
+                  .has_changed_weights = has_changed_weights(),
                   .has_optimizer = frontend().has_optimizer()};
   add_looks(conduct);
   // The rank at fault does the test, and tells the others only to drop the step.

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
@@ -43,6 +44,7 @@ class BadStep {
   int calls = 1;  ///< This many bad calls have been held as this one.
 
  private:
+  bool has_changed_weights() const;
   void add_looks(Conduct& conduct) const;
 
   std::uint64_t since_;
@@ -51,7 +53,7 @@ class BadStep {
   std::vector<OriginPtr> origins_;
   std::vector<WeakView> gradients_;
   bool had_bad_gradients_ = false;
-  std::size_t weights_digest_ = 0;
+  std::vector<std::optional<std::size_t>> digests_;  // There is one for each of `harm.weights`.
 };
 
 }  // namespace torchblame::detail

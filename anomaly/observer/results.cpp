@@ -24,6 +24,12 @@ struct NonFiniteResult {
   std::optional<Region> part;
 };
 
+// A write of a part may have removed the last bad value of a mark that it does not cover.
+void recheck_marks_near(const Region& written, const Memory& target) {
+  const auto& storage = *static_cast<const c10::StorageImpl*>(written.storage);
+  recheck_short_marks(written, {data_of(storage), storage.nbytes()}, *target.layout.encoding);
+}
+
 [[gnu::noinline]] bool scan_written_part(const Call& call, const Operand& result,
                                          const Memory& memory,
                                          c10::SmallVectorImpl<NonFiniteResult>& non_finite) {
@@ -31,7 +37,11 @@ struct NonFiniteResult {
   if (!footprint) return false;
   const Scan scan = footprint->scan();
   note_scan(call, *result.tensor, scan, true);
-  if (may_be_marked(memory.region.storage)) doubt_marks(footprint->hull(false));
+  if (may_be_marked(memory.region.storage)) {
+    const Region written = footprint->hull(false);
+    recheck_marks_near(written, memory);
+    doubt_marks(written);
+  }
   if (scan.kinds != 0) non_finite.push_back({&result, scan.kinds, footprint->hull(true)});
   return true;
 }
@@ -52,7 +62,7 @@ void confirm_marks_of_targets(const Call& call) {
 
 [[gnu::hot]] void scan_results(const Call& call, std::span<const Operand> results) {
   c10::SmallVector<NonFiniteResult, 2> non_finite;
-  c10::SmallVector<Region, 4> cleaned;
+  c10::SmallVector<Memory, 2> cleaned;
   for (const Operand& result : results) {
     const at::Tensor& tensor = *result.tensor;
     const auto memory =
@@ -80,14 +90,17 @@ void confirm_marks_of_targets(const Call& call) {
     if (scan.kinds != 0) [[unlikely]] {
       non_finite.push_back({&result, scan.kinds, std::nullopt});
     } else if (memory && result.access != Access::Read && may_be_marked(memory->region.storage)) {
-      cleaned.push_back(memory->region);
+      cleaned.push_back(*memory);
     }
   }
   // The value may have come from a device, whose ops have not been judged yet.
   if (!non_finite.empty() && call.reads_device()) settle_device_log();
   for (const auto& [result, kinds, part] : non_finite) attribute_result(call, *result, kinds, part);
   // This comes last, since one result's old marks may explain another's values.
-  for (const Region& region : cleaned) replace_marks(region, {});
+  for (const Memory& memory : cleaned) {
+    replace_marks(memory.region, {});
+    recheck_marks_near(memory.region, memory);
+  }
 }
 
 }  // namespace torchblame::detail

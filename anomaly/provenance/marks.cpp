@@ -16,6 +16,7 @@ namespace {
 constexpr std::size_t kMaxMarksPerStorage = 24;
 constexpr std::size_t kSpareStorages = 16;  // A dead one that stays allocated splits the heap.
 constexpr std::size_t kCheapToPrune = 256;
+constexpr std::int64_t kCheapToRecheck = 16384;  // It counts bytes.
 
 struct Mark {
   std::int64_t begin;
@@ -148,6 +149,20 @@ void doubt_marks(const Region& region) {
   for (Mark& mark : ledger->marks_of(region.storage)) {
     if (mark.overlaps(region)) any_doubtful = mark.is_doubtful = true;
   }
+}
+
+void recheck_short_marks(const Region& written, std::span<const std::byte> storage,
+                         const Encoding& encoding) {
+  const Locked<Ledger> ledger;
+  Record* record = ledger->find(written.storage);
+  if (record == nullptr) return;
+  std::erase_if(record->marks, [&](const Mark& mark) {
+    const std::int64_t length = mark.end - mark.begin;
+    if (!mark.overlaps(written) || length > kCheapToRecheck || mark.end > std::ssize(storage))
+      return false;
+    return (scan_dense(storage.data() + mark.begin, length / encoding.width, encoding).kinds &
+            mark.kind) == 0;
+  });
 }
 
 bool has_doubtful_marks(const Region& region) {

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "anomaly/provenance/origin.h"
 #include "anomaly/tensors/region.h"
+#include "anomaly/tensors/scan.h"
 
 // Which storages hold non-finite values, and where each kind was born.
 
@@ -42,6 +44,11 @@ void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin);
 
 /// Some of `region` has been overwritten, so its marks may be about values that are gone.
 void doubt_marks(const Region& region);
+
+/// Drops the short marks that `written` overlaps, if their values are gone. `storage` is all the
+/// bytes that the region lies in.
+void recheck_short_marks(const Region& written, std::span<const std::byte> storage,
+                         const Encoding& encoding);
 bool has_doubtful_marks(const Region& region);
 
 /// False if there has never been one. It takes no lock.

@@ -1,5 +1,7 @@
 #include "anomaly/session/verdict.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -32,6 +34,7 @@ void clear_bad_gradients(const Gradients& gradients, const Inspection& inspectio
     if (const at::Tensor& weight = gradients.weights[bad.index - first]; weight.requires_grad()) {
       weight.mutable_grad().reset();
     } else {
+      const c10::InferenceMode no_version;  // Our own view of them counts no version.
       bad.part.zero_();
     }
   }

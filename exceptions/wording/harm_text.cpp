@@ -73,11 +73,11 @@ const char* pardon_text(Outcome outcome) {
     case Outcome::Replaced:
       return "the program has replaced the bad values";
     case Outcome::Withheld:
-      return "the program has looked at the bad value, and no weight has got it";
+      return "the program has looked at the bad value, and no op has written it to a weight";
     case Outcome::LeftFinite:
       return "the optimizer's step has left weights and state finite";
     case Outcome::MovedOn:
-      return "no weight has got the bad value, and a later call was healthy";
+      return "no op has written the bad value to a weight, and a later call was healthy";
     case Outcome::EmptyBatch:
       return "the batch had no rows, and the gradients are finite";
     default:

@@ -5,6 +5,7 @@ import enum
 import itertools
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _CODE_GENERATORS = tuple(TORCH + name for name in ("_functorch", "_inductor", "fx", "export"))
 _MAX_SOURCE = 1000
 _TESTS = frozenset({"isnan", "isinf", "isfinite"})
+_SELF_COMPARISON = re.compile(r"(?<![\w.])([\w.]+(?:\(\))?) *!= *\1(?![\w.(\[])")
 
 _cell_namers: list[Callable[[str], str | None]] = []
 
@@ -105,12 +107,21 @@ def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
     return next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
 
 
+def _tests_numbers(code: CodeType) -> bool:
+    """True if the code names a test for NaN or Inf, or compares a variable with itself."""
+    if not _TESTS.isdisjoint(code.co_names):
+        return True
+    last_line = max((line for _, _, line in code.co_lines() if line), default=0)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last_line]
+    return any("!=" in line and _SELF_COMPARISON.search(line) for line in lines)
+
+
 def describe_position(code: CodeType, position: tuple[int | None, ...], caller: str) -> Frame:
     file = code.co_filename
     line, end_line, column, end_column = position
     frame = Frame(file, line or 0, code.co_qualname, owner_of(file, caller), _role(code, caller))
     if frame.owner != Owner.FRAMEWORK and line:
-        frame.tests_numbers = not _TESTS.isdisjoint(code.co_names)
+        frame.tests_numbers = _tests_numbers(code)
         linecache.checkcache(file)
         frame.source = linecache.getline(file, line).rstrip()[:_MAX_SOURCE] or None
         frame.column, frame.end_column = column, end_column if end_line == line else None

@@ -38,7 +38,7 @@ class Run:
         if not self._is_watching:
             self._is_watching = True
             watch_for_good(self._settings.options)
-            exiting.on_failure(self.store)
+            exiting.show_failures_with(lambda error: self.fail(error, sys.__excepthook__))
 
     def finish(self) -> None:
         """Raises the harm that is still queued or held."""

@@ -26,7 +26,8 @@ def _scale(original: Function) -> Function:
 def _add_with_subclasses(patches: Patches, scaler: type) -> None:
     if callable(vars(scaler).get("scale")):
         patches.add(scaler, "scale", _scale)
-    for subclass in type.__subclasses__(scaler):
+    subclasses: list[type] = type.__subclasses__(scaler)
+    for subclass in subclasses:
         _add_with_subclasses(patches, subclass)
 
 

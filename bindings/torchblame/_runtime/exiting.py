@@ -5,11 +5,16 @@ from collections.abc import Callable
 
 from torchblame._extension import C
 
-_on_failure: list[Callable[[BaseException], object]] = []
+
+def _print(error: Exception) -> None:
+    print(f"torchblame.{type(error).__name__}: {error}", file=sys.stderr)
 
 
-def on_failure(callback: Callable[[BaseException], object]) -> None:
-    _on_failure.append(callback)
+_showers: list[Callable[[Exception], object]] = [_print]
+
+
+def show_failures_with(show: Callable[[Exception], object]) -> None:
+    _showers[:] = [show]
 
 
 def finish() -> None:
@@ -22,9 +27,7 @@ def finish() -> None:
                 C.settle_all(False)
             break
         except Exception as error:
-            print(f"torchblame.{type(error).__name__}: {error}", file=sys.stderr)
             C.fail_at_exit()
-            for callback in _on_failure:
-                callback(error)
+            _showers[0](error)
     C.ScopeEntry(None, None, []).open()  # Daemon threads may go on.
     C.shut_down()

@@ -1,5 +1,6 @@
 """Under ``max_skips="auto"``, a program that deals with a bad step goes on, and no other does."""
 
+import contextlib
 import copy
 import gc
 import math
@@ -67,6 +68,22 @@ def checks_the_norm(loop):
         if nn.utils.clip_grad_norm_(loop.parameters, 1.0) < 1e9:
             loop.optimizer.step() if loop.optimizer else loop.descend_by_hand()
         loop.model.zero_grad(set_to_none=False)
+
+
+def lets_torch_check_the_norm(loop):
+    for loss in loop.losses():
+        loop.model.zero_grad(), loss.backward()
+        with contextlib.suppress(RuntimeError):
+            nn.utils.clip_grad_norm_(loop.parameters, 1.0, error_if_nonfinite=True)
+            loop.optimizer.step()
+
+
+def compares_a_number_with_itself(loop):
+    for loss in loop.losses():
+        loop.model.zero_grad(), loss.backward()
+        if (value := loss.item()) and value != value:
+            break
+        loop.optimizer.step()
 
 
 def checks_a_number(loop):
@@ -153,6 +170,8 @@ def with_a_guarding_hook(parameters, lr):
         (replaces_in_a_hook, {"fault": "both"}),
         (checks_the_norm, {}),
         (checks_the_norm, {"optimizer": None}),
+        (lets_torch_check_the_norm, {}),
+        (compares_a_number_with_itself, {"fault": "loss"}),
         (checks_a_number, {}),
         (checks_a_number, {"fault": "loss"}),
         (checks_a_number, {"optimizer": None}),
@@ -274,6 +293,26 @@ def test_a_line_search_may_meet_bad_points():
     expected = fit()
     with torchblame.detect_anomaly(max_skips="auto"):
         assert fit() == expected and not expected[1]
+
+
+def objective(at):
+    x = torch.tensor(at, requires_grad=True)
+    value = x.sqrt()  # <- blame
+    value.backward()
+    return value, x.grad
+
+
+def test_freeing_a_leaf_is_not_dealing_with_its_gradient():
+    report = failure_of(lambda: objective(-1.0)[1].abs(), raises=AnomalyError, max_skips="auto")
+    assert mark_at(report["blame"]) == "blame"
+
+
+def test_an_objective_that_makes_its_own_leaf_may_be_tested_by_its_caller(caplog):
+    with torchblame.detect_anomaly(max_skips="auto"):
+        for at in (1.0, -1.0, 4.0):
+            value, gradient = objective(at)
+            assert math.isfinite(value.item()) == (at > 0)
+    assert gradient == 0.25 and len(caplog.records) == 1
 
 
 def slope(at):

@@ -48,7 +48,7 @@ WRITES = {
     "accumulating put": lambda t, i, r: t.index_put_((i.int(),), r, accumulate=True),
     "index_copy_": lambda t, i, r: t.index_copy_(0, i.remainder(len(t)), r),
     "index_add_": lambda t, i, r: t.index_add_(-2, i.remainder(len(t)), r),
-    "index_reduce_": lambda t, i, r: t.index_reduce_(0, i.remainder(len(t)), r, "mean"),
+    "index_reduce_": lambda t, i, r: t.index_reduce_(0, i.remainder(len(t)), r, "prod"),
     "index_fill_": lambda t, i, r: t.index_fill_(0, i, r.sum()),
     "scatter_": lambda t, i, r: t.scatter_(0, spread(t, i, r).contiguous(), r),
     "scatter_add_": lambda t, i, r: t.scatter_add_(0, spread(t, i, r), r),
@@ -142,3 +142,16 @@ def test_a_sparse_embedding_that_its_step_spoils_is_an_alarm():
 
     report = failure_of(program, raises=torchblame.AnomalyError)
     assert mark_at(report["blame"]) == "blame" and "parameter weight" in report["message"]
+
+
+@pytest.mark.parametrize("size", [10, 20_000])
+@pytest.mark.parametrize("where", [3, slice(4), torch.tensor([3])], ids=["one", "slice", "index"])
+def test_a_value_that_has_been_overwritten_does_not_take_the_blame_for_a_later_one(size, where):
+    def program():
+        buffer = torch.zeros(size)
+        buffer[torch.tensor([3])] = torch.tensor([-1.0]).log()
+        buffer[where] = 0
+        buffer[torch.tensor([5])] = torch.tensor([-1.0]).sqrt()  # <- blame
+        torchblame.check_finite(buffer * 2)
+
+    assert mark_at(failure_of(program)["blame"]) == "blame"
