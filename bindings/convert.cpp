@@ -58,8 +58,9 @@ std::vector<at::Tensor> tensors_within(py::handle batch) {
   std::vector<py::object> pending{py::reinterpret_borrow<py::object>(batch)};
   std::size_t budget = kMaxVisits;
   const auto visit = [&](PyObject* item) {
-    if (budget > 0 && (--budget, !is_plain_value(item)))
-      pending.push_back(py::reinterpret_borrow<py::object>(item));
+    if (budget == 0) return;
+    --budget;
+    if (!is_plain_value(item)) pending.push_back(py::reinterpret_borrow<py::object>(item));
   };
   // NOLINTNEXTLINE(modernize-loop-convert): the loop adds to `pending`
   for (std::size_t next = 0; next < pending.size(); ++next) {
