@@ -32,7 +32,7 @@ class _FiniteMode(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not op.is_view:
-                bool(tensor.isfinite().all())
+                bool((tensor._values() if tensor.is_sparse else tensor).isfinite().all())
         return result
 
 

@@ -1,5 +1,7 @@
 """Exceptions from nodes, and autograd's three classic errors."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -218,6 +220,7 @@ def test_no_graph_blames_the_cut(cut):
     assert (kind, blame) == ("no_graph", "blame") and "call" in related
 
 
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer uses no address again")
 def test_no_graph_does_not_blame_a_dead_tensor_that_had_the_same_address():
     def program():
         layer = nn.Linear(2, 2)
