@@ -3,7 +3,7 @@ file(STRINGS bindings/torchblame/__init__.py _version REGEX "^__version__")
 string(REGEX MATCH "[0-9.]+" _version "${_version}")
 project(torchblame VERSION ${_version} LANGUAGES CXX)
 
-option(TORCHBLAME_TESTS "Build the GoogleTest suites and the test-only CUDA driver" OFF)
+option(TORCHBLAME_TESTS "Build the GoogleTest suites" OFF)
 option(TORCHBLAME_PYTHON "Build the extension module" ON)
 set(TORCHBLAME_SANITIZE "" CACHE STRING "For -fsanitize=, such as address,undefined")
 set(TORCHBLAME_TORCH "" CACHE STRING "What cmake/probe_torch.py prints; found with Python if empty")
@@ -55,6 +55,7 @@ function(compile_together sources group)
 endfunction()
 
 compile_together(_sources anomaly anomaly/*.cpp)
+compile_together(_sources journal anomaly/journal/*.cpp anomaly/inspection/*.cpp)
 compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.
 compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/blocks.cpp anomaly/base/frontend.cpp
@@ -69,6 +70,7 @@ compile_together(_torch_free exceptions exceptions/*.cpp)
 compile_together(_torch_free provenance anomaly/alarms/recovery.cpp
   anomaly/base/progress.cpp anomaly/ops/op_*.cpp
   anomaly/provenance/marks.cpp anomaly/provenance/origin.cpp anomaly/provenance/provenance.cpp
+  anomaly/provenance/unscanned.cpp
   anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp)
 list(REMOVE_ITEM _sources ${_torch_free})
 add_library(torchblame_core OBJECT ${_torch_free})
@@ -79,7 +81,7 @@ target_link_libraries(torchblame_core PUBLIC Threads::Threads)
 # The build tree holds a whole package, which is importable with build/python on the path.
 set(TORCHBLAME_PACKAGE_DIR "${PROJECT_BINARY_DIR}/python/torchblame")
 
-foreach(_file kernel_abi.h elementwise.cuh kernels.cu predicate_prelude.cuh)
+foreach(_file kernel_abi.h elementwise.cuh kernels.cu scan.cu predicate_prelude.cuh)
   file(READ cuda_assert/kernels/${_file} _${_file})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda_assert/kernels/${_file})
 endforeach()

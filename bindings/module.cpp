@@ -19,15 +19,7 @@ void translate(std::exception_ptr thrown) {  // NOLINT(*-value-param): pybind11'
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    // torch raises a RuntimeError for a dead device, and so do we.
-    const auto& diagnosis = error.report().diagnosis;
-    const bool is_check = dynamic_cast<const CheckError*>(&error) != nullptr &&
-                          !(diagnosis && diagnosis->kind == detail::ReportKind::DeviceFault);
-    const py::object type = answers().attr(is_check ? "CheckError" : "AnomalyError");
-    const py::object raised = ask_python("make_error", type, to_dict(error.report()));
-    // At the recursion limit no Python can run, and the text alone must do.
-    PyErr_SetObject(type.ptr(),
-                    (raised.is_none() ? py::object(from_utf8(error.what())) : raised).ptr());
+    set_python_error(error);
   } catch (const c10::Error&) {
     torch::translate_exception_to_python(thrown);
   } catch (const python_error&) {

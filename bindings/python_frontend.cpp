@@ -79,6 +79,28 @@ class PythonFrontend final : public detail::Frontend {
                [](const py::object& answer) { return answer.cast<bool>(); });
   }
 
+  bool is_capturing(c10::Device device) override {
+    return ask(
+        "is_capturing", [&] { return py::make_tuple(c10::DeviceTypeName(device.type(), true)); },
+        [](const py::object& answer) { return answer.cast<bool>(); });
+  }
+
+  void run_unlocked(const std::function<void()>& work) override {
+    if (is_shut_down() || PyGILState_Check() == 0) return work();
+    without_gil(work);
+  }
+
+  void run_inside_op(const std::function<void()>& work) override {
+    try {
+      run_unlocked(work);
+    } catch (const Error& error) {
+      const Gil gil;
+      if (!gil) throw;
+      set_python_error(error);
+      throw py::error_already_set();
+    }
+  }
+
   std::optional<std::int64_t> rank() override {
     return ask("rank", no_arguments,
                [](const py::object& rank) { return std::optional(rank.cast<std::int64_t>()); });

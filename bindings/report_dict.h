@@ -2,6 +2,7 @@
 
 #include "bindings/interpreter.h"
 #include "exceptions/diagnosis.h"
+#include "torchblame/errors.h"
 #include "torchblame/report.h"
 
 // A report as the plain data of JSON version 1.
@@ -18,5 +19,8 @@ Report from_dict(py::handle data);
 py::dict to_dict(const detail::Diagnosis& diagnosis);
 detail::Diagnosis diagnosis_from_dict(py::handle data);
 std::optional<detail::Name> name_from_dict(py::handle data);
+
+/// Makes an alarm the pending exception of Python.
+void set_python_error(const Error& error);
 
 }  // namespace torchblame::python

@@ -8,6 +8,7 @@
 #include "anomaly/base/progress.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/make_report.h"
+#include "anomaly/journal/journal.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
 #include "torchblame/anomaly.h"
@@ -41,6 +42,8 @@ std::shared_ptr<Policy> make_policy(py::handle chosen) {
   const py::object max_skips = chosen.attr("max_skips");
   const bool is_auto = py::isinstance<py::str>(max_skips);
   options.max_skips = is_auto ? 0 : max_skips.cast<int>();
+  const std::string scan = to_utf8(chosen.attr("scan"));
+  if (scan != "auto") options.scan = scan == "every_op" ? ScanMode::EveryOp : ScanMode::AtBackward;
   auto policy = std::make_shared<Policy>(std::move(options));
   policy->holds_alarms = is_auto;
   return policy;
@@ -69,6 +72,7 @@ void bind_scopes(py::module_& module) {
              [](bool enabled, bool check_nan) { detail::set_torch_switch({enabled, check_nan}); });
   module.def("deliver_queued",
              [](bool wait) { without_gil([wait] { detail::deliver_queued(wait); }); });
+  module.def("end_journal", [] { detail::end_journal(); });
   module.def("flush", [] { without_gil(flush); });
   module.def("settle", [](const std::shared_ptr<Policy>& policy) {
     without_gil([&] { detail::settle(policy.get()); });

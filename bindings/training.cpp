@@ -6,8 +6,9 @@
 
 #include <utility>
 
-#include "anomaly/alarms/held.h"
 #include "anomaly/alarms/loss_scaling.h"
+#include "anomaly/alarms/replays.h"
+#include "anomaly/journal/journal.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/session/backward.h"
@@ -83,6 +84,7 @@ py::object run_compiled(const py::object& original, const py::object& graph,
   // A backward graph frees its inputs as it goes, so only those that matter are held.
   const bool holds_all = !torch::autograd::get_current_node();
   std::vector<std::pair<std::size_t, at::Tensor>> held;
+  std::vector<detail::WeakView> unheld;
   int index = 0;
   for (const py::handle input : inputs) {
     const bool is_written = mutated.contains(index++);
@@ -90,6 +92,9 @@ py::object run_compiled(const py::object& original, const py::object& graph,
     const at::Tensor& tensor = to_tensor(input);
     if (holds_all || is_written || detail::may_be_marked(detail::storage_of(tensor))) {
       held.emplace_back(is_written ? 1 : 0, tensor);
+    } else if (const auto memory =
+                   detail::is_journaled(tensor) ? detail::memory_of(tensor) : std::nullopt) {
+      unheld.emplace_back(*memory);
     }
   }
   static const detail::OpInfo& op = detail::pseudo_op(detail::kCompiledGraph);
@@ -109,7 +114,7 @@ py::object run_compiled(const py::object& original, const py::object& graph,
     };
     if (std::ranges::none_of(held, is_same_storage)) call.add_result(result);
   }
-  observation.finish();
+  if (observation.finish()) observation.write_down({}, unheld);
   return outputs;
 }
 
@@ -156,10 +161,15 @@ void bind_training(py::module_& module) {
   });
   module.def("after_optimizer_step", [](py::handle groups, int kind) {
     const auto parameters =
-        detail::is_any_alarm_held() ? parameters_of(groups) : std::vector<at::Tensor>();
+        detail::needs_weights_after_step() ? parameters_of(groups) : std::vector<at::Tensor>();
     without_gil([&] {
       detail::after_optimizer_step(parameters, static_cast<detail::OptimizerKind>(kind));
     });
+  });
+  module.def("after_replay", [] {
+    detail::note_replay();
+    if (const auto policy = detail::active_policy())
+      without_gil([&] { detail::deliver_from_replays(*policy); });
   });
   module.def("note_scaled_losses", note_scaled_losses);
 }

@@ -44,6 +44,7 @@ enum class Relation : std::uint8_t {
   Surfacing,  ///< The error of an earlier kernel came out here.
   CheckedValues,
   Callback,
+  Candidate,  ///< The value may have been born here instead.
 };
 
 struct Related : Place {

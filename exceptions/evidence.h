@@ -47,6 +47,9 @@ enum class BirthWay : std::uint8_t {
   Received,             ///< It came from another rank.
   FunctionBackward,     ///< The `backward` of a custom Function returned it.
   BeforeCompiledCheck,  ///< It was born somewhere in the compiled graph that checks it.
+  Candidate,       ///< The results that would prove a line were gone. This line is the likeliest.
+  UntracedDevice,  ///< It was found on a device whose ops we cannot scan.
+  CapturedGraph,   ///< The replay of a CUDA graph made it or passed it on.
 };
 
 enum class Compiled : std::uint8_t { No, OpByOp, Fused };
@@ -66,6 +69,14 @@ struct Moment {
   TORCHBLAME_FIELDS(in_backward, backward_calls, optimizer_steps)
 };
 
+/// The lines among which a birth must be looked for.
+struct Candidates {
+  std::int64_t lines = 0;  ///< It counts the blamed one, and those that were too many to list.
+  std::int64_t unlisted = 0;
+  bool is_complete = true;  ///< If not, the value may also be older than any of them.
+  TORCHBLAME_FIELDS(lines, unlisted, is_complete)
+};
+
 /// How the blamed non-finite value came to be.
 struct Birth {
   BirthWay way = BirthWay::Computed;
@@ -79,8 +90,9 @@ struct Birth {
   bool in_unselected_branch = false;  ///< `where` or a mask had left its branch out of the result.
   bool in_worker = false;
   std::optional<Moment> moment;
+  std::optional<Candidates> candidates;
   TORCHBLAME_FIELDS(way, kind, site, facts, cause, mask, became_nan, compiled, in_unselected_branch,
-                    in_worker, moment)
+                    in_worker, moment, candidates)
 };
 
 enum class Harmed : std::uint8_t {

@@ -23,19 +23,6 @@ add_test(NAME torch_tests COMMAND torch_tests)
 add_library(consumer_for_lint OBJECT EXCLUDE_FROM_ALL released/consumer/train.cpp)
 target_link_libraries(consumer_for_lint PRIVATE torchblame)
 
-# The test-only driver. Nothing here is installed.
-set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/fake_cuda")
-add_library(fake_driver SHARED fake_cuda/driver.cpp)
-set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
-target_link_libraries(fake_driver PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-
-add_library(fake_nvrtc SHARED fake_cuda/nvrtc.cpp)
-set_target_properties(fake_nvrtc PROPERTIES OUTPUT_NAME nvrtc SOVERSION 13)
-target_compile_options(fake_nvrtc PRIVATE -O0)
-target_compile_definitions(fake_nvrtc PRIVATE
-  FAKE_CUDA_SOURCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}/fake_cuda"
-  FAKE_CUDA_BINARY_DIR="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}")
-
-add_library(fake_shim SHARED fake_cuda/shim.cpp)
-target_compile_options(fake_shim PRIVATE -O0)
-target_link_libraries(fake_shim PRIVATE fake_driver torchblame::torch)
+# The tests build the stub of CUDA themselves. This too is only for clang-tidy.
+file(GLOB _stub CONFIGURE_DEPENDS cuda_stub/native/*.cpp)
+add_library(stub_for_lint OBJECT EXCLUDE_FROM_ALL ${_stub})

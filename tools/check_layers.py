@@ -18,6 +18,8 @@ LAYERS = [
     "anomaly/ops",
     "anomaly/autograd",
     "anomaly/provenance",
+    "anomaly/journal",
+    "anomaly/inspection",
     "anomaly/observer",
     "anomaly/explain",
     "anomaly/alarms",

@@ -94,7 +94,7 @@ std::optional<Harm> audit_state() {
   static const OpInfo& reader = pseudo_op("the audit");
   Inspection inspection = inspect(tensors, reader);
   std::erase_if(inspection.bad, [&](const BadTensor& bad) {
-    return bad.census.count(hits[bad.index].suspect->kind) == 0;
+    return (bad.kinds & hits[bad.index].suspect->kind) == 0;
   });
   if (inspection.bad.empty()) return std::nullopt;
   const auto origin_of = [&](const BadTensor& each) { return hits[each.index].suspect->origin; };

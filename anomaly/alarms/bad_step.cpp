@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "anomaly/base/frontend.h"
-#include "anomaly/base/progress.h"
 #include "anomaly/provenance/looks.h"
 
 namespace torchblame::detail {
@@ -67,11 +66,12 @@ BadStep::BadStep(std::shared_ptr<Policy> policy, Harm harm, std::uint64_t since,
       entered_at_(entered_at),
       origins_{this->harm.origin} {
   std::ranges::transform(this->harm.weights, std::back_inserter(digests_), digest_of);
-  this->harm.batch = frontend().batch_summary();
+  if (!this->harm.batch) this->harm.batch = frontend().batch_summary();
 }
 
-void BadStep::add_gradients(std::span<const at::Tensor> gradients, const Inspection& inspection) {
-  left_at_ = next_tick();
+void BadStep::add_gradients(std::span<const at::Tensor> gradients, const Inspection& inspection,
+                            std::uint64_t left_at) {
+  left_at_ = left_at;
   for (const at::Tensor& gradient : gradients) {
     std::ranges::move(weak_views_of(gradient), std::back_inserter(gradients_));
   }

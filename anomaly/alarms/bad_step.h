@@ -23,7 +23,8 @@ class BadStep {
   BadStep(std::shared_ptr<Policy> policy, Harm harm, std::uint64_t since, std::uint64_t entered_at);
 
   /// Takes note of a call's outcome: of its own, or of a later one that adds to the same gradients.
-  void add_gradients(std::span<const at::Tensor> gradients, const Inspection& inspection);
+  void add_gradients(std::span<const at::Tensor> gradients, const Inspection& inspection,
+                     std::uint64_t left_at);
   void absorb(BadStep later);
 
   bool is_of_backward() const { return harm.facts.subject != Harmed::GradResult; }

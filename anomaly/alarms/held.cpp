@@ -45,6 +45,13 @@ void conclude(const BadStep& step, Outcome outcome) {
   sound_alarm(policy, harm);
 }
 
+// The audit knows only of writes whose results were scanned.
+bool has_spoiled_unseen(const BadStep& step, std::span<const at::Tensor> weights) {
+  return step.harm.origin->how == HowBorn::Untraced &&
+         std::ranges::any_of(inspect(weights, backward_reader()).bad,
+                             [](const BadTensor& bad) { return (bad.kinds & kNaN) != 0; });
+}
+
 // Some of the held alarms, taken out so that no lock is held while Python is asked about them.
 // Those that are left go back, also if one is raised.
 class Taken {
@@ -177,6 +184,7 @@ void note_finite_step(std::span<const at::Tensor> weights, bool has_seen_loss) {
     return each.is_of_backward();
   }).conclude_each([&](const BadStep& step) -> std::optional<Outcome> {
     if (!step.concerns_any(weights)) return std::nullopt;
+    if (has_spoiled_unseen(step, weights)) return Outcome::ReachedState;
     const Conduct conduct = step.conduct();
     if (step.had_bad_gradients() || has_seen_loss ||
         (conduct.has_tested && !conduct.has_changed_weights))

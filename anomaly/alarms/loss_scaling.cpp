@@ -6,7 +6,7 @@
 
 #include "anomaly/base/per_thread.h"
 #include "anomaly/explain/births.h"
-#include "anomaly/provenance/inspect.h"
+#include "anomaly/inspection/inspect.h"
 #include "anomaly/tensors/weak_view.h"
 #include "exceptions/causes.h"
 

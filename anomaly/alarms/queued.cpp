@@ -2,8 +2,9 @@
 
 #include "anomaly/alarms/audit.h"
 #include "anomaly/alarms/held.h"
+#include "anomaly/alarms/late.h"
+#include "anomaly/alarms/replays.h"
 #include "anomaly/ops/accelerator.h"
-#include "anomaly/provenance/device_log.h"
 #include "torchblame/errors.h"
 
 namespace torchblame::detail {
@@ -24,7 +25,8 @@ void deliver_queued(bool wait) {
   deliver_failed_checks(wait);
   const auto policy = active_policy();
   if (!policy) return;
-  if (wait) settle_device_log();
+  if (wait) conclude_put_off(true);
+  deliver_from_replays(*policy);
   if (!is_optimizer_recovering()) deliver_damage(*policy);
 }
 

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -49,6 +50,12 @@ class Frontend {
   virtual std::optional<std::string> batch_summary() = 0;
   /// True if the program is known to have an optimizer.
   virtual bool has_optimizer() { return false; }
+  /// Asks torch, for a device whose driver we do not have.
+  virtual bool is_capturing(c10::Device /*device*/) { return false; }
+  /// Runs work that may wait for other threads, without the GIL.
+  virtual void run_unlocked(const std::function<void()>& work) { work(); }
+  /// Does the same inside one of torch's ops, which lets an alarm through only as Python's error.
+  virtual void run_inside_op(const std::function<void()>& work) { work(); }
   virtual std::optional<std::int64_t> rank() { return std::nullopt; }
 
   virtual void warn(const Report& report) = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -27,6 +28,8 @@ struct ThreadState {
   int backward_depth = 0;
   bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
   bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.
+  /// An optimizer's step has begun, and must wait for a GPU's verdict before it writes anything.
+  std::function<void()> before_next_write;
   std::shared_ptr<const Batch> batch;  ///< An op read this batch last.
 };
 

@@ -12,6 +12,7 @@
 #endif
 
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
@@ -25,6 +26,18 @@ using torch::autograd::Node;
 
 /// A `shared_ptr` up to torch 2.12, an `intrusive_ptr` after.
 using NodePtr = decltype(Edge::function);
+
+template <class T>
+std::weak_ptr<T> weakly(const std::shared_ptr<T>& pointer) {
+  return pointer;
+}
+
+template <class T>
+c10::weak_intrusive_ptr<T> weakly(const c10::intrusive_ptr<T>& pointer) {
+  return c10::weak_intrusive_ptr<T>(pointer);
+}
+
+using WeakNode = decltype(weakly(NodePtr()));
 
 /// The node of a Python Function, which holds it weakly up to torch 2.12.
 template <class Pointer>

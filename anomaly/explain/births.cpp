@@ -1,6 +1,7 @@
 #include "anomaly/explain/births.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "anomaly/autograd/node_trace.h"
@@ -13,6 +14,8 @@
 
 namespace torchblame::detail {
 namespace {
+
+constexpr std::size_t kMaxCandidates = 12;
 
 OpSite site_of(const Origin& origin) {
   return {origin.op != nullptr ? origin.op->stem : "", origin.context.node_name};
@@ -53,7 +56,8 @@ std::optional<GraphClues::Function> function_behind(const Origin& birth, Edges r
            storage_of(leaf->grad()) == birth.holder.address();
   };
   // In backward, a parameter that was saved may hold the value as well as a gradient.
-  if (birth.how != HowBorn::Outside || birth.facts.result.parameter || !is_scanning_ops())
+  if (birth.how != HowBorn::Outside || birth.doubt || birth.facts.result.parameter ||
+      !is_scanning_ops())
     return std::nullopt;
   const NodePtr function = find_upstream(roots, holds_it, is_custom_function);
   const NodeTrace* metadata = function ? NodeTrace::of(*function) : nullptr;
@@ -87,6 +91,24 @@ void add_computation(Diagnosis& diagnosis, const Origin& origin) {
   }
 }
 
+void add_candidates(Diagnosis& diagnosis, const Doubt& doubt) {
+  Birth& birth = *diagnosis.evidence.birth;
+  birth.way = BirthWay::Candidate;
+  birth.facts = {};
+  Candidates& candidates = birth.candidates.emplace(Candidates{.is_complete = !doubt.may_be_older});
+  std::set lines{std::pair(diagnosis.blame.file, diagnosis.blame.line)};
+  for (const Context& rival : doubt.rivals) {
+    Place place = place_of(rival);
+    if (!lines.emplace(place.file, place.line).second) continue;
+    if (lines.size() > kMaxCandidates || !place.file) {
+      ++candidates.unlisted;
+    } else {
+      diagnosis.relate(Relation::Candidate, std::move(place));
+    }
+  }
+  candidates.lines = std::ssize(lines);
+}
+
 void blame_op(Diagnosis& diagnosis, const Origin& origin) {
   const Context& context = origin.context;
   blame_context(diagnosis, context);
@@ -96,7 +118,10 @@ void blame_op(Diagnosis& diagnosis, const Origin& origin) {
   Birth& birth = *diagnosis.evidence.birth;
   birth.site = site_of(origin);
   birth.facts = origin.facts;
-  if (origin.how == HowBorn::Computed) {
+  if (origin.doubt) {
+    add_candidates(diagnosis, *origin.doubt);
+    diagnosis.blame.op.reset();
+  } else if (origin.how == HowBorn::Computed) {
     add_computation(diagnosis, origin);
   } else if (origin.how == HowBorn::Outside) {
     birth.way = is_scanning_ops() ? BirthWay::Outside : BirthWay::Unwatched;
@@ -149,6 +174,12 @@ Diagnosis explain_birth(const Origin& origin, const GraphClues& clues) {
     diagnosis.blame.step = blamed.context.step;
     return diagnosis;
   }
+  if (blamed.how == HowBorn::Untraced || blamed.how == HowBorn::Replayed) {
+    diagnosis.evidence.birth->way =
+        blamed.how == HowBorn::Untraced ? BirthWay::UntracedDevice : BirthWay::CapturedGraph;
+    diagnosis.evidence.birth->facts = blamed.facts;
+    return diagnosis;
+  }
   if (blamed.loader && blamed.loader->from_worker) {
     const auto rank = diagnosis.blame.rank;
     diagnosis = *blamed.loader->from_worker;
@@ -161,20 +192,20 @@ Diagnosis explain_birth(const Origin& origin, const GraphClues& clues) {
   }
   Birth& birth = *diagnosis.evidence.birth;
   birth.in_unselected_branch = clues.in_unselected_branch;
-  if (const Context& context = blamed.context; context.backward_calls > 0) {
+  if (const Context& context = blamed.context; context.backward_calls > 0 && !blamed.doubt) {
     birth.moment = {context.in_backward, context.backward_calls, context.optimizer_steps};
   }
   if (&blamed != &origin) {
     birth.became_nan = site_of(origin);
     diagnosis.relate(Relation::BecameNan, place_of(origin.context));
   }
-  add_samples(diagnosis, origin);
+  if (!blamed.doubt) add_samples(diagnosis, origin);
   return diagnosis;
 }
 
 std::optional<Cause> cause_of(const Origin& origin, bool in_optimizer) {
   const Origin& birth = origin.blamed();
-  if (birth.how != HowBorn::Computed) return std::nullopt;
+  if (birth.how != HowBorn::Computed || birth.doubt) return std::nullopt;
   return find_cause({birth.op->family, row_of_node(birth.context.node_name).family,
                      birth.op->has(kInfIsOverflow), birth.facts, birth.kind, birth.cause_is_mask,
                      in_optimizer});

@@ -10,10 +10,10 @@
 #include "anomaly/explain/births.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
+#include "anomaly/inspection/inspect.h"
+#include "anomaly/journal/journal.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/provenance/call_probe.h"
-#include "anomaly/provenance/device_log.h"
-#include "anomaly/provenance/inspect.h"
 #include "exceptions/mismatch.h"
 #include "exceptions/text.h"
 #include "exceptions/torch_messages.h"
@@ -35,6 +35,16 @@ Diagnosis start_on(const Raised& raised, ReportKind kind) {
   return diagnosis;
 }
 
+Diagnosis explain_assertion(const Raised& raised, const Rejection& rejection,
+                            const Diagnosis& fault) {
+  Diagnosis diagnosis = explain_birth(*rejection.origin);
+  diagnosis.kind = fault.kind;
+  diagnosis.evidence.error = ErrorFacts{.type = raised.type, .rejected = rejection.kinds};
+  diagnosis.evidence.device = DeviceFacts{rejection.device.str(), DeviceFacts::State::Dead};
+  diagnosis.relate(Relation::Rejection, place_of(rejection.where));
+  return diagnosis;
+}
+
 // The cause may lie elsewhere: on a rank that has gone, or in a kernel that was launched earlier.
 std::optional<Diagnosis> explain_remote_cause(const Raised& raised) {
   if (frontend().rank() && tells_of_stopped_peer(raised.message)) {
@@ -43,6 +53,10 @@ std::optional<Diagnosis> explain_remote_cause(const Raised& raised) {
     return diagnosis;
   }
   auto fault = accelerator().explain_fault(raised.message);
+  if (fault && fault->kind == ReportKind::DeviceFault && !fault->evidence.failed_op) {
+    if (const auto rejection = find_rejection())
+      fault = explain_assertion(raised, *rejection, *fault);
+  }
   if (fault) fault->relate(Relation::Surfacing, place_of(raised.stack));
   return fault;
 }
@@ -71,7 +85,7 @@ OriginPtr rejected_value(const Raised& raised, const OpFailure* failure) {
   const Inspection inspection = inspect(raised.rejected, reader);
   if (const BadTensor* worst = inspection.worst()) {
     OriginPtr origin = worst->origins.best();
-    if (worst->census.nans > 0 || origin->blamed().how != HowBorn::Literal) return origin;
+    if ((worst->kinds & kNaN) != 0 || origin->blamed().how != HowBorn::Literal) return origin;
   }
   // linalg tests a status that an earlier op left, and `int(x)` fails on a number.
   const bool is_linalg = failure != nullptr && failure->op->family == Family::StatusCheck;
@@ -135,10 +149,11 @@ void explain_node_error(Diagnosis& diagnosis, const Raised& raised,
 Diagnosis explain_error(const Raised& raised) {
   const Nested unobserved(thread_state().unobserved_depth);
   if (auto remote = explain_remote_cause(raised)) return *remote;
-  if (accelerator().wait_briefly()) settle_device_log();
+  const bool may_wait = accelerator().wait_briefly();
   const OpFailure* failure = failure_behind(raised);
   if (const OriginPtr origin = rejected_value(raised, failure))
     return explain_rejection(raised, *origin);
+  if (may_wait) end_journal();
   Diagnosis diagnosis = start_on(raised, ReportKind::Exception);
   diagnosis.blame_stack(raised.stack);
   diagnosis.phase = phase_of(raised.stack);

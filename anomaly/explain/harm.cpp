@@ -17,7 +17,7 @@ WeightsState state_of(const std::vector<at::Tensor>& weights, std::int64_t unrea
   static const OpInfo& reader = pseudo_op("the report");
   Inspection inspection = inspect(weights, reader);
   std::erase_if(inspection.bad, [](const BadTensor& bad) {  // A deliberate Inf is no damage.
-    return bad.census.nans == 0 && bad.origins.best()->blamed().how != HowBorn::Computed;
+    return (bad.kinds & kNaN) == 0 && bad.origins.best()->blamed().how != HowBorn::Computed;
   });
   WeightsState state{std::ssize(weights) + unreadable, std::ssize(inspection.bad), unreadable};
   if (state.damaged > 0)
@@ -49,7 +49,7 @@ void Harm::add_losses() {
 }
 
 Harm harm_of(const BadTensor& bad, Harmed subject, FoundAt found_at) {
-  return {.facts = {subject, found_at, bad.census.kinds()},
+  return {.facts = {subject, found_at, bad.kinds},
           .origin = bad.origins.best(),
           .where = current_context()};
 }

@@ -38,11 +38,25 @@ void add_argument(Call& call, std::size_t argument, const c10::IValue& value) {
     call.add(argument, static_cast<double>(value.toInt()));
   } else if (value.isBool()) {
     call.add(argument, value.toBool() ? 1.0 : 0.0);
+  } else if (value.isGenerator()) {
+    call.add(std::optional(value.toGenerator()));
   } else {
     each_tensor(value, [&](const at::Tensor& tensor, std::int32_t column) {
       call.add(argument, tensor, column);
     });
   }
+}
+
+bool holds_tensors(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::TensorType ||
+         std::ranges::any_of(type->containedTypes(), holds_tensors);
+}
+
+// See `Entry::arguments`. An object such as a process group must not be kept alive either.
+c10::IValue without_tensors(const c10::IValue& value) {
+  if (value.isList() && holds_tensors(value.toList().elementType()))
+    return static_cast<std::int64_t>(value.toListRef().size());
+  return value.isTensor() || value.isObject() || value.isGenerator() ? c10::IValue() : value;
 }
 
 class BoxedKernel final : public c10::OperatorKernel {
@@ -74,17 +88,17 @@ class BoxedKernel final : public c10::OperatorKernel {
         call.add_result(tensor, column);
       });
     }
-    observation.finish();
+    if (!observation.finish()) return;
+    c10::SmallVector<c10::IValue, 8> plain;
+    // Only torch's own ops are ever run again.
+    for (const c10::IValue& value : arguments)
+      plain.push_back(op->custom && !value.isScalar() ? c10::IValue() : without_tensors(value));
+    observation.write_down(plain);
   }
 
  private:
   const OpSlot& op_;
 };
-
-bool holds_tensors(const c10::TypePtr& type) {
-  return type->kind() == c10::TypeKind::TensorType ||
-         std::ranges::any_of(type->containedTypes(), holds_tensors);
-}
 
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
@@ -110,6 +124,8 @@ bool is_worth_observing(const c10::OperatorHandle& handle) {
   // A purely composite op is seen through its parts.
   return !handle.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
          handle.hasKernelForDispatchKey(DispatchKey::CPU) ||
+         handle.hasKernelForDispatchKey(DispatchKey::CUDA) ||
+         handle.hasKernelForDispatchKey(DispatchKey::XPU) ||
          handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
 }
 
@@ -119,8 +135,11 @@ OpInfo describe(const c10::OperatorHandle& handle) {
     const Access written = argument.kwarg_only() ? Access::Overwrite : Access::Update;
     arguments.push_back({argument.name(), is_written(argument) ? written : Access::Read});
   }
-  return describe_op(handle.schema().name(), std::move(arguments),
-                     handle.hasTag(at::Tag::pointwise));
+  OpInfo op =
+      describe_op(handle.schema().name(), std::move(arguments), handle.hasTag(at::Tag::pointwise),
+                  handle.hasTag(at::Tag::nondeterministic_seeded));
+  op.overload = handle.schema().overload_name();
+  return op;
 }
 
 // Ops that have been defined and not looked at, and the slots that our kernels read.

@@ -7,18 +7,20 @@
 #include <atomic>
 #include <cstdio>
 #include <span>
+#include <utility>
 
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/journal/journal.h"
 #include "anomaly/observer/batches.h"
 #include "anomaly/observer/cuts.h"
+#include "anomaly/observer/looking.h"
 #include "anomaly/observer/op_failure.h"
 #include "anomaly/observer/results.h"
 #include "anomaly/observer/writes.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/ops/bounds.h"
-#include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/collectives.h"
-#include "anomaly/provenance/looks.h"
+#include "anomaly/provenance/marks.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {
@@ -80,7 +82,31 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
     }
   }
   if (call.op.special == Special::Collective) note_collective(call);
+  if (call.op.is_seeded || call.op.has(kAssertsFinite)) prepare_entry(call);
   if (call.op.takes_indices() && call.reads_device()) accelerator().check_indices(call);
+}
+
+[[gnu::noinline, gnu::cold]] void run_before_write(const Call& call, ThreadState& thread) {
+  if (call.op.written != 0)
+    frontend().run_inside_op(std::exchange(thread.before_next_write, nullptr));
+}
+
+// A collective fills its first argument, although its schema does not say so.
+[[gnu::noinline, gnu::cold]] bool prepare_collective_entry(Call& call) {
+  call.results.clear();
+  for (Operand& operand : call.operands) {
+    if (operand.argument != 0) continue;
+    operand.access = call.op.has(kSendsTarget) ? Access::Update : Access::Overwrite;
+    call.results.push_back(operand);
+  }
+  return is_cpu_journaled() || call.reads_device();
+}
+
+// A small tensor from a list is mostly gone when a result must be computed from it again.
+[[gnu::noinline, gnu::cold]] bool is_finite_constant(const Call& call) {
+  const c10::StorageImpl* storage = plain_storage_of(*call.operands[0].tensor);
+  return storage != nullptr && storage->resizable() && storage->nbytes() <= kMaxConstantBytes &&
+         is_plainly_finite(call, call.operands[0]);
 }
 
 // `numpy()` goes through `detach`.
@@ -110,11 +136,11 @@ void run_after_next_op(void (*work)()) {
 
 [[gnu::hot, gnu::flatten]] void Observation::begin() {
   if (!is_scanning_ops()) return;
+  if (thread_.before_next_write) [[unlikely]]
+    run_before_write(call_, thread_);
   shielded(call_, [&] {
-    if (call_.op.takes_indices() || call_.op.special == Special::BatchNorm ||
-        call_.op.special == Special::Collective) [[unlikely]] {
+    if (call_.op.is_unusual) [[unlikely]]
       prepare_unusual(call_);
-    }
     if (call_.op.written == 0) return;
     for (const Operand& operand : call_.operands) {
       if (operand.access != Access::Read) call_.results.push_back(operand);
@@ -128,26 +154,40 @@ void run_after_next_op(void (*work)()) {
   });
 }
 
-[[gnu::hot, gnu::flatten]] void Observation::finish() {
+[[gnu::hot, gnu::flatten]] bool Observation::finish() {
+  bool is_for_journal = false;
   shielded(call_, [&] {
     if (deferred_work.load(std::memory_order_relaxed) != nullptr) run_deferred_work();
     if (thread_.has_unfinished_trace) [[unlikely]]
       finish_node_trace(has_node(call_));
     if (!is_scanning_ops()) return;
     const Special special = call_.op.special;
-    if (special == Special::Collective) return;
+    if (special == Special::Collective) {
+      is_for_journal = prepare_collective_entry(call_);
+      return;
+    }
     if (!thread_.is_updating || c10::GradMode::is_enabled()) track_cuts(call_);
     if (has_batches()) track_batches(call_, thread_);
     if (special != Special::None) {
-      if (is_look(special)) note_look(call_);
-      if (special == Special::Item) note_item(call_);
+      if (is_look(special)) observe_look(call_);
+      if (special == Special::Lift)
+        is_for_journal = is_cpu_journaled() && is_finite_constant(call_);
       if (special == Special::Item || special == Special::Detach || special == Special::Lift)
         return;
     }
-    for (std::span rest(call_.results); !rest.empty(); rest = rest.subspan(1)) {
-      if (!is_plainly_finite(call_, rest[0])) return scan_results(call_, rest);
+    is_for_journal = is_cpu_journaled();
+    for (std::span rest(call_.results); !rest.empty() && !is_for_journal; rest = rest.subspan(1)) {
+      if (is_plainly_finite(call_, rest[0])) continue;
+      is_for_journal = scan_results(call_, rest);
+      return;
     }
   });
+  return is_for_journal;
+}
+
+void Observation::write_down(std::span<c10::IValue> arguments, std::span<const WeakView> unheld) {
+  if (call_.op.changes_only_view) return;
+  shielded(call_, [&] { detail::write_down(call_, arguments, unheld); });
 }
 
 void Observation::fail(const std::exception& error) {

@@ -3,10 +3,12 @@
 #include <ATen/Parallel.h>
 
 #include <exception>
+#include <span>
 
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/ops/call.h"
+#include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
 
@@ -27,18 +29,20 @@ inline ThreadState* observing_thread() {
 /// Spans one op. No fault of its own ever reaches the program.
 class Observation {
  public:
-  /// `call` has its operands.
+  /// `call` has its operands. This throws only an alarm that an optimizer's step has put off.
   Observation(Call& call, ThreadState& thread)
       : call_(call), thread_(thread), hides_(call.op.custom ? 0 : 1) {
-    thread.unobserved_depth += hides_;
     if (call.op.needs_preparing) begin();
+    thread.unobserved_depth += hides_;
   }
   ~Observation() { thread_.unobserved_depth -= hides_; }
   Observation(const Observation&) = delete;
   Observation& operator=(const Observation&) = delete;
 
-  /// `call` now has its results too.
-  void finish();
+  /// `call` now has its results too. If the result is true, the caller must go on to `write_down`.
+  [[nodiscard]] bool finish();
+  /// See `Entry::arguments`.
+  void write_down(std::span<c10::IValue> arguments, std::span<const WeakView> unheld = {});
   [[gnu::cold]] void fail(const std::exception& error);
 
  private:

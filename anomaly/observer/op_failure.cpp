@@ -3,6 +3,8 @@
 #include <c10/util/Exception.h>
 
 #include "anomaly/base/per_thread.h"
+#include "anomaly/journal/inbox.h"
+#include "anomaly/journal/journal.h"
 #include "anomaly/ops/indices.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/stacks/throw_site.h"
@@ -36,8 +38,9 @@ OpFailure describe_failure(const Call& call, std::string_view message) {
         !memory->is_floating() || memory->impl->numel() > kScanLimit) {
       continue;
     }
-    const Origins held = origins_of(*operand.tensor, scan_memory(*memory).kinds, reader);
-    for (const NonFinite kind : kEachKind) all.offer(kind, held[kind]);
+    const Kinds kinds = scan_memory(*memory).kinds;
+    if (kinds != 0 && is_cpu_journaled()) trace_now({operand.tensor, 1}, Purpose::Upkeep);
+    all.offer(origins_of(*operand.tensor, kinds, reader));
   }
   failure.non_finite = all.best();
   return failure;
@@ -48,6 +51,12 @@ void record_op_failure(const Call& call, const std::exception& error) {
   const std::string_view message = message_of(error);
   // An op inside a custom op has failed first, and knows more.
   if (call.op.custom && last && contains(message, last->message)) return;
+  // The op that left the status has returned, and its results are alive only until this throws.
+  if (call.op.family == Family::StatusCheck && has_entries()) {
+    trace_now(latest_results(
+                  [](const Entry& entry) { return entry.op->family == Family::Factorization; }),
+              Purpose::Upkeep);
+  }
   last = describe_failure(call, message);
   note_throw_site(error);
 }

@@ -2,10 +2,10 @@
 
 #include <utility>
 
+#include "anomaly/journal/journal.h"
 #include "anomaly/ops/bounds.h"
 #include "anomaly/ops/footprint.h"
 #include "anomaly/provenance/call_probe.h"
-#include "anomaly/provenance/device_log.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {
@@ -46,6 +46,15 @@ void recheck_marks_near(const Region& written, const Memory& target) {
   return true;
 }
 
+// The value may have come from a device, whose ops have not been judged yet.
+[[gnu::noinline, gnu::cold]] void trace_operands_on_device(const Call& call) {
+  for (const Operand& operand : call.operands) {
+    const at::Tensor& tensor = *operand.tensor;
+    if (tensor.is_cuda())
+      trace_now({&tensor, 1}, is_scalar(tensor) ? Purpose::Harm : Purpose::Upkeep);
+  }
+}
+
 }  // namespace
 
 void confirm_marks_of_targets(const Call& call) {
@@ -60,19 +69,19 @@ void confirm_marks_of_targets(const Call& call) {
   }
 }
 
-[[gnu::hot]] void scan_results(const Call& call, std::span<const Operand> results) {
+[[gnu::hot]] bool scan_results(const Call& call, std::span<const Operand> results) {
   c10::SmallVector<NonFiniteResult, 2> non_finite;
   c10::SmallVector<Memory, 2> cleaned;
+  bool is_for_journal = false;
   for (const Operand& result : results) {
     const at::Tensor& tensor = *result.tensor;
-    const auto memory =
-        encoding_of(tensor.scalar_type()) == nullptr ? std::nullopt : memory_of(tensor);
-    if (memory && !memory->on_cpu()) {
-      log_device_result(call, result, *memory);
+    if (!tensor.is_cpu()) {
+      is_for_journal |= tensor.is_cuda();
       continue;
     }
-    if (memory && result.access == Access::Update && is_large(tensor) &&
-        (call.op.takes_indices() || call.op.has(kTakesSparse)) &&
+    const auto memory =
+        encoding_of(tensor.scalar_type()) == nullptr ? std::nullopt : memory_of(tensor);
+    if (memory && result.access == Access::Update && is_large(tensor) && may_write_part(call) &&
         scan_written_part(call, result, *memory, non_finite)) {
       continue;
     }
@@ -93,14 +102,14 @@ void confirm_marks_of_targets(const Call& call) {
       cleaned.push_back(*memory);
     }
   }
-  // The value may have come from a device, whose ops have not been judged yet.
-  if (!non_finite.empty() && call.reads_device()) settle_device_log();
+  if (!non_finite.empty() && call.reads_device()) trace_operands_on_device(call);
   for (const auto& [result, kinds, part] : non_finite) attribute_result(call, *result, kinds, part);
   // This comes last, since one result's old marks may explain another's values.
   for (const Memory& memory : cleaned) {
     replace_marks(memory.region, {});
     recheck_marks_near(memory.region, memory);
   }
+  return is_for_journal;
 }
 
 }  // namespace torchblame::detail

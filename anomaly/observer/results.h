@@ -10,7 +10,8 @@ namespace torchblame::detail {
 /// drops those that an earlier write of a part has made wrong.
 [[gnu::noinline, gnu::cold]] void confirm_marks_of_targets(const Call& call);
 
-/// Scans some of a call's results, of any size and on any device, and updates their marks.
-void scan_results(const Call& call, std::span<const Operand> results);
+/// Scans some of a call's results, of any size, and updates their marks. The result is true if one
+/// is on a GPU, and so is left to the journal.
+bool scan_results(const Call& call, std::span<const Operand> results);
 
 }  // namespace torchblame::detail

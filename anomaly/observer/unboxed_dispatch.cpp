@@ -3,6 +3,7 @@
 
 #include <ATen/Operators.h>
 
+#include <array>
 #include <memory>
 #include <string_view>
 #include <tuple>
@@ -26,6 +27,8 @@ void add_argument(Call& call, std::size_t index, const T& value) {
   } else if constexpr (std::is_same_v<T, std::optional<at::Tensor>> ||
                        std::is_same_v<T, std::optional<c10::Scalar>>) {
     if (value) call.add(index, *value);
+  } else if constexpr (std::is_same_v<T, std::optional<at::Generator>>) {
+    call.add(value);
   } else if constexpr (std::is_same_v<T, at::TensorList> || std::is_same_v<T, at::ITensorListRef>) {
     for (const at::Tensor& tensor : value) call.add(index, tensor, column++);
   } else if constexpr (std::is_same_v<T, c10::List<std::optional<at::Tensor>>>) {
@@ -38,14 +41,35 @@ void add_argument(Call& call, std::size_t index, const T& value) {
 
 template <class T>
 void add_results(Call& call, const T& value) {
-  if constexpr (std::is_same_v<T, at::Tensor>) {
+  if constexpr (std::is_same_v<T, at::Tensor> || std::is_same_v<T, c10::Scalar>) {
     call.add_result(value);
-  } else if constexpr (!std::is_same_v<T, c10::Scalar>) {
+  } else {
     const auto add = [&](const auto& part) {
       if constexpr (std::is_same_v<decltype(part), const at::Tensor&>) call.add_result(part);
     };
     std::apply([&](const auto&... parts) { (add(parts), ...); }, value);
   }
+}
+
+// See `Entry::arguments`.
+template <class T>
+[[gnu::noinline]] c10::IValue plain_argument(const T& value) {
+  if constexpr (std::is_same_v<T, at::TensorList> || std::is_same_v<T, at::ITensorListRef> ||
+                std::is_same_v<T, c10::List<std::optional<at::Tensor>>>) {
+    return static_cast<std::int64_t>(value.size());
+  } else if constexpr (std::is_same_v<T, at::Tensor> ||
+                       std::is_same_v<T, std::optional<at::Tensor>> ||
+                       std::is_same_v<T, std::optional<at::Generator>>) {
+    return {};
+  } else {
+    return value;
+  }
+}
+
+template <class... Args>
+[[gnu::noinline]] void write_down(Observation& observation, const Args&... args) {
+  std::array<c10::IValue, sizeof...(Args)> plain{plain_argument(args)...};
+  observation.write_down(plain);
 }
 
 // One instantiation serves all ops of a signature.
@@ -75,7 +99,8 @@ class UnboxedKernel<Result(Args...)> final : public c10::OperatorKernel {
     try {
       Result result = redispatch_(keys & kBelowObserver, args...);
       add_results(call, result);
-      observation.finish();
+      if (observation.finish()) [[unlikely]]
+        write_down(observation, args...);
       return result;
     } catch (const std::exception& error) {
       observation.fail(error);

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -11,9 +14,22 @@
 
 namespace torchblame::detail {
 
-struct DeviceScan {
-  Census census;  ///< Only the counts.
-  double first_value = 0;
+/// What a scan has found.
+struct Scanned {
+  Kinds kinds = 0;
+  bool is_huge = false;    ///< See `huge_magnitude_of`.
+  double first_value = 0;  ///< Only an alarming scan of one element reads it.
+};
+
+/// It stands for a scan that has been queued. No scan has the ticket 0.
+using Ticket = std::uint64_t;
+
+struct ScanRequest {
+  /// What it finds opens gates, and can be seen by `has_alarming_scan` without a wait.
+  bool is_alarming = false;
+  /// If this is not 0, the scans run only if an alarming one from this ticket on has found
+  /// anything.
+  Ticket gate = 0;
 };
 
 /// Work on a GPU, which runs behind the host. This base class stands for having none.
@@ -24,10 +40,30 @@ class Accelerator {
   /// While a graph is being captured, nothing may wait and nothing runs.
   virtual bool is_capturing(c10::Device /*device*/) { return false; }
   virtual bool is_capturing_anywhere() { return false; }
-  /// Queues a scan in stream order. False if that cannot be done.
-  virtual bool enqueue_scan(const Memory& /*memory*/, bool /*reads_value*/) { return false; }
-  /// Waits for the scans queued since the last call, and returns them in order; none on failure.
-  virtual std::vector<DeviceScan> collect_scans() { return {}; }
+  /// Runs work that may wait for a GPU, in a way that spoils no capture on another thread.
+  virtual void beside_captures(const std::function<void()>& work) { work(); }
+
+  /// False for a device that we have no kernels for.
+  virtual bool can_scan(c10::Device /*device*/) { return false; }
+  /// Queues scans in stream order, in as few launches as will do. A scan that cannot be made gets
+  /// 0.
+  virtual std::vector<Ticket> enqueue_scans(std::span<const Memory> memories,
+                                            ScanRequest /*request*/) {
+    return std::vector<Ticket>(memories.size());
+  }
+  /// Waits for the scans queued so far. If the result is false, some may never have run.
+  virtual bool wait_for_scans() { return true; }
+  /// This is empty for a scan whose gate stayed shut.
+  virtual std::optional<Scanned> result_of(Ticket /*ticket*/, c10::ScalarType /*type*/,
+                                           bool /*is_gated*/) {
+    return std::nullopt;
+  }
+  /// True if an alarming scan is known to have found something since the last wait.
+  virtual bool has_alarming_scan() { return false; }
+  /// Adds one scan of all of `memories` to the graph that is being captured.
+  virtual Ticket capture_scan(std::span<const Memory> /*memories*/) { return 0; }
+  /// What that has found in the replays that have ended since the last call. It does not wait.
+  virtual Kinds take_captured(Ticket /*ticket*/) { return 0; }
 
   /// These two queue a check in stream order. They return false if the CPU must do it instead.
   virtual bool enqueue_check(const CheckInfo& /*check*/, const Memory& /*condition*/) {

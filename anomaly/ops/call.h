@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
@@ -54,11 +55,19 @@ struct Call {
     if (!scalar.isSymbolic()) numbers.push_back({&scalar, 0, static_cast<std::uint16_t>(argument)});
   }
 
+  void add(const std::optional<at::Generator>& given) {
+    if (given && given->defined()) generator = given->unsafeGetGeneratorImpl();
+  }
+
   void add_result(const at::Tensor& tensor, std::int32_t column = kNoColumn) {
     if (!tensor.defined()) return;
     const auto is_same = [&](const Operand& known) { return known.tensor->is_same(tensor); };
     if (op.written != 0 && std::ranges::any_of(results, is_same)) return;
     results.push_back({&tensor, column, 0, Access::Read});
+  }
+
+  void add_result(const c10::Scalar& number) {
+    if (!number.isSymbolic()) item = Number{&number, 0, 0}.value();
   }
 
   std::string_view name_of(const Operand& operand) const {
@@ -104,9 +113,11 @@ struct Call {
   }
 
   const OpInfo& op;
-  /// On what the storage of the one operand that is written held before.
+  /// No value in the storage of the one written operand was larger than this before the op ran.
   double overwritten_bound = std::numeric_limits<double>::infinity();
-  c10::SmallVector<Operand, 8> operands;  ///< By argument, then by column.
+  double item = 0;  ///< An op that turns a tensor into a number has returned this.
+  c10::GeneratorImpl* generator = nullptr;  ///< The program has passed this one.
+  c10::SmallVector<Operand, 8> operands;    ///< By argument, then by column.
   c10::SmallVector<Number, 8> numbers;
   /// The operands that are written, then the new tensors, whose access is `Read`.
   c10::SmallVector<Operand, 4> results;

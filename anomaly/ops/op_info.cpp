@@ -16,7 +16,8 @@ bool is_running_statistic(std::string_view argument) {
 
 }  // namespace
 
-OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool is_pointwise) {
+OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool is_pointwise,
+                   bool is_seeded) {
   const OpRow& row = row_of(name);
   OpInfo op{.special = row.special,
             .growth = row.growth,
@@ -42,8 +43,11 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool i
     if (argument.access != Access::Read) op.written |= std::uint64_t{1} << i;
     if (argument.access == Access::Overwrite) op.overwritten |= std::uint64_t{1} << i;
   }
-  op.needs_preparing = op.written != 0 || op.takes_indices() || op.special == Special::BatchNorm ||
-                       op.special == Special::Collective;
+  op.is_seeded = is_seeded;
+  op.changes_only_view = row.watch == Watch::InPlace;
+  op.is_unusual = op.takes_indices() || op.special == Special::BatchNorm ||
+                  op.special == Special::Collective || is_seeded || op.has(kAssertsFinite);
+  op.needs_preparing = op.written != 0 || op.is_unusual;
   return op;
 }
 

@@ -41,15 +41,20 @@ struct OpInfo {
   Family family = Family::Other;
   Traits traits = 0;
   bool needs_preparing = false;  ///< The observer has something to do before the op runs.
-  bool custom = false;           ///< It may be written with other ops, which are then observed too.
-  bool is_pseudo = false;        ///< It has no name in the dispatcher, and so none in `blame.op`.
-  std::string name;              ///< An example is "aten::_foreach_div_".
-  std::string stem;              ///< An example is "div". Reports call the op by it.
+  bool is_unusual = false;       ///< That is more than to note what the op writes.
+  bool changes_only_view = false;
+  bool custom = false;     ///< It may be written with other ops, which are then observed too.
+  bool is_seeded = false;  ///< It may draw random numbers.
+  bool is_pseudo = false;  ///< It has no name in the dispatcher, and so none in `blame.op`.
+  std::string name;        ///< An example is "aten::_foreach_div_".
+  std::string overload;
+  std::string stem;  ///< An example is "div". Reports call the op by it.
   std::vector<ArgumentInfo> arguments;
 };
 
-/// Joins an op's schema with its row. `is_pointwise` is torch's tag.
-OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool is_pointwise);
+/// Joins an op's schema with its row. The two flags are torch's tags.
+OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool is_pointwise,
+                   bool is_seeded = false);
 
 /// An `OpInfo` for something that reads tensors and is no call of the dispatcher.
 const OpInfo& pseudo_op(const std::string& name, std::vector<ArgumentInfo> arguments = {

@@ -157,7 +157,7 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "nll_loss2d", .family = Family::ClassLoss, .indexing = Indexing::Classes},
     {.stem = "mse_loss", .family = Family::Loss, .traits = kInfIsOverflow},
     {.stem = "mse_loss_backward", .traits = kInfIsOverflow},
-    {.stem = "binary_cross_entropy", .family = Family::Loss},
+    {.stem = "binary_cross_entropy", .family = Family::Loss, .traits = kAssertsFinite},
     {.stem = "binary_cross_entropy_with_logits", .family = Family::Loss},
     {.stem = "huber_loss", .family = Family::Loss},
     {.stem = "multi_margin_loss", .family = Family::Loss},
@@ -248,6 +248,7 @@ constexpr auto kRows = std::to_array<OpRow>({
 
     // Ops that raise because of a value.
     {.stem = "assert_async", .family = Family::Assertion, .watch = Watch::OutOfPlace},
+    {.stem = "multinomial", .traits = kAssertsFinite},
     {.stem = "linalg_check_errors", .family = Family::StatusCheck, .watch = Watch::OutOfPlace},
     {.stem = "linalg_cholesky_ex", .family = Family::Factorization},
     {.stem = "linalg_eig", .family = Family::Factorization},
@@ -275,7 +276,7 @@ constexpr auto kRows = std::to_array<OpRow>({
 
     // Ops by which a value enters or leaves a graph.
     {.stem = "detach", .special = Special::Detach, .watch = Watch::OutOfPlace},
-    {.stem = "lift_fresh", .special = Special::Lift, .watch = Watch::OutOfPlace},
+    {.stem = "lift_fresh", .traits = kCopies, .special = Special::Lift, .watch = Watch::OutOfPlace},
     {.stem = "local_scalar_dense", .special = Special::Item, .watch = Watch::OutOfPlace},
 
     // Ops that change no value.

@@ -82,6 +82,9 @@ inline constexpr Traits kShards = 1 << 9;
 /// Given a sparse operand, the op writes only where that has values.
 inline constexpr Traits kTakesSparse = 1 << 10;
 
+/// On a GPU, a non-finite value in the op's first operand trips an assert that kills the context.
+inline constexpr Traits kAssertsFinite = 1 << 11;
+
 /// The call of a compiled graph is observed as one pseudo op of this name.
 inline constexpr const char* kCompiledGraph = "compiled code";
 

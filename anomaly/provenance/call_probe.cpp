@@ -13,6 +13,7 @@
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/ops/accelerator.h"
 #include "anomaly/provenance/collectives.h"
 #include "anomaly/tensors/weak_view.h"
 
@@ -31,11 +32,6 @@ using Coordinates = c10::SmallVector<std::int64_t, 8>;
 
 struct Sightings {
   std::deque<Sighting> newest_first;
-
-  void add(Sighting sighting) {
-    newest_first.push_front(std::move(sighting));
-    if (newest_first.size() > kMaxSightings) newest_first.pop_back();
-  }
 };
 
 Coordinates coordinates_at(const Layout& layout, std::int64_t offset) {
@@ -73,8 +69,8 @@ std::optional<double> value_at(const Operand& operand, const Layout& result,
 
 class CallProbe final : public Probe {
  public:
-  CallProbe(const Call& call, const Operand& result, const Memory& memory)
-      : call_(call), result_(result), memory_(memory) {}
+  CallProbe(const Call& call, const Operand& result)
+      : call_(call), result_(result), memory_(memory_of(*result.tensor).value_or(Memory{})) {}
 
   // The floating-point operands that the result depends on.
   std::span<const Input> read_inputs(const std::optional<Region>& part) {
@@ -87,7 +83,7 @@ class CallProbe final : public Probe {
       if (is_target && call_.op.only_copies() && call_.number("accumulate") != 1.0) continue;
       Input input{is_target ? *part : memory->region, std::nullopt};
       if (operand->access == Access::Read && memory->on_cpu() &&
-          !is_sampled(call_.op, *memory, memory_)) {
+          !is_sampled(call_.op, memory->impl->numel(), memory_.impl->numel())) {
         input.kinds = scan_memory(*memory).kinds;
       }
       sources_.push_back(operand);
@@ -96,7 +92,10 @@ class CallProbe final : public Probe {
     return inputs_;
   }
 
-  void read_only(const Operand& operand) { sources_.push_back(&operand); }
+  void take_inputs(std::vector<const Operand*> sources, std::vector<Input> inputs) {
+    sources_ = std::move(sources);
+    inputs_ = std::move(inputs);
+  }
 
   Context context() override {
     if (!context_) context_ = current_context();
@@ -152,13 +151,21 @@ class CallProbe final : public Probe {
   }
 
   OriginPtr maker_of(std::size_t input, NonFinite kind) override {
-    auto context = custom_function_of(*sources_[input]->tensor);
-    return context ? born_in_function(std::move(*context), kind, input_facts(input, true))
-                   : nullptr;
+    const at::Tensor& tensor = *sources_[input]->tensor;
+    if (!tensor.is_cpu() && !accelerator().can_scan(tensor.device())) {
+      auto origin = make_origin(kind, HowBorn::Untraced, &call_.op, context());
+      origin->facts.result = input_facts(input, false);
+      return origin;
+    }
+    auto function = custom_function_of(tensor);
+    return function ? born_in_function(std::move(*function), kind, input_facts(input, true))
+                    : nullptr;
   }
 
   std::shared_ptr<const WeakView> written_parameter() override {
-    return parameter_behind(*result_.tensor);
+    const at::TensorBase& base = base_of(*result_.tensor);
+    const auto memory = is_parameter(base) ? memory_of(at::Tensor(base)) : std::nullopt;
+    return memory ? std::make_shared<WeakView>(*memory) : nullptr;
   }
 
  private:
@@ -173,17 +180,10 @@ class CallProbe final : public Probe {
     return condition && (*condition != 0) != (call_.name_of(*sources_[input]) == "self");
   }
 
-  // A NaN that comes back as a Python number is the one that `item()` took out.
   static bool mark_if_from_item(const Memory& number) {
-    if (!std::isnan(element_at(number, 0))) return false;
-    for (const Sighting& sighting : per_thread<Sightings>().newest_first) {
-      if (!sighting.trace || !std::isnan(sighting.value) ||
-          sighting.origin->blamed().reported_in != kNeverReported)
-        continue;
-      add_mark(number.region, kNaN, sighting.origin);
-      return true;
-    }
-    return false;
+    const OriginPtr origin = std::isnan(element_at(number, 0)) ? origin_of_nan_number() : nullptr;
+    if (origin) add_mark(number.region, kNaN, origin);
+    return origin != nullptr;
   }
 
   Kinds kinds_at(std::size_t input, const Coordinates& position) const {
@@ -196,7 +196,7 @@ class CallProbe final : public Probe {
 
   const Call& call_;
   const Operand& result_;
-  const Memory& memory_;
+  Memory memory_;  // Its `impl` is null if the result has no values.
   std::vector<const Operand*> sources_;
   std::vector<Input> inputs_;
   std::optional<Context> context_;
@@ -253,8 +253,15 @@ OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_li
   return facts;
 }
 
-bool is_sampled(const OpInfo& op, const Memory& operand, const Memory& result) {
-  return op.only_copies() && operand.impl->numel() / kMaxSelectionRatio > result.impl->numel();
+bool may_make_loss(const Call& call) {
+  return !call.results.empty() && is_scalar(*call.results[0].tensor) &&
+         c10::GradMode::is_enabled() && std::ranges::any_of(call.operands, [](const auto& each) {
+           return each.tensor->requires_grad();
+         });
+}
+
+bool is_sampled(const OpInfo& op, std::int64_t operand_size, std::int64_t result_size) {
+  return op.only_copies() && operand_size / kMaxSelectionRatio > result_size;
 }
 
 std::optional<Context> custom_function_of(const at::Tensor& tensor) {
@@ -269,10 +276,20 @@ std::optional<Context> custom_function_of(const at::Tensor& tensor) {
                  .optimizer_steps = run_progress().optimizer_steps};
 }
 
-std::shared_ptr<const WeakView> parameter_behind(const at::Tensor& tensor) {
-  const at::TensorBase& base = base_of(tensor);
-  const auto memory = is_parameter(base) ? memory_of(at::Tensor(base)) : std::nullopt;
-  return memory ? std::make_shared<WeakView>(*memory) : nullptr;
+OriginPtr origin_of_nan_number() {
+  for (const Sighting& sighting : per_thread<Sightings>().newest_first) {
+    if (sighting.trace && std::isnan(sighting.value) &&
+        sighting.origin->blamed().reported_in == kNeverReported)
+      return sighting.origin;
+  }
+  return nullptr;
+}
+
+std::unique_ptr<Probe> probe_call(const Call& call, const Operand& result,
+                                  std::vector<const Operand*> sources, std::vector<Input> inputs) {
+  auto probe = std::make_unique<CallProbe>(call, result);
+  probe->take_inputs(std::move(sources), std::move(inputs));
+  return probe;
 }
 
 OriginPtr born_in_function(Context context, NonFinite kind, TensorFacts facts) {
@@ -290,22 +307,18 @@ void attribute_result(const Call& call, const Operand& result, Kinds kinds,
   if (has_peers() && !torch::autograd::get_current_node() && !Trace::capture()) return;
   // The ops inside a custom op have been observed, and their lines are closer.
   if (call.op.custom && (kinds & ~marks_in(memory->region).kinds()) == 0) return;
-  CallProbe probe(call, result, *memory);
+  CallProbe probe(call, result);
   Event event = event_of(call, result);
   event.inputs = probe.read_inputs(part);
   event.output.region = part.value_or(memory->region);
   event.output.kinds = kinds;
-  const bool may_be_loss = memory->impl->numel() == 1 && c10::GradMode::is_enabled() &&
-                           std::ranges::any_of(call.operands, [](const auto& each) {
-                             return each.tensor->requires_grad();
-                           });
   Sighting sighting{attribute(event, probe).best(),
-                    may_be_loss,
+                    memory->impl->numel() == 1 && may_make_loss(call),
                     element_at(*memory, 0),
                     at::sequence_number::peek() - 1,
                     {}};
   if (call.op.family == Family::Factorization) sighting.trace = Trace::capture();
-  per_thread<Sightings>().add(std::move(sighting));
+  note_sighting(std::move(sighting));
 }
 
 Origins origins_of(const at::Tensor& tensor, Kinds kinds, const OpInfo& reader) {
@@ -313,20 +326,22 @@ Origins origins_of(const at::Tensor& tensor, Kinds kinds, const OpInfo& reader) 
   if (!memory) return {};
   Call call(reader);
   call.add(0, tensor);
-  CallProbe probe(call, call.operands[0], *memory);
-  probe.read_only(call.operands[0]);
+  CallProbe probe(call, call.operands[0]);
+  probe.take_inputs({call.operands.data()}, {});
   return origins_on_arrival(memory->region, kinds, reader, probe);
 }
 
-void note_item(const Call& call) {
-  const at::Tensor& tensor = *call.operands[0].tensor;
-  if (!may_be_marked(storage_of(tensor))) return;
+void note_item(const at::Tensor& tensor, double value) {
   const auto memory = memory_of(tensor);
-  if (!memory || !memory->on_cpu()) return;
-  if (OriginPtr origin = marks_in(memory->region).best(kinds_of(element_at(*memory, 0)))) {
-    per_thread<Sightings>().add(
-        {.origin = std::move(origin), .value = element_at(*memory, 0), .trace = Trace::capture()});
+  if (OriginPtr origin = memory ? marks_in(memory->region).best(kinds_of(value)) : nullptr) {
+    note_sighting({.origin = std::move(origin), .value = value, .trace = Trace::capture()});
   }
+}
+
+void note_sighting(Sighting sighting) {
+  auto& sightings = per_thread<Sightings>().newest_first;
+  sightings.push_front(std::move(sighting));
+  if (sightings.size() > kMaxSightings) sightings.pop_back();
 }
 
 std::vector<Sighting> recent_sightings() {

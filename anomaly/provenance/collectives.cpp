@@ -23,22 +23,24 @@ std::atomic<bool> any_collective{false};
 
 }  // namespace
 
+Origins origins_after_collective(Origins sent, const OpInfo& op, const Context& context) {
+  // A sum makes NaN of Infs.
+  if (!sent[kNaN]) sent[kNaN] = sent.best(kInfs);
+  for (const NonFinite kind : kEachKind) {
+    if (!sent[kind]) sent[kind] = make_origin(kind, HowBorn::Received, &op, context);
+  }
+  return sent;
+}
+
 void note_collective(const Call& call) {
   any_collective = true;
-  Origins origins;
+  Origins sent;
   for (const Operand& operand : call.operands) {
     if (operand.argument == 0 && !call.op.has(kSendsTarget)) continue;
-    const auto memory = memory_of(*operand.tensor);
-    if (!memory) continue;
-    const Origins sent = marks_in(memory->region);
-    for (const NonFinite kind : kEachKind) origins.offer(kind, sent[kind]);
+    if (const auto memory = memory_of(*operand.tensor)) sent.offer(marks_in(memory->region));
   }
-  // A sum makes NaN of Infs.
-  if (!origins[kNaN]) origins[kNaN] = origins.best(kInfs);
   const Context context = current_context();
-  for (const NonFinite kind : kEachKind) {
-    if (!origins[kind]) origins[kind] = make_origin(kind, HowBorn::Received, &call.op, context);
-  }
+  const Origins origins = origins_after_collective(sent, call.op, context);
   for (const Operand& target : call.operands) {
     const auto memory = target.argument == 0 ? memory_of(*target.tensor) : std::nullopt;
     if (memory) forget_bound(memory->region.storage);

@@ -3,12 +3,16 @@
 #include <vector>
 
 #include "anomaly/ops/call.h"
+#include "anomaly/provenance/origin.h"
 
 namespace torchblame::detail {
 
 /// A collective fills its target later and unseen. Notes whose fault a value there would be: that
 /// of a local birth if this rank sent the kind, else another rank's.
 void note_collective(const Call& call);
+
+/// The origins of what a collective leaves, given those of what this rank has sent.
+Origins origins_after_collective(Origins sent, const OpInfo& op, const Context& context);
 
 /// True once this process has taken part in a collective.
 bool has_peers();

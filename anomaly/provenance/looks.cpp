@@ -5,7 +5,6 @@
 
 #include "anomaly/base/progress.h"
 #include "anomaly/provenance/marks.h"
-#include "anomaly/tensors/tensors.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -14,7 +13,7 @@ namespace {
 constexpr std::size_t kMaxLooks = 64;
 
 struct Looks {  // Its lock also guards `Origin::looks`.
-  std::vector<Look> on_devices;
+  std::vector<Look> at_unscanned;
 };
 
 Look::Way way_of(const OpInfo& op) {
@@ -32,26 +31,20 @@ void remember(std::vector<Look>& looks, const Look& look) {
 
 }  // namespace
 
-void note_look(const Call& call) {
-  for (const Operand& operand : call.operands) {
-    const at::Tensor& tensor = *operand.tensor;
-    if (tensor.is_cpu() && !may_be_marked(storage_of(tensor))) continue;
-    const auto memory = memory_of(tensor);
-    if (!memory || !memory->is_floating() || operand.access == Access::Overwrite) continue;
-    const Origins marked = marks_in(memory->region);
-    if (memory->on_cpu() && marked.kinds() == 0) continue;
-    const Look look{way_of(call.op), memory->impl->numel() == 1, Trace::capture(), next_tick()};
-    const Locked<Looks> looks;
-    if (!memory->on_cpu()) remember(looks->on_devices, look);
-    for (const NonFinite kind : kEachKind) {
-      if (marked[kind]) remember(marked[kind]->blamed().looks, look);
-    }
+void note_look(const OpInfo& op, const Memory& memory, bool is_known) {
+  const Origins marked = marks_in(memory.region);
+  if (is_known && marked.kinds() == 0) return;
+  const Look look{way_of(op), memory.impl->numel() == 1, Trace::capture(), next_tick()};
+  const Locked<Looks> looks;
+  if (!is_known) remember(looks->at_unscanned, look);
+  for (const NonFinite kind : kEachKind) {
+    if (marked[kind]) remember(marked[kind]->blamed().looks, look);
   }
 }
 
 std::vector<Look> looks_at(std::span<const OriginPtr> origins) {
   const Locked<Looks> looks;
-  std::vector<Look> found = looks->on_devices;
+  std::vector<Look> found = looks->at_unscanned;
   for (const OriginPtr& origin : origins) {
     std::ranges::copy(origin->blamed().looks, std::back_inserter(found));
   }

@@ -57,7 +57,7 @@ struct Ledger {
   Records records;
   std::unordered_set<const void*> with_suspects;
   std::size_t limit = kSpareStorages;
-  int pins = 0;
+  bool is_pinned = false;
 
   Record* find(const void* storage) {
     const auto found = records.find(storage);
@@ -85,11 +85,12 @@ struct Ledger {
   }
 
   void prune() {
-    if (pins > 0) return;
+    if (is_pinned) return;
     for (auto entry = records.begin(); entry != records.end();) {
       entry = entry->second.storage.is_alive() ? std::next(entry) : erase(entry);
     }
     limit = (2 * records.size()) + kSpareStorages;
+    if (records.empty()) any_doubtful = false;
   }
 };
 
@@ -231,8 +232,10 @@ std::vector<OriginPtr> living_nans() {
   return origins;
 }
 
-void pin_marks(int delta) {
-  Locked<Ledger>()->pins += delta;
+void pin_marks(bool on) {
+  const Locked<Ledger> ledger;
+  ledger->is_pinned = on;
+  if (ledger->records.size() >= ledger->limit) ledger->prune();
 }
 
 void prune_marks() {

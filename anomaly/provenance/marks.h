@@ -51,7 +51,7 @@ void recheck_short_marks(const Region& written, std::span<const std::byte> stora
                          const Encoding& encoding);
 bool has_doubtful_marks(const Region& region);
 
-/// False if there has never been one. It takes no lock.
+/// False if there is certainly none. It takes no lock.
 bool is_any_mark_doubtful();
 
 /// Records that `region` holds only these kinds.
@@ -67,8 +67,8 @@ std::vector<Suspect> take_suspects();
 /// The blamed origins of the computed NaNs in living storages, likeliest first.
 std::vector<OriginPtr> living_nans();
 
-/// While the count is above zero, marks outlive their storages, for ops that are judged late.
-void pin_marks(int delta);
+/// While they are pinned, marks outlive their storages, for ops that are judged late.
+void pin_marks(bool on);
 
 /// Forgets the storages that have been freed, unless there are many: those go in time anyway.
 void prune_marks();

@@ -38,6 +38,8 @@ int suspicion_rank(const Origin& origin) {
     case HowBorn::Outside:
       return routine ? 4 : 1;
     case HowBorn::Received:
+    case HowBorn::Untraced:
+    case HowBorn::Replayed:
       return 3;
     case HowBorn::Literal:
       break;
@@ -60,6 +62,10 @@ void Origins::offer(NonFinite kind, const OriginPtr& origin) {
   if (origin && (!held || is_likelier(*origin, *held))) held = origin;
 }
 
+void Origins::offer(const Origins& others) {
+  for (const NonFinite kind : kEachKind) offer(kind, others[kind]);
+}
+
 OriginPtr Origins::best(Kinds kinds) const {
   OriginPtr winner;
   for (const NonFinite kind : kEachKind) {
@@ -73,6 +79,10 @@ OriginPtr Origins::best(Kinds kinds) const {
 bool is_likelier(const Origin& a, const Origin& b) {
   return std::tuple(suspicion_rank(a.blamed()), a.blamed().serial) <
          std::tuple(suspicion_rank(b.blamed()), b.blamed().serial);
+}
+
+bool is_unexpected(const Origin& origin) {
+  return suspicion_rank(origin.blamed()) <= 1;
 }
 
 std::shared_ptr<Origin> make_origin(NonFinite kind, HowBorn how, const OpInfo* op,

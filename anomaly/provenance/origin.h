@@ -27,6 +27,8 @@ enum class HowBorn : std::uint8_t {
   Literal,   ///< An argument of `masked_fill`, `full`, `where` and the like.
   Outside,   ///< It was already in a tensor when an op first read that.
   Received,  ///< Through a collective, from another rank.
+  Untraced,  ///< On a device whose ops we cannot scan.
+  Replayed,  ///< Inside the replay of a CUDA graph.
 };
 
 /// A moment at which the program has looked at a non-finite value.
@@ -48,6 +50,12 @@ struct LoaderNote {
   std::optional<Diagnosis> from_worker;  ///< The birth, if that was in another process.
 };
 
+/// What stands against a birth that is only the likeliest one.
+struct Doubt {
+  std::vector<Context> rivals;  ///< The likeliest comes first.
+  bool may_be_older = false;    ///< The value may have been made before any op that is known.
+};
+
 struct Origin;
 using OriginPtr = std::shared_ptr<const Origin>;
 
@@ -67,6 +75,7 @@ struct BirthRecord {
   bool looks_like_mask = false;
   std::shared_ptr<LineHistory> history;
   std::shared_ptr<const LoaderNote> loader;
+  std::shared_ptr<const Doubt> doubt;
 };
 
 inline constexpr std::int64_t kNeverReported = -1;
@@ -95,6 +104,7 @@ class Origins {
   Kinds kinds() const;
   /// Keeps the likelier culprit of `origin` and the one held.
   void offer(NonFinite kind, const OriginPtr& origin);
+  void offer(const Origins& others);
   /// The likeliest culprit among `kinds`.
   OriginPtr best(Kinds kinds = kAllKinds) const;
 
@@ -104,6 +114,9 @@ class Origins {
 
 /// Computed before deliberate, then a line that is new to this kind of value, then the earliest.
 bool is_likelier(const Origin& a, const Origin& b);
+
+/// True for a value that was computed or has arrived, on a line that is new to its kind.
+bool is_unexpected(const Origin& origin);
 
 /// A new origin, with its history and its place in time.
 std::shared_ptr<Origin> make_origin(NonFinite kind, HowBorn how, const OpInfo* op, Context context);

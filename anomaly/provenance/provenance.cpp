@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "anomaly/provenance/unscanned.h"
+
 namespace torchblame::detail {
 namespace {
 
@@ -42,6 +44,8 @@ class Inputs {
       if (OriginPtr received = expected_from_collective(*target)[kind]) return received;
     }
     if (OriginPtr maker = probe_.maker_of(index, kind)) return maker;
+    if (OriginPtr guess = unplaced ? nullptr : guess_from_unscanned(region.storage, kind))
+      return guess;
     auto origin = make_origin(kind, HowBorn::Outside, &op_, probe_.context());
     origin->facts.result = probe_.input_facts(index, deserves_measuring(*origin));
     origin->holder = region.weak_storage();
@@ -66,7 +70,7 @@ class Attribution {
     held_.reserve(event.inputs.size());
     for (std::size_t i = 0; i < event.inputs.size(); ++i) {
       held_.push_back(inputs_.trace(i, event.inputs[i], &event.output.region));
-      for (const NonFinite kind : kEachKind) all_.offer(kind, held_.back()[kind]);
+      all_.offer(held_.back());
     }
   }
 
@@ -197,7 +201,8 @@ Origins attribute(const Event& event, Probe& probe) {
   Kinds suspect = 0;
   for (const NonFinite kind : kEachKind) {
     if ((output.kinds & kind) == 0) continue;
-    origins[kind] = attribution.origin_of(kind);
+    if (event.presumed != nullptr) origins[kind] = (*event.presumed)[kind];
+    if (!origins[kind]) origins[kind] = attribution.origin_of(kind);
     note_in_use(*origins[kind]);
     const bool is_computed = origins[kind]->blamed().how == HowBorn::Computed;
     if (is_computed || (kind == kNaN && output.in_place)) suspect |= kind;

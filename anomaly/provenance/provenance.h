@@ -8,7 +8,7 @@
 #include "anomaly/provenance/marks.h"
 
 // The rule that decides who is to blame for a non-finite value. It sees only regions and flags, so
-// the CPU applies it at once and a GPU after the fact.
+// it can be applied at once, or over the journal after the fact.
 
 namespace torchblame::detail {
 
@@ -32,6 +32,8 @@ struct Event {
   Kinds literals = 0;    ///< Among the op's number arguments.
   bool narrows = false;  ///< The result's dtype has a smaller range than an operand's.
   bool excused = false;  ///< Inside `ignore`.
+  const Origins* presumed =
+      nullptr;  ///< These stand in for the rule where its inputs are not known.
 };
 
 /// What the rule asks for only when a value is born.

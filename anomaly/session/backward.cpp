@@ -25,7 +25,10 @@ void BackwardCall::enter() {
   if (!is_nested_) {
     set_backward_caller(trace_);
     deliver_failed_checks(false);
-    if (policy) verdict_.emplace(std::move(policy), request_, trace_).before_pass();
+    if (policy) {
+      verdict_ = std::make_shared<Verdict>(std::move(policy), request_, trace_);
+      verdict_->before_pass(request_);
+    }
   }
   walk_graph();
   running_.emplace(thread_state().backward_depth);

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -37,7 +38,7 @@ class BackwardCall {
   bool needs_leaves_ = false;
   std::int64_t freed_nodes_ = 0;
   std::vector<at::Tensor> leaves_;
-  std::optional<Verdict> verdict_;  ///< It is empty if nobody looks for harm in this call.
+  std::shared_ptr<Verdict> verdict_;  ///< It is null if nobody looks for harm in this call.
   std::optional<Nested> running_;
 };
 

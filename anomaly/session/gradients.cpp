@@ -24,7 +24,37 @@ void add_sharded_parameters(Gradients& gradients) {
   }
 }
 
+std::vector<std::optional<WeakView>> first_parts_of(std::span<const at::Tensor> tensors) {
+  std::vector<std::optional<WeakView>> views;
+  views.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    auto& view = views.emplace_back();
+    if (const auto memory = memory_of(tensor)) {
+      view.emplace(*memory);
+    } else if (std::vector<WeakView> parts = weak_views_of(tensor); !parts.empty()) {
+      view = std::move(parts.front());
+    }
+  }
+  return views;
+}
+
+std::vector<at::Tensor> lock_each(std::span<const std::optional<WeakView>> views) {
+  std::vector<at::Tensor> tensors;
+  for (const auto& view : views) tensors.push_back(view ? view->lock() : at::Tensor());
+  return tensors;
+}
+
 }  // namespace
+
+WeakGradients::WeakGradients(const Gradients& gradients)
+    : weights_(first_parts_of(gradients.weights)), values_(first_parts_of(gradients.values)) {}
+
+Gradients WeakGradients::lock() const {
+  Gradients gradients;
+  gradients.weights = lock_each(weights_);
+  gradients.values = lock_each(values_);
+  return gradients;
+}
 
 Gradients gather_gradients(std::span<const at::Tensor> leaves,
                            std::span<const at::Tensor> results) {

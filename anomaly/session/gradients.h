@@ -2,8 +2,11 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <span>
 #include <vector>
+
+#include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
 
@@ -18,5 +21,17 @@ Gradients gather_gradients(std::span<const at::Tensor> leaves, std::span<const a
 
 /// The parts of these weights' gradients that an op has left a non-finite value in.
 Gradients marked_gradients(std::span<const at::Tensor> weights);
+
+/// Gradients that are not kept alive. Of a tensor with several parts, it has the first.
+class WeakGradients {
+ public:
+  explicit WeakGradients(const Gradients& gradients);
+  /// A tensor that has been freed is undefined.
+  Gradients lock() const;
+
+ private:
+  std::vector<std::optional<WeakView>> weights_;
+  std::vector<std::optional<WeakView>> values_;
+};
 
 }  // namespace torchblame::detail

@@ -1,22 +1,54 @@
 #include "anomaly/session/optimizer_step.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <utility>
+#include <vector>
+
 #include "anomaly/alarms/alarms.h"
 #include "anomaly/alarms/held.h"
+#include "anomaly/alarms/late.h"
 #include "anomaly/alarms/queued.h"
+#include "anomaly/alarms/replays.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"
-#include "anomaly/provenance/device_log.h"
+#include "anomaly/journal/inbox.h"
+#include "anomaly/journal/journal.h"
 #include "anomaly/session/gradients.h"
 
 namespace torchblame::detail {
 
+namespace {
+
+bool is_inside_backward() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
+
+Gradients gradients_of(std::span<const at::Tensor> weights) {
+  Gradients all;
+  for (const at::Tensor& weight : weights) {
+    for (at::Tensor& part : unwrapped(weight.grad())) {
+      all.weights.push_back(weight);
+      all.values.push_back(std::move(part));
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
 void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind) {
   const auto policy = active_policy();
-  if (!policy || kind == OptimizerKind::Scaled ||
-      (policy->holds_alarms && kind != OptimizerKind::Plain))
+  if (!policy) return;
+  if ((has_entries() || count_put_off() > 0) && !is_inside_backward()) {
+    conclude_put_off(false, gradients_of(parameters).values);
+    deliver_damage(*policy);
+  }
+  if (kind == OptimizerKind::Scaled || (policy->holds_alarms && kind != OptimizerKind::Plain))
     return;
   // Backward has scanned the gradients, and any op since has marked what it wrote.
-  const Gradients marked = marked_gradients(parameters);
+  const Gradients marked =
+      take_has_replayed() ? gradients_of(parameters) : marked_gradients(parameters);
   static const OpInfo& reader = pseudo_op("the optimizer");
   const Inspection inspection = inspect(marked.values, reader);
   const BadTensor* worst = inspection.worst();
@@ -40,17 +72,37 @@ void before_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind
                            bool has_closure) {
   deliver_failed_checks(false);
   if (const auto policy = active_policy()) deliver_damage(*policy);
-  if (!has_closure) before_update(parameters, kind);
-  thread_state().is_updating = true;
+  ThreadState& thread = thread_state();
+  if (!has_closure && kind == OptimizerKind::Plain && count_put_off() > 0 &&
+      !is_inside_backward()) {
+    // The optimizer sorts its tensors first, and the GPU can finish the backward pass meanwhile.
+    thread.before_next_write = [weights = std::vector(parameters.begin(), parameters.end()), kind] {
+      before_update(weights, kind);
+    };
+  } else if (!has_closure) {
+    before_update(parameters, kind);
+  }
+  thread.is_updating = true;
+}
+
+bool needs_weights_after_step() {
+  return is_any_alarm_held() || has_entries();
 }
 
 void after_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind kind) {
-  thread_state().is_updating = false;
+  ThreadState& thread = thread_state();
+  thread.is_updating = false;
+  if (const auto overdue = std::exchange(thread.before_next_write, nullptr)) overdue();
   count_optimizer_step();
   deliver_failed_checks(false);
   const auto policy = active_policy();
   if (!policy) return;
-  if (is_any_alarm_held()) settle_device_log();  // Only then is it known what the step has written.
+  if (has_entries() && !scans_each_result()) {
+    static const OpInfo& reader = pseudo_op("the optimizer");
+    PendingInspection weights(parameters, reader);
+    if (!weights.is_waiting_for_device()) weights.finish();
+  }
+  if (is_any_alarm_held()) end_journal();  // Only then is it known what the step has written.
   deliver_damage(*policy);
   if (kind != OptimizerKind::Scaled) note_finite_step(parameters, kind == OptimizerKind::Searching);
 }

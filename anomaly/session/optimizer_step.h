@@ -22,6 +22,9 @@ void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind);
 /// The step begins. `has_closure` says that its gradients are still to come.
 void before_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind kind,
                            bool has_closure);
+
+/// False if `after_optimizer_step` may be given no parameters.
+bool needs_weights_after_step();
 void after_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind kind);
 
 }  // namespace torchblame::detail

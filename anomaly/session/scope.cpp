@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "anomaly/base/progress.h"
+#include "anomaly/base/scan_schedule.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/observer/dispatch.h"
@@ -37,6 +38,7 @@ struct Scopes {
     if (newest && !is_tracing_nodes()) start();
     if (!newest && is_tracing_nodes()) stop();
     set_scope_policy(newest);
+    if (newest) set_scan_mode(newest->options.scan);
     const bool scans = newest && newest->options.check_nan;
     if (exchange_scanning_ops(scans) != scans) forget_bounds();
   }

@@ -7,16 +7,22 @@
 
 #include "anomaly/alarms/alarms.h"
 #include "anomaly/alarms/held.h"
+#include "anomaly/alarms/late.h"
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/queued.h"
+#include "anomaly/alarms/replays.h"
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/journal/journal.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/collectives.h"
 
 namespace torchblame::detail {
 namespace {
+
+// A program whose optimizer never steps waits once in this many backward calls.
+constexpr std::size_t kMaxPutOff = 256;
 
 // The ticks at which this thread's latest calls ended.
 struct PreviousCall {
@@ -44,43 +50,90 @@ void clear_bad_gradients(const Gradients& gradients, const Inspection& inspectio
 
 Verdict::Verdict(std::shared_ptr<Policy> policy, const BackwardRequest& request, const Trace& call)
     : policy_(std::move(policy)),
-      request_(request),
+      roots_(request.roots),
+      accumulates_(request.accumulates),
+      is_native_(request.outputs.empty()),
       call_site_(call.hash()),
       entered_at_(next_tick()) {}
 
-void Verdict::before_pass() {
-  if (request_.accumulates && is_any_alarm_held() && !is_optimizer_recovering()) {
+void Verdict::before_pass(const BackwardRequest& request) {
+  if (count_put_off() >= kMaxPutOff || accelerator().has_alarming_scan()) conclude_put_off(false);
+  if (accumulates_ && is_any_alarm_held() && !is_optimizer_recovering()) {
+    end_journal();
     deliver_damage(*policy_);
     review_held(Deadline::NextBackward, policy_.get());
   }
-  if (request_.accumulates) count_backward_call();
+  if (accumulates_) count_backward_call();
   LossScaling scaling = find_loss_scaling(
-      request_.roots, request_.keep_graph,
-      request_.outputs.empty() || !std::ranges::all_of(request_.outputs, is_scalar));
+      roots_, request.keep_graph, is_native_ || !std::ranges::all_of(request.outputs, is_scalar));
   scale_ = std::move(scaling.scale);
-  if (request_.accumulates) find_losses(std::move(scaling.losses));
+  if (accumulates_) find_losses(request, std::move(scaling.losses));
   // Peers must not be left alone in a collective, and a GPU is waited for only once, at the end.
-  if (has_peers()) return;
-  if (!losses_.empty() &&
-      std::ranges::all_of(losses_, [](const at::Tensor& loss) { return loss.is_cpu(); })) {
-    judge_losses(inspect(losses_, backward_reader()));
+  if (has_peers() ||
+      !std::ranges::all_of(losses_, [](const at::Tensor& loss) { return loss.is_cpu(); })) {
+    secure_evidence(losses_, backward_reader());
+  } else if (!losses_.empty()) {
+    const std::vector<at::Tensor> losses = std::exchange(losses_, {});
+    judge_losses(inspect(losses, backward_reader()), losses.size());
   }
-  deliver_queued(false);
+  if (!has_peers()) deliver_queued(false);
 }
 
 void Verdict::after_pass(std::span<const at::Tensor> leaves, std::span<const at::Tensor> results) {
+  left_at_ = next_tick();
   gradients_ = gather_gradients(leaves, results);
-  std::vector<at::Tensor> tensors = losses_;
-  const std::size_t first = tensors.size();
+  std::vector<at::Tensor> tensors = std::exchange(losses_, {});
+  loss_count_ = tensors.size();
+  if (accumulates_ && !leaves.empty() && accelerator().is_capturing(leaves[0].device())) {
+    return watch_in_graph(tensors, scale_.defined() ? std::vector<at::Tensor>() : gradients_.values,
+                          gradients_.weights);
+  }
   std::ranges::copy(gradients_.values, std::back_inserter(tensors));
-  const Inspection inspection = inspect(tensors, backward_reader());
-  judge_losses(inspection);
-  judge_gradients(inspection, first);
+  inspection_.emplace(tensors, backward_reader());
+  if (may_be_put_off()) return put_off_conclusion();
+  // What `grad` has made may yet go into a loss.
+  if (accumulates_ || count_put_off() > 0) conclude_put_off(false);
+  if (accumulates_) count_scanned_step();
+  conclude();
+}
+
+bool Verdict::may_be_put_off() const {
+  return inspection_->is_waiting_for_device() && !scans_each_result() && !policy_->precedes_rerun &&
+         !is_any_alarm_held() &&
+         (total_progress().optimizer_steps > 0 || frontend().has_optimizer());
+}
+
+// Until then the program must be free to drop its graph and its gradients.
+void Verdict::put_off_conclusion() {
+  where_ = current_context();
+  std::vector<WeakNode> nodes;
+  for (const Edge& root : std::exchange(roots_, {})) {
+    if (root.function) nodes.push_back(weakly(root.function));
+  }
+  put_off([self = shared_from_this(), nodes = std::move(nodes),
+           weak = WeakGradients(std::exchange(gradients_, {}))] {
+    for (const WeakNode& node : nodes) {
+      if (NodePtr root = node.lock()) self->roots_.emplace_back(std::move(root), 0);
+    }
+    self->weak_gradients_ = &weak;
+    self->conclude();
+  });
+}
+
+void Verdict::conclude() {
+  const Inspection inspection = inspection_->finish();
+  if (is_bad_ || !inspection.bad.empty()) {
+    if (weak_gradients_ != nullptr) gradients_ = weak_gradients_->lock();
+    end_journal();
+    scan_next_steps();
+  }
+  judge_losses(inspection, loss_count_);
+  judge_gradients(inspection, loss_count_);
   end_step(!is_bad_);
-  per_thread<PreviousCall>().ended_at(request_.accumulates) = next_tick();
-  if (!is_bad_) note_healthy_call(*policy_, request_.accumulates);
+  per_thread<PreviousCall>().ended_at(accumulates_) = left_at_;
+  if (!is_bad_) note_healthy_call(*policy_, accumulates_);
   if (!to_hold_) return;
-  to_hold_->add_gradients(gradients_.values, inspection);
+  to_hold_->add_gradients(gradients_.values, inspection, left_at_);
   if (!to_hold_->had_bad_gradients() && has_empty_batch(to_hold_->harm)) {
     log_once(*policy_, to_hold_->harm_with(Outcome::EmptyBatch), Channel::LogWarning);
   } else {
@@ -88,25 +141,40 @@ void Verdict::after_pass(std::span<const at::Tensor> leaves, std::span<const at:
   }
 }
 
-void Verdict::find_losses(std::vector<at::Tensor> unscaled) {
-  if (request_.outputs.empty()) {
+Harm Verdict::harm_here(const BadTensor& bad, Harmed subject, FoundAt found_at) const {
+  Harm harm = harm_of(bad, subject, found_at);
+  if (!where_) return harm;
+  // The step that is open now may have another batch.
+  if (harm.where.backward_calls != where_->backward_calls || harm.where.step != where_->step)
+    harm.batch = "";
+  harm.where = *where_;
+  return harm;
+}
+
+void Verdict::find_losses(const BackwardRequest& request, std::vector<at::Tensor> unscaled) {
+  if (is_native_) {
     find_loss_of_native_call();
   } else if (!unscaled.empty()) {
     losses_ = std::move(unscaled);
   } else {
     std::ranges::copy_if(
-        request_.outputs, std::back_inserter(losses_),
+        request.outputs, std::back_inserter(losses_),
         [](const at::Tensor& output) { return output.requires_grad() && is_scalar(output); });
   }
 }
 
 // The engine gets only the loss's node. A bad scalar that was made with that node is the loss.
 void Verdict::find_loss_of_native_call() {
-  for (const Sighting& sighting : recent_sightings()) {
-    const bool is_root = std::ranges::any_of(request_.roots, [&](const Edge& root) {
-      return root.function && root.function->sequence_nr() == sighting.node_sequence;
+  const auto is_root = [&](std::uint64_t sequence) {
+    return std::ranges::any_of(roots_, [&](const Edge& root) {
+      return root.function && root.function->sequence_nr() == sequence;
     });
-    if (!is_root || !sighting.is_scalar) continue;
+  };
+  losses_ = latest_results(
+      [&](const Entry& entry) { return entry.node_sequence && is_root(*entry.node_sequence); });
+  std::erase_if(losses_, [](const at::Tensor& each) { return !is_scalar(each); });
+  for (const Sighting& sighting : recent_sightings()) {
+    if (!is_root(sighting.node_sequence) || !sighting.is_scalar) continue;
     Harm harm{.facts = {Harmed::Loss, FoundAt::BackwardEntry, kinds_of(sighting.value)},
               .origin = sighting.origin,
               .where = current_context()};
@@ -115,15 +183,14 @@ void Verdict::find_loss_of_native_call() {
   }
 }
 
-void Verdict::judge_losses(const Inspection& inspection) {
-  const std::size_t count = std::exchange(losses_, {}).size();
+void Verdict::judge_losses(const Inspection& inspection, std::size_t count) {
   if (const auto value = count == 0 ? std::nullopt : inspection.scalars[0])
     record_loss(call_site_, *value);
   const BadTensor* worst = inspection.worst(0, count);
   if (worst == nullptr) return;
   // A gradient penalty is made of scaled gradients, and overflows with them.
   if (scale_.defined() && worst->origins.best()->blamed().context.in_backward) return;
-  Harm harm = harm_of(*worst, Harmed::Loss, FoundAt::BackwardEntry);
+  Harm harm = harm_here(*worst, Harmed::Loss, FoundAt::BackwardEntry);
   if (defers(harm)) return;
   if (inspection.scalars.size() == count) {
     harm.facts.gradients = GradientsState{.are_computed = false};
@@ -137,12 +204,13 @@ void Verdict::judge_gradients(const Inspection& inspection, std::size_t first) {
   const BadTensor* worst = inspection.worst(first);
   if (worst == nullptr) return;
   if (has_sounded_) return mark_reported(inspection);
-  Harm harm = request_.accumulates ? harm_of(*worst, Harmed::Gradient, FoundAt::Accumulation)
-                                   : harm_of(*worst, Harmed::GradResult, FoundAt::GradReturn);
-  if (const std::size_t weight = worst->index - first; weight < gradients_.weights.size()) {
+  Harm harm = accumulates_ ? harm_here(*worst, Harmed::Gradient, FoundAt::Accumulation)
+                           : harm_here(*worst, Harmed::GradResult, FoundAt::GradReturn);
+  if (const std::size_t weight = worst->index - first;
+      weight < gradients_.weights.size() && gradients_.weights[weight].defined()) {
     harm.named = weak_storage_of(unwrapped(gradients_.weights[weight]).front());
   }
-  if (request_.accumulates) {
+  if (accumulates_) {
     const auto total = std::ranges::count_if(gradients_.values, &at::Tensor::defined);
     harm.facts.gradients = GradientsState{true, std::ssize(inspection.bad), total};
   }
@@ -161,12 +229,12 @@ bool Verdict::defers(const Harm& harm) {
   const bool was_bad = std::exchange(is_bad_, true);
   if (policy_->holds_alarms) {
     if (!to_hold_)
-      to_hold_.emplace(policy_, completed(harm),
-                       per_thread<PreviousCall>().ended_at(request_.accumulates), entered_at_);
+      to_hold_.emplace(policy_, completed(harm), per_thread<PreviousCall>().ended_at(accumulates_),
+                       entered_at_);
     return true;
   }
   const int allowed = policy_->options.max_skips;
-  std::atomic<int>& in_a_row = policy_->bad_calls(request_.accumulates);
+  std::atomic<int>& in_a_row = policy_->bad_calls(accumulates_);
   if (!was_bad && allowed > 0) ++in_a_row;
   if (allowed == 0 || in_a_row > allowed) return false;
   Harm skipped = harm;
@@ -177,21 +245,20 @@ bool Verdict::defers(const Harm& harm) {
 
 bool Verdict::has_empty_batch(const Harm& harm) const {
   const auto cause = cause_of(*harm.origin);
-  return (cause == Cause::MeanOfNothing || cause == Cause::ZeroByZero) &&
-         is_of_empty_batch(request_.roots);
+  return (cause == Cause::MeanOfNothing || cause == Cause::ZeroByZero) && is_of_empty_batch(roots_);
 }
 
 // Adds what can be known only while the graph is there.
 Harm Verdict::completed(Harm harm) const {
   std::vector<at::Tensor> weights = gradients_.weights;
   if (weights.empty()) {
-    each_node(request_.roots, {}, [&](const NodePtr& node) {
+    each_node(roots_, {}, [&](const NodePtr& node) {
       if (const at::Tensor* leaf = leaf_of(*node)) weights.push_back(*leaf);
     });
   }
   harm.add_weights(weights);
-  harm.clues = find_graph_clues(*harm.origin, request_.roots);
-  if (request_.accumulates && !request_.outputs.empty()) harm.add_losses();
+  harm.clues = find_graph_clues(*harm.origin, roots_);
+  if (accumulates_ && !is_native_) harm.add_losses();
   return harm;
 }
 
@@ -199,7 +266,7 @@ void Verdict::sound(Harm harm, const Inspection* inspection) {
   has_sounded_ = true;
   to_hold_.reset();
   end_step(false);
-  const int in_a_row = policy_->bad_calls(request_.accumulates).exchange(0);
+  const int in_a_row = policy_->bad_calls(accumulates_).exchange(0);
   if (!harm.facts.hopeless_scaled_steps)
     harm.facts.skips = Skips{policy_->options.max_skips, in_a_row};
   if (inspection != nullptr) mark_reported(*inspection);

@@ -16,17 +16,22 @@ namespace torchblame::detail {
 
 /// Looks at the loss and the gradients of one call of `backward` or `grad`, and deals with harm in
 /// them as the policy says. Each function may throw an alarm.
-class Verdict {
+class Verdict : public std::enable_shared_from_this<Verdict> {
  public:
   Verdict(std::shared_ptr<Policy> policy, const BackwardRequest& request, const Trace& call);
 
-  void before_pass();
+  void before_pass(const BackwardRequest& request);
+  /// On a GPU this only starts the scans, if an optimizer is going to wait for them.
   void after_pass(std::span<const at::Tensor> leaves, std::span<const at::Tensor> results);
 
  private:
-  void find_losses(std::vector<at::Tensor> unscaled);
+  void find_losses(const BackwardRequest& request, std::vector<at::Tensor> unscaled);
+  bool may_be_put_off() const;
+  void put_off_conclusion();
+  void conclude();
+  Harm harm_here(const BadTensor& bad, Harmed subject, FoundAt found_at) const;
   void find_loss_of_native_call();
-  void judge_losses(const Inspection& inspection);
+  void judge_losses(const Inspection& inspection, std::size_t count);
   void judge_gradients(const Inspection& inspection, std::size_t first);
   bool defers(const Harm& harm);
   bool has_empty_batch(const Harm& harm) const;
@@ -34,14 +39,22 @@ class Verdict {
   void sound(Harm harm, const Inspection* inspection);
 
   std::shared_ptr<Policy> policy_;
-  const BackwardRequest& request_;
+  std::vector<Edge> roots_;
+  bool accumulates_;
+  bool is_native_;  ///< The engine was called from C++, and has been given no outputs.
   std::uint64_t call_site_;
   std::uint64_t entered_at_;
+  std::uint64_t left_at_ = 0;
+  std::optional<Context> where_;  ///< It is set if the conclusion has been put off.
+  std::optional<PendingInspection> inspection_;
+  std::size_t loss_count_ = 0;
   bool is_bad_ = false;
   bool has_sounded_ = false;
   at::Tensor scale_;                ///< It is a `GradScaler`'s, if the gradients are scaled.
-  std::vector<at::Tensor> losses_;  ///< These have not been judged yet.
+  std::vector<at::Tensor> losses_;  ///< These have not been scanned yet.
   Gradients gradients_;
+  const WeakGradients* weak_gradients_ =
+      nullptr;  ///< It stands for them while a late conclusion runs.
   std::optional<BadStep> to_hold_;
 };
 

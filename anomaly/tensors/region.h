@@ -15,6 +15,7 @@ struct Region {
   std::int64_t end = 0;
   bool dense = true;  ///< The tensor covers every one of those bytes.
 
+  bool overlaps(const Region& other) const { return begin < other.end && other.begin < end; }
   WeakStorage weak_storage() const { return {storage, traits}; }
 };
 

@@ -37,6 +37,14 @@ struct Layout {
   std::span<const std::int64_t> strides;
 };
 
+/// The magnitude, as bits, from which a square comes near the end of the format's range. Narrow
+/// formats have none, as their ordinary values are that large.
+constexpr std::uint64_t huge_magnitude_of(const Encoding& encoding) {
+  constexpr std::uint64_t kTwoToThe56 = 0x5b800000;
+  if (encoding.threshold == kFloat32.threshold) return kTwoToThe56;
+  return encoding.threshold == kBFloat16.threshold ? kTwoToThe56 >> 16 : encoding.threshold;
+}
+
 struct Scan {
   Kinds kinds = 0;
   std::uint64_t peak = 0;  ///< The largest magnitude, as bits.

@@ -140,7 +140,7 @@ Census take_census(const Memory& memory, bool has_rows) {
 }  // namespace
 
 WeakStorage weak_storage_of(const at::Tensor& tensor) {
-  return {storage_of(tensor), &kStorageTraits};
+  return {tensor.defined() ? storage_of(tensor) : nullptr, &kStorageTraits};
 }
 
 double largest_of(c10::ScalarType type) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/accumulate.h>
 
 #include <vector>
 
@@ -13,15 +14,34 @@ namespace torchblame::detail {
 class WeakView {
  public:
   explicit WeakView(const Memory& memory);
+  /// This is for a tensor that has no values to be read, of which only the shape is kept.
+  explicit WeakView(const at::Tensor& tensor);
 
   /// A new plain tensor over the same values. It is undefined once the storage has been freed.
   at::Tensor lock() const;
+  /// A plain tensor that lies in `storage` as the values lay in theirs.
+  at::Tensor over(c10::Storage storage) const;
+
   const WeakStorage& storage() const { return storage_; }
+  const Region& region() const { return region_; }
+  std::size_t storage_bytes() const { return storage_bytes_; }
+  c10::ScalarType type() const { return type_; }
+  c10::Device device() const { return device_; }
+  c10::IntArrayRef sizes() const { return sizes_; }
+  std::int64_t numel() const { return c10::multiply_integers(sizes_); }
+
+  bool has_layout_of(const at::Tensor& tensor) const;
+  /// These two compare views of one storage.
+  bool has_values_of(const WeakView& other) const;
+  bool contains(const WeakView& other) const;
 
  private:
   WeakStorage storage_;
+  Region region_;
+  std::size_t storage_bytes_ = 0;
   c10::ScalarType type_;
-  std::int64_t offset_;
+  c10::Device device_;
+  std::int64_t offset_ = 0;
   c10::DimVector sizes_;
   c10::DimVector strides_;
 };

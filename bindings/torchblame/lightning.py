@@ -35,6 +35,8 @@ class StepCallback(_Callback):
             current.__exit__(None, error, None)
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = _enter  # type: ignore[assignment]
+    on_predict_batch_start = _enter  # type: ignore[assignment]
+    on_predict_batch_end = _leave
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_train_epoch_end = _leave
 
     def on_exception(self, trainer: _Any, pl_module: _Any, exception: BaseException) -> None:

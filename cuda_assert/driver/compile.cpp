@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdlib>
@@ -100,6 +101,16 @@ class CacheEntry {
   fs::path workshop_;
 };
 
+// A cubin runs on later cards of the same major number, which this NVRTC may not know yet.
+int nearest_architecture(int wanted) {
+  int count = 0;
+  nvrtc().nvrtcGetNumSupportedArchs(&count);
+  std::vector<int> known(static_cast<std::size_t>(count));
+  nvrtc().nvrtcGetSupportedArchs(known.data());
+  std::erase_if(known, [&](int each) { return each / 10 != wanted / 10 || each > wanted; });
+  return known.empty() ? wanted : std::ranges::max(known);
+}
+
 std::string run_nvrtc(const std::string& source, int architecture) {
   const Nvrtc& api = nvrtc();
   _nvrtcProgram* program = nullptr;
@@ -166,9 +177,11 @@ std::string compile_for_device(const std::string& source, int architecture) {
     std::string cubin = stored.substr(kDigestLength);
     if (stored.starts_with(c10::sha1(cubin).str())) return cubin;
   }
-  std::string cubin = run_nvrtc(source, architecture);
+  std::string cubin = run_nvrtc(source, nearest_architecture(architecture));
   try {
     if (!entry.cached().empty() && write_file(entry.draft(), c10::sha1(cubin).str() + cubin)) {
+      // A cubin does not say what it was made from.
+      write_file(entry.cached().replace_extension(".cu"), source);
       entry.commit();
     }
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): a full disk only costs time

@@ -51,6 +51,14 @@ void* as_pointer(unsigned long long address) {
 
 }  // namespace
 
+RelaxedCapture::RelaxedCapture() : exchange_(driver().cuThreadExchangeStreamCaptureMode) {
+  if (exchange_(&mode_) != 0) exchange_ = nullptr;
+}
+
+RelaxedCapture::~RelaxedCapture() {
+  if (exchange_ != nullptr) exchange_(&mode_);
+}
+
 Device::Device(c10::DeviceIndex index) : index_(index) {
   TORCHBLAME_CUDA(cuDeviceGet, &handle_, index);
   TORCHBLAME_CUDA(cuDevicePrimaryCtxRetain, &context_, handle_);
@@ -64,8 +72,9 @@ Device::Device(c10::DeviceIndex index) : index_(index) {
   check = kernel_in(module, "torchblame_check");
   check_indices = kernel_in(module, "torchblame_check_indices");
   check_finite = kernel_in(module, "torchblame_check_finite");
-  scan = kernel_in(module, "torchblame_scan");
-  publish = kernel_in(module, "torchblame_publish");
+  scan_few = kernel_in(module, "torchblame_scan_few");
+  scan_many = kernel_in(module, "torchblame_scan_many");
+  scan_strided = kernel_in(module, "torchblame_scan_strided");
 }
 
 int Device::attribute(int which) const {
@@ -119,13 +128,19 @@ void Device::launch(Kernel kernel, Stream stream, abi::Index work, void* args) c
   const abi::Index threads = (work + kItemsPerThread - 1) / kItemsPerThread;
   const auto block = static_cast<unsigned>(std::clamp<abi::Index>(threads, 1, kBlockThreads));
   const auto grid = static_cast<unsigned>(std::clamp<abi::Index>(threads / block, 1, kMaxBlocks));
+  launch_blocks(kernel, stream, grid, block, args);
+}
+
+void Device::launch_blocks(Kernel kernel, Stream stream, unsigned blocks, unsigned threads,
+                           void* args) const {
   std::array<void*, 1> arguments{args};
   const InContext current(context_);
-  TORCHBLAME_CUDA(cuLaunchKernel, kernel, grid, 1, 1, block, 1, 1, 0, stream, arguments.data(),
+  TORCHBLAME_CUDA(cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, stream, arguments.data(),
                   nullptr);
 }
 
 void Device::wait_for(Stream stream) const {
+  const RelaxedCapture relaxed;
   const InContext current(context_);
   TORCHBLAME_CUDA(cuStreamSynchronize, stream);
 }

@@ -13,13 +13,13 @@ namespace torchblame::detail {
 using Stream = CUstream_st*;
 using Kernel = CUfunc_st*;
 
-/// Frontend pages that a device can write, at the address that each of them uses.
+/// Host pages that a device can write, at the address that each of them uses.
 struct MappedPages {
   void* host;
   void* device;
 };
 
-/// Our share of one card. Made once, while no graph is captured, and never freed.
+/// Our share of one card. It is made once, and never freed.
 class Device {
  public:
   explicit Device(c10::DeviceIndex index);
@@ -31,14 +31,17 @@ class Device {
 
   /// Launches enough threads for `work` items, with the one argument at `args`.
   void launch(Kernel kernel, Stream stream, abi::Index work, void* args) const;
+  void launch_blocks(Kernel kernel, Stream stream, unsigned blocks, unsigned threads,
+                     void* args) const;
   void wait_for(Stream stream) const;
   void wait_for_all() const;
 
   Kernel check = nullptr;
   Kernel check_indices = nullptr;
   Kernel check_finite = nullptr;
-  Kernel scan = nullptr;
-  Kernel publish = nullptr;
+  Kernel scan_few = nullptr;
+  Kernel scan_many = nullptr;
+  Kernel scan_strided = nullptr;
 
  private:
   int attribute(int which) const;
@@ -47,6 +50,19 @@ class Device {
   c10::DeviceIndex index_;
   int handle_ = 0;
   CUctx_st* context_ = nullptr;
+};
+
+/// While this lives, a wait or an allocation on this thread does not spoil a capture on another.
+class RelaxedCapture {
+ public:
+  RelaxedCapture();
+  ~RelaxedCapture();
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  int (*exchange_)(int*);
+  int mode_ = kRelaxedCapture;
 };
 
 /// torch's current stream on a device.

@@ -74,7 +74,7 @@ void expect_success(int result, const char* call) {
   const char* name = nullptr;
   driver().cuGetErrorName(result, &name);
   throw GpuFault(fmt::format("{} gave {}", call, name != nullptr ? name : std::to_string(result)),
-                 is_fatal_result(result));
+                 result);
 }
 
 }  // namespace torchblame::detail

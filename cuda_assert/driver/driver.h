@@ -10,13 +10,14 @@ namespace torchblame::detail {
 /// Our own GPU path has failed. This never reaches the program: the work is done another way.
 class GpuFault : public std::runtime_error {
  public:
-  explicit GpuFault(const std::string& cause, bool context_is_dead = false)
-      : std::runtime_error(cause), context_is_dead_(context_is_dead) {}
+  explicit GpuFault(const std::string& cause, int result = 0)
+      : std::runtime_error(cause), result_(result) {}
   /// Then the fault is the program's, and torch will raise it.
-  bool context_is_dead() const { return context_is_dead_; }
+  bool context_is_dead() const { return is_fatal_result(result_); }
+  bool will_pass() const { return is_capture_result(result_); }
 
  private:
-  bool context_is_dead_;
+  int result_;
 };
 
 /// Loaded at first use. These throw `GpuFault` if the library is missing.

@@ -30,12 +30,15 @@ struct _nvrtcProgram;  // NOLINT(bugprone-reserved-identifier)
   X(cuMemHostAlloc, void**, std::size_t, unsigned)                                        \
   X(cuMemHostGetDevicePointer_v2, unsigned long long*, void*, unsigned)                   \
   X(cuStreamIsCapturing, CUstream_st*, int*)                                              \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                              \
   X(cuStreamSynchronize, CUstream_st*)                                                    \
   X(cuLaunchKernel, CUfunc_st*, unsigned, unsigned, unsigned, unsigned, unsigned,         \
     unsigned, unsigned, CUstream_st*, void**, void**)
 
 #define TORCHBLAME_NVRTC_FUNCTIONS(X)                                                     \
   X(nvrtcVersion, int*, int*)                                                             \
+  X(nvrtcGetNumSupportedArchs, int*)                                                      \
+  X(nvrtcGetSupportedArchs, int*)                                                         \
   X(nvrtcCreateProgram, _nvrtcProgram**, const char*, const char*, int,                   \
     const char* const*, const char* const*)                                               \
   X(nvrtcDestroyProgram, _nvrtcProgram**)                                                 \
@@ -52,6 +55,7 @@ inline constexpr int kCapabilityMajor = 75;
 inline constexpr int kCapabilityMinor = 76;
 inline constexpr int kHostRegisterSupported = 99;
 inline constexpr int kCompilationError = 6;
+inline constexpr int kRelaxedCapture = 2;
 inline constexpr unsigned kPortableAndMapped = 0x1 | 0x2;
 
 /// The errors after which a context is of no more use.
@@ -60,6 +64,11 @@ constexpr bool is_fatal_result(int result) {
     if (result == fatal) return true;
   }
   return result >= 714 && result <= 719;
+}
+
+/// The errors that last only as long as some capture does.
+constexpr bool is_capture_result(int result) {
+  return result >= 900 && result <= 908;
 }
 
 #define TORCHBLAME_DECLARE(name, ...) int (*name)(__VA_ARGS__) = nullptr;  // NOLINT(*-parentheses)

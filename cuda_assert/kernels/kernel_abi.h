@@ -90,26 +90,76 @@ struct CheckArgs {
 using ConditionArgs = CheckArgs<1, 4>;
 using PredicateArgs = CheckArgs<kMaxOperands, kMaxScalars>;
 
+// A scan stores its ticket in the word of each thing that it finds, so no slot is ever cleared.
+enum Finding : unsigned char {
+  kFoundNaN,
+  kFoundPosInf,
+  kFoundNegInf,
+  kFoundHuge,
+  kFindings
+};  // NOLINT(*-enum-class)
+
 struct ScanSlot {
-  Word counts[3];  // NaN, +inf, -inf.
-  Word first_bits;
+  Word found[kFindings];
+  Word has_run;     // Only a gated scan writes this.
+  Word first_bits;  // Only an alarming scan of one element writes this.
 };
 
-struct ScanArgs {
-  ScanSlot* slot;
+// See `Encoding` in anomaly/tensors/scan.h.
+struct Format {
   Word mask;
   Word flip;
   Word threshold;
+  Word huge;
+  // Eight bytes need a closer look only if `((bytes & quick_mask) + quick_add) & quick_top`.
+  Word quick_mask;
+  Word quick_add;
+  Word quick_top;
+  int width;
   bool has_inf;
-  bool reads_value;
-  Shape shape;
-  View view;
 };
 
-struct PublishArgs {
-  ScanSlot* table;
-  ScanSlot* host_table;
-  Index count;
+// Where the scans of one launch report. Scan number `i` has the ticket `ticket + i * step`.
+struct ScanTarget {
+  ScanSlot* slots;  // In host pages.
+  ScanSlot* seen;   // In device memory, so that one thread of many writes to the host. May be null.
+  Word* host_alarm;  // It is null unless the scans are alarming.
+  Word* alarm;       // The latest alarming ticket that has found a non-finite value.
+  Word ticket;
+  Word gate;  // If it is not 0, nothing is scanned while `alarm` is lower.
+  int step;
+};
+
+// Values that lie side by side.
+struct ScanJob {
+  const char* data;
+  Word bytes_and_format;  // The low byte is an index into `formats`.
+};
+
+constexpr int kMaxFormats = 3;
+constexpr int kPacketBytes = 16;
+constexpr int kPacketsPerThread = 4;
+constexpr int kScanThreads = 256;  // A block of the dense scans has this many.
+
+template <int Jobs>
+struct ScanArgs {
+  static constexpr int kMaxJobs = Jobs;
+  ScanTarget target;
+  int count;
+  Format formats[kMaxFormats];
+  ScanJob jobs[Jobs];
+};
+
+// A launch copies all of its argument, which may have 4 KiB.
+using FewScanArgs = ScanArgs<8>;
+using ManyScanArgs = ScanArgs<232>;
+static_assert(sizeof(ManyScanArgs) <= 4096);
+
+struct StridedScanArgs {
+  ScanTarget target;
+  Format format;
+  Shape shape;
+  View view;
 };
 
 }  // namespace torchblame::abi

@@ -1,5 +1,6 @@
 #include "cuda_assert/runtime/cards.h"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -61,7 +62,8 @@ Locked<Cards> lock_cards() {
 }
 
 bool is_usable() {
-  return !broken && !inherited;
+  static const bool is_rocm = at::detail::getCUDAHooks().hasROCM();
+  return !broken && !inherited && !is_rocm;
 }
 
 bool has_cards() {
@@ -69,7 +71,7 @@ bool has_cards() {
 }
 
 void note_fault(const GpuFault& fault) {
-  if (fault.context_is_dead() || broken.exchange(true)) return;
+  if (fault.context_is_dead() || fault.will_pass() || broken.exchange(true)) return;
   // Not one of Python's warnings: a filter could make that stop the training.
   std::fprintf(stderr,
                "torchblame: warning: its GPU path has failed: %s. Checks now wait for the GPU, "
@@ -85,6 +87,7 @@ Card* find_card(Cards& cards, c10::Device device) {
 
 Card& warm_card(Cards& cards, c10::Device device) {
   if (Card* card = find_card(cards, device)) return *card;
+  const RelaxedCapture relaxed;
   auto card = std::make_unique<Card>(device.index());
   if (!in_use.exchange(true)) {
     cards_for_abort = &cards;
@@ -110,21 +113,28 @@ std::vector<Busy> busy_cards(bool with_scans) {
   const Locked<Cards> cards;
   for (const auto& card : cards->by_index) {
     if (!card) continue;
-    Busy busy{&card->device, card->mailbox.busy_streams(), card->mailbox.has_captured_checks()};
+    Busy busy{
+        &card->device, card->mailbox.busy_streams(),
+        card->mailbox.has_captured_checks() || (card->scans && card->scans->has_captured_scans())};
     if (with_scans) std::ranges::copy(card->scanning, std::back_inserter(busy.streams));
     if (busy.has_graphs || !busy.streams.empty()) all.push_back(std::move(busy));
   }
   return all;
 }
 
-void wait_for(const std::vector<Busy>& all) {
+bool wait_for(const std::vector<Busy>& all) {
+  bool have_finished = true;
   for (const Busy& busy : all) {
-    const bool has_finished = attempt([&] {
+    try {
       if (busy.has_graphs) busy.device->wait_for_all();
       for (Stream stream : busy.streams) busy.device->wait_for(stream);
-    });
-    if (!has_finished && !broken) Locked<Cards>()->is_dead = true;
+    } catch (const GpuFault& fault) {
+      note_fault(fault);
+      have_finished = false;
+      if (fault.context_is_dead()) Locked<Cards>()->is_dead = true;
+    }
   }
+  return have_finished;
 }
 
 }  // namespace torchblame::detail

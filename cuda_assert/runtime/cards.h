@@ -17,8 +17,8 @@ struct Card {
   explicit Card(c10::DeviceIndex index) : device(index), mailbox(device) {}
   Device device;
   Mailbox mailbox;
-  std::unique_ptr<ScanTable> scans;  // Guarded by the device log, which waits while it uses this.
-  std::set<Stream> scanning;
+  std::unique_ptr<ScanTable> scans;
+  std::set<Stream> scanning;  // These streams have scans that nobody has waited for.
 };
 
 struct Cards {
@@ -31,7 +31,7 @@ struct Cards {
 
 Locked<Cards> lock_cards();
 
-/// False once our GPU path has failed, and in a child whose parent had used a card.
+/// False on ROCm, once our GPU path has failed, and in a child whose parent had used a card.
 bool is_usable();
 bool has_cards();
 
@@ -64,7 +64,8 @@ struct Busy {
 
 std::vector<Busy> busy_cards(bool with_scans);
 
-/// Takes no lock while it waits, so that other threads go on launching.
-void wait_for(const std::vector<Busy>& all);
+/// Takes no lock while it waits, so that other threads go on launching. The result is false
+/// if a wait has failed.
+bool wait_for(const std::vector<Busy>& all);
 
 }  // namespace torchblame::detail

@@ -51,10 +51,11 @@ std::optional<Diagnosis> explain_device_error(std::string_view message) {
                               "cuDNN error", "Triton Error [CUDA]"})) {
     return std::nullopt;
   }
-  const bool is_fatal =
-      contains_any(message, {"device-side assert", "illegal memory access", "illegal instruction",
-                             "unspecified launch failure", "misaligned address",
-                             "uncorrectable ECC", "timed out"});
+  // torch ends every such error with advice that speaks of device-side assertions.
+  const bool is_fatal = contains_any(
+      message.substr(0, message.find('\n', message.find("CUDA"))),
+      {"device-side assert", "illegal memory access", "illegal instruction",
+       "unspecified launch failure", "misaligned address", "uncorrectable ECC", "timed out"});
   return explain_death(is_fatal);
 }
 

@@ -3,19 +3,19 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <future>
 #include <thread>
-#include <unordered_map>
 #include <utility>
 
+#include "anomaly/base/frontend.h"
 #include "anomaly/ops/accelerator.h"
 #include "cuda_assert/runtime/cards.h"
 #include "cuda_assert/runtime/device_fault.h"
 #include "cuda_assert/runtime/index_check.h"
 #include "cuda_assert/runtime/launch.h"
+#include "cuda_assert/runtime/scanning.h"
 #include "exceptions/pending.h"
 #include "exceptions/shared_state.h"
 
@@ -24,56 +24,55 @@ namespace {
 
 constexpr auto kBriefWait = std::chrono::seconds(10);
 
+// While a wait that has timed out is still waiting, another would only time out too.
+struct BriefWait {
+  std::shared_future<void> done;
+  bool has_timed_out = false;
+};
+
 class Cuda final : public Accelerator {
  public:
   bool is_capturing(c10::Device device) override {
+    if (device.is_cpu()) return false;
     bool capturing = false;
-    if (device.is_cuda())
+    if (device.is_cuda() && is_usable())
       attempt([&] { capturing = detail::is_capturing(current_stream(device)); });
-    return capturing;
+    return device.is_cuda() && is_usable() ? capturing : frontend().is_capturing(device);
   }
 
   bool is_capturing_anywhere() override {
     if (!has_cards()) return false;
-    const auto cards = lock_cards();
-    return std::ranges::any_of(cards->by_index, [&](const auto& card) {
-      return card && is_capturing(c10::Device(c10::kCUDA, card->device.index()));
-    });
+    c10::SmallVector<c10::Device, 2> used;
+    for (const auto cards = lock_cards(); const auto& card : cards->by_index) {
+      if (card) used.emplace_back(c10::kCUDA, card->device.index());
+    }
+    return std::ranges::any_of(used, [&](c10::Device device) { return is_capturing(device); });
   }
 
-  bool enqueue_scan(const Memory& memory, bool reads_value) override {
-    bool queued = false;
-    if (!memory.impl->is_cuda() || !is_usable()) return false;
-    attempt([&] {
-      Stream stream = current_stream(memory.impl->device());
-      const auto cards = lock_cards();
-      Card& card = warm_card(*cards, memory.impl->device());
-      card.scanning.insert(stream);
-      if (!card.scans) card.scans = std::make_unique<ScanTable>(card.device);
-      queued = card.scans->enqueue(memory, reads_value, stream);
-      if (queued) scan_order_.push_back(card.scans.get());
-    });
-    return queued;
+  void beside_captures(const std::function<void()>& work) override {
+    if (!has_cards()) return work();
+    const RelaxedCapture relaxed;
+    work();
   }
 
-  std::vector<DeviceScan> collect_scans() override {
-    const auto order = std::exchange(scan_order_, {});
-    std::unordered_map<ScanTable*, std::pair<std::vector<DeviceScan>, std::size_t>> tables;
-    if (!has_cards()) return {};
-    bool complete = true;
-    for (ScanTable* table : order) {
-      if (tables.contains(table)) continue;
-      auto& results = tables[table].first;
-      complete &= attempt([&] { results = table->collect(); });
-    }
-    end_scans(complete);
-    std::vector<DeviceScan> scans;
-    for (ScanTable* table : complete ? order : std::vector<ScanTable*>()) {
-      auto& [results, next] = tables[table];
-      scans.push_back(results[next++]);
-    }
-    return scans;
+  bool can_scan(c10::Device device) override { return can_scan_on(device); }
+
+  std::vector<Ticket> enqueue_scans(std::span<const Memory> memories,
+                                    ScanRequest request) override {
+    return launch_scans(memories, request);
   }
+
+  bool wait_for_scans() override { return finish_scans(); }
+
+  std::optional<Scanned> result_of(Ticket ticket, c10::ScalarType type, bool is_gated) override {
+    return read_scan(ticket, type, is_gated);
+  }
+
+  bool has_alarming_scan() override { return is_any_scan_alarming(); }
+  Ticket capture_scan(std::span<const Memory> memories) override {
+    return launch_captured_scan(memories);
+  }
+  Kinds take_captured(Ticket ticket) override { return read_captured_scan(ticket); }
 
   bool enqueue_check(const CheckInfo& check, const Memory& condition) override {
     return launch_condition(check, condition);
@@ -111,15 +110,19 @@ class Cuda final : public Accelerator {
     if (!has_cards() || is_capturing_anywhere()) return true;
     std::vector<Busy> busy = busy_cards(true);
     if (busy.empty()) return true;
-    if (is_stuck_) return false;
-    std::packaged_task<void()> task([this, busy = std::move(busy)] {
-      wait_for(busy);
-      is_stuck_ = false;
-    });
-    const std::future<void> done = task.get_future();
-    std::thread(std::move(task)).detach();
+    std::shared_future<void> done;
+    {
+      const Locked<BriefWait> latest;
+      if (latest->has_timed_out &&
+          latest->done.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+        return false;
+      std::packaged_task<void()> task([busy = std::move(busy)] { wait_for(busy); });
+      done = task.get_future();
+      *latest = {done, false};
+      std::thread(std::move(task)).detach();
+    }
     if (done.wait_for(kBriefWait) == std::future_status::ready) return true;
-    is_stuck_ = true;
+    *Locked<BriefWait>() = {done, true};
     std::fputs("torchblame: warning: the GPU is still busy, so some checks have not run.\n",
                stderr);
     return false;
@@ -130,17 +133,6 @@ class Cuda final : public Accelerator {
   }
 
  private:
-  // A bad index that the context has outlived was refused on the host, or is legal on this device.
-  static void end_scans(bool is_alive) {
-    const auto cards = lock_cards();
-    for (const auto& card : cards->by_index) {
-      if (card) card->scanning.clear();
-    }
-    if (!is_alive) return;
-    gather(*cards, false);
-    if (cards->fatal && cards->fatal->ring == abi::kBadIndex) cards->fatal.reset();
-  }
-
   static std::vector<Arrival> take_arrivals(bool thorough) {
     const auto cards = lock_cards();
     gather(*cards, thorough);
@@ -149,9 +141,6 @@ class Cuda final : public Accelerator {
     }
     return std::exchange(cards->unexplained, {});
   }
-
-  std::vector<ScanTable*> scan_order_;  // Guarded by the device log.
-  std::atomic<bool> is_stuck_{false};   // A brief wait has timed out, and is still waiting.
 };
 
 [[maybe_unused]] const bool installed = (set_accelerator(&immortal<Cuda>()), true);

@@ -39,6 +39,32 @@ void word_arrival(Draft& draft, const Birth& birth) {
   }
 }
 
+std::string candidates_phrase(const Candidates& candidates) {
+  if (candidates.lines > 1)
+    return fmt::format("a line that is not known for certain: there are {} candidates",
+                       candidates.lines);
+  return candidates.is_complete ? "one of the ops of this line"
+                                : "a line that is not known for certain";
+}
+
+void word_candidates(Draft& draft, const Birth& birth) {
+  const Candidates& candidates = birth.candidates.value();
+  const bool is_line_certain = candidates.lines == 1 && candidates.is_complete;
+  draft.label = is_line_certain ? "the value was born on this line"
+                                : "the likeliest candidate: " + site_text(birth.site);
+  draft.notes.emplace_back(
+      "The results that would tell more were not scanned as they were made, and could not be "
+      "computed again.");
+  if (candidates.unlisted > 0)
+    draft.notes.push_back(fmt::format("{} of the candidates are not listed.", candidates.unlisted));
+  if (!candidates.is_complete) {
+    draft.notes.emplace_back(
+        "The value may also have come from an earlier step, or from outside torch.");
+  }
+  draft.help.emplace_back(
+      "run again with --scan every_op (scan=\"every_op\") to read each result as it is made");
+}
+
 }  // namespace
 
 std::string site_text(const OpSite& site) {
@@ -61,6 +87,12 @@ std::string birth_phrase(const Birth& birth) {
       return "another rank: it arrived through a collective, " + birth.site.op;
     case BirthWay::FunctionBackward:
       return birth.site.node;
+    case BirthWay::Candidate:
+      return candidates_phrase(birth.candidates.value());
+    case BirthWay::UntracedDevice:
+      return "a line that is not known";
+    case BirthWay::CapturedGraph:
+      return "the replay of a CUDA graph";
     case BirthWay::BeforeCompiledCheck:
       break;
   }
@@ -88,6 +120,22 @@ void word_birth(Draft& draft, const Diagnosis& diagnosis) {
       break;
     case BirthWay::BeforeCompiledCheck:
       draft.label = "the value was born before this check";
+      break;
+    case BirthWay::Candidate:
+      word_candidates(draft, birth);
+      break;
+    case BirthWay::UntracedDevice:
+      draft.notes.push_back(
+          fmt::format("torchblame cannot scan the results of ops on {} here, so it finds harm "
+                      "there but not where that began.",
+                      birth.facts.result.device));
+      draft.help.emplace_back("run the same step on the CPU to find the line");
+      break;
+    case BirthWay::CapturedGraph:
+      draft.notes.emplace_back(
+          "A replay runs no op that can be watched, so the value may also have been in the graph's "
+          "inputs. The line shown is from the time of capture.");
+      draft.help.emplace_back("run the step without the graph to find the line");
       break;
   }
   if (birth.compiled != Compiled::No) {

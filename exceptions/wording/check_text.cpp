@@ -4,7 +4,9 @@
 #include <fmt/ranges.h>
 
 #include "exceptions/text.h"
+#include "exceptions/wording/birth_text.h"
 #include "exceptions/wording/error_text.h"
+#include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -61,6 +63,11 @@ void word_device_fault(Draft& draft, const Diagnosis& diagnosis) {
   if (const auto& failed = diagnosis.evidence.failed_op) {
     draft.message = fmt::format("an index was out of range in {} on {}", failed->op, device.name);
     draft.label = bad_index_text(failed->bad_index.value());
+  } else if (const auto& birth = diagnosis.evidence.birth) {
+    draft.message =
+        fmt::format("a kernel on {} rejected a {} from {}", device.name,
+                    kinds_text(diagnosis.evidence.error.value().rejected), birth_phrase(*birth));
+    word_birth(draft, diagnosis);
   } else {
     draft.message = "a kernel that was launched earlier has failed";
     draft.help.emplace_back("run again with CUDA_LAUNCH_BLOCKING=1 to stop at the launch itself");

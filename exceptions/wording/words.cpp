@@ -77,6 +77,8 @@ std::string label_of(const Related& place, const Evidence& evidence) {
       return "the error surfaced here; this line may be innocent";
     case Relation::CheckedValues:
       return "the checked values were computed here";
+    case Relation::Candidate:
+      return "another candidate";
     case Relation::Callback:
       break;
   }
@@ -96,7 +98,8 @@ Report put_into_words(Diagnosis diagnosis) {
   Draft draft;
   word_by_kind(draft, diagnosis);
   word_module_calls(draft, diagnosis);
-  if (diagnosis.evidence.batch) draft.notes.push_back("batch: " + *diagnosis.evidence.batch);
+  if (const auto& batch = diagnosis.evidence.batch; batch && !batch->empty())
+    draft.notes.push_back("batch: " + *batch);
   diagnosis.blame.label = std::move(draft.label);
   diagnosis.blame.phase =
       diagnosis.phase ? std::optional(enum_name(*diagnosis.phase)) : std::nullopt;

@@ -9,6 +9,13 @@ namespace torchblame {
 
 enum class OnAnomaly : std::uint8_t { Raise, Warn };
 
+/// When the results of ops are read for non-finite values.
+enum class ScanMode : std::uint8_t {
+  Auto,        ///< It is `EveryOp` on the CPU, and `AtBackward` on a GPU.
+  EveryOp,     ///< Each result is read as it is made.
+  AtBackward,  ///< Losses, gradients and weights are read, and other results only in a bad step.
+};
+
 struct Options {
   /// If false, nodes keep their traces and no op is watched.
   bool check_nan = true;
@@ -17,6 +24,7 @@ struct Options {
   std::function<void(const Report&)> handler;
   /// How many bad steps in a row the loop may drop by itself.
   int max_skips = 0;
+  ScanMode scan = ScanMode::Auto;
 };
 
 }  // namespace torchblame

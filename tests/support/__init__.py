@@ -38,13 +38,24 @@ def failure_of(program, *args, raises=Exception, **options):
     return report_of(caught.value)
 
 
-def alarms_of(program, *args):
+def alarms_of(program, *args, **options):
     import torchblame
 
     reports = []
-    with torchblame.detect_anomaly(on_anomaly=reports.append):
+    with torchblame.detect_anomaly(on_anomaly=reports.append, **options):
         program(*args)
     return reports
+
+
+def pass_scanned_steps():
+    """Gets past the first steps, and those after a bad one, in which every op is scanned."""
+    import torch
+
+    import torchblame
+
+    with torchblame.detect_anomaly():
+        for _ in range(2):
+            torch.ones((), requires_grad=True).backward()
 
 
 def python(*arguments, cwd=None, env=None, input=None, timeout=300):

@@ -90,7 +90,7 @@ def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) 
     if "torch._dynamo" in sys.modules:
         eager = torch.compiler.set_stance("force_eager")
     strict = dataclasses.replace(
-        scope.current_options(), check_nan=True, on_anomaly="raise", max_skips=0
+        scope.current_options(), check_nan=True, on_anomaly="raise", max_skips=0, scan="every_op"
     )
     watching, guarded = detect_anomaly(**vars(strict)), _Guarded(C.Policy(strict))
     diagnosis = _without_birth(first)

@@ -47,6 +47,9 @@ class detect_anomaly(Decorator):
         max_skips: How many bad steps in a row the loop may drop by itself. With ``"auto"``, an
             alarm about a loss or a gradient is held, and raised only if the program does not deal
             with it.
+        scan: ``"every_op"`` reads each result as it is made. ``"at_backward"`` reads losses,
+            gradients and weights, and other results only in a bad step. ``"auto"`` is the first on
+            the CPU and the second on a GPU.
     """
 
     __module__ = "torchblame"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,6 +69,17 @@ def _kind_of(optimizer: Any, kwargs: dict[str, object]) -> int:
     return _PLAIN if is_torchs and not has_hooks else _UNKNOWN
 
 
+def _is_inner_step(optimizer: object) -> bool:
+    """True in the ``super().step()`` of a subclass, for which torch runs the hooks once more."""
+    steps = (
+        frame
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+    )
+    next(steps, None)
+    return any(frame.f_locals.get("self") is optimizer for frame in steps)
+
+
 @uncompiled
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     if not _is_watched():
@@ -90,9 +102,12 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 @uncompiled
 def _after_step(optimizer: Any, _args: object, kwargs: dict[str, Any]) -> None:
-    if _is_watched():
+    if not _is_watched():
+        return
+    kind = _kind_of(optimizer, kwargs)
+    if kind == _PLAIN or not _is_inner_step(optimizer):
         _steps.taken += 1
-        C.after_optimizer_step(optimizer.param_groups, _kind_of(optimizer, kwargs))
+        C.after_optimizer_step(optimizer.param_groups, kind)
 
 
 @wrapping

@@ -6,6 +6,7 @@ from torchblame._extension import C
 from torchblame._patches import (
     backward,
     compiler,
+    cuda_graphs,
     loader,
     lr_finder,
     optimizer,
@@ -32,6 +33,11 @@ def _alarm_patches() -> C.PatchGroup:
 
 def scope_entry(options: Options, policy: C.Policy | None) -> C.ScopeEntry:
     """A scope that is not open yet. One without a policy switches watching off."""
+    outer = C.newest_options()
+    if outer and (
+        policy is None or (outer.scan, outer.check_nan) != (options.scan, options.check_nan)
+    ):
+        C.end_journal()  # The next ops may not be written down.
     patches = [] if policy is None else [_alarm_patches(), _FOR_WATCHING.group()]
     return C.ScopeEntry(policy, options, patches)
 
@@ -51,6 +57,7 @@ _FOR_ALARMS = Patches(backward.PATCHES)
 _FOR_WATCHING = Patches(
     [
         *compiler.PATCHES,
+        *cuda_graphs.PATCHES,
         *loader.PATCHES,
         *lr_finder.PATCHES,
         *optimizer.PATCHES,

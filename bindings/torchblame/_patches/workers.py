@@ -30,7 +30,7 @@ def _in_worker(
             options = dataclasses.replace(options, on_anomaly=pickle.loads(handler))
 
     def watched_loop(*args: object, **kwargs: object) -> None:
-        watch(options)
+        watch(dataclasses.replace(options, scan="every_op"))  # No backward pass runs here.
         (loop or _TORCHS_LOOP)(*args, **kwargs)
 
     return watched_loop

@@ -97,6 +97,11 @@ def has_optimizer() -> bool:
 
 
 @uncompiled
+def is_capturing(device_type: str) -> bool:
+    return bool(getattr(torch, device_type).is_current_stream_capturing())
+
+
+@uncompiled
 def rank() -> int | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank()

@@ -10,11 +10,12 @@ def _print(error: Exception) -> None:
     print(f"torchblame.{type(error).__name__}: {error}", file=sys.stderr)
 
 
-_showers: list[Callable[[Exception], object]] = [_print]
+_show: Callable[[Exception], object] = _print
 
 
 def show_failures_with(show: Callable[[Exception], object]) -> None:
-    _showers[:] = [show]
+    global _show
+    _show = show
 
 
 def finish() -> None:
@@ -28,6 +29,6 @@ def finish() -> None:
             break
         except Exception as error:
             C.fail_at_exit()
-            _showers[0](error)
+            _show(error)
     C.ScopeEntry(None, None, []).open()  # Daemon threads may go on.
     C.shut_down()

@@ -13,6 +13,7 @@ _Parameters = ParamSpec("_Parameters")
 _Record = TypeVar("_Record")
 _Self = TypeVar("_Self")
 
+_SCANS = ("auto", "every_op", "at_backward")
 _MAX_SKIPS = 2**30  # It fits an int of C++, and no run is longer.
 
 
@@ -56,6 +57,15 @@ class Options:
             "that does not deal with a bad loss or gradient",
         ),
     )
+    scan: Literal["auto", "every_op", "at_backward"] = dataclasses.field(
+        default="auto",
+        metadata=_flag(
+            "--scan",
+            choices=_SCANS,
+            help="read the result of every op, or only losses, gradients and weights and the rest "
+            "in a bad step; by default (auto), the first on the CPU and the second on a GPU",
+        ),
+    )
 
     def __post_init__(self) -> None:
         if callable(self.check_nan):
@@ -66,6 +76,8 @@ class Options:
             raise ValueError(
                 f'on_anomaly must be "raise", "warn" or a callable, got {self.on_anomaly!r}'
             )
+        if self.scan not in _SCANS:
+            raise ValueError(f'scan must be "auto", "every_op" or "at_backward", got {self.scan!r}')
         if isinstance(self.max_skips, str) and self.max_skips == "auto":
             return
         if isinstance(self.max_skips, str) or not hasattr(self.max_skips, "__index__"):

@@ -15,15 +15,12 @@ struct Dimension {
 
 inline Dimension threadIdx, blockIdx, blockDim, gridDim;
 
-extern "C" void fake_cuda_fence();
-extern "C" void fake_cuda_trap();
+extern "C" void stub_trap();
 
 inline void __threadfence() {}
-inline void __threadfence_system() {
-  fake_cuda_fence();
-}
+inline void __threadfence_system() {}
 inline void __trap() {
-  fake_cuda_trap();
+  stub_trap();
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

@@ -17,7 +17,7 @@ ARCHITECTURES = (75, 90, 120)
 SOURCES = {
     "built-in": "".join(
         (ROOT / "cuda_assert/kernels" / name).read_text()
-        for name in ("kernel_abi.h", "elementwise.cuh", "kernels.cu")
+        for name in ("kernel_abi.h", "elementwise.cuh", "kernels.cu", "scan.cu")
     ),
     "predicate": C.predicate_program(
         "template <class T> __device__ bool close(T a, T b, T tolerance) "
@@ -93,7 +93,7 @@ def test_our_prototypes_match_the_headers():
             "-fsyntax-only",
             *folders,
             "-xc++",
-            ROOT / "tests/fake_cuda/prototypes.cu",
+            ROOT / "tests/toolkit/prototypes.cu",
         ],
         check=True,
     )

@@ -32,6 +32,9 @@ static_assert(kCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(kHostRegisterSupported == CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED);
 static_assert(kPortableAndMapped == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
 static_assert(kPortableAndMapped == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
+static_assert(kRelaxedCapture == CU_STREAM_CAPTURE_MODE_RELAXED);
+static_assert(is_capture_result(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) &&
+              is_capture_result(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD));
 static_assert(kCompilationError == NVRTC_ERROR_COMPILATION);
 static_assert(is_fatal_result(CUDA_ERROR_ASSERT) && is_fatal_result(CUDA_ERROR_LAUNCH_FAILED));
 static_assert(is_fatal_result(CUDA_ERROR_ILLEGAL_ADDRESS) &&

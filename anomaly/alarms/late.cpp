@@ -1,0 +1,56 @@
+#include "anomaly/alarms/late.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <list>
+#include <thread>
+#include <utility>
+
+#include "anomaly/journal/journal.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+struct LateVerdict {
+  std::function<void()> conclude;
+  std::thread::id thread = std::this_thread::get_id();
+  pid_t process = getpid();
+};
+
+struct LateVerdicts : std::list<LateVerdict> {};
+
+std::atomic<std::size_t> late_count{0};
+
+}  // namespace
+
+void put_off(std::function<void()> conclude) {
+  const Locked<LateVerdicts> late;
+  late->push_back({std::move(conclude)});
+  late_count = late->size();
+}
+
+std::size_t count_put_off() {
+  return late_count.load(std::memory_order_relaxed);
+}
+
+void conclude_put_off(bool of_all_threads, std::span<const at::Tensor> gradients) {
+  if (count_put_off() > 0 && accelerator().is_capturing_anywhere()) return;
+  std::list<LateVerdict> due;
+  if (count_put_off() > 0) {
+    const Locked<LateVerdicts> late;
+    for (auto each = late->begin(); each != late->end();) {
+      const auto verdict = each++;
+      if (of_all_threads || verdict->thread == std::this_thread::get_id())
+        due.splice(due.end(), *late, verdict);
+    }
+    late_count = late->size();
+  }
+  end_journal(gradients);
+  for (const LateVerdict& verdict : due) {
+    if (verdict.process == getpid()) verdict.conclude();
+  }
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <vector>
+
+#include "anomaly/ops/accelerator.h"
+
+namespace torchblame::detail {
+
+/// Scans tensors on devices that we have no kernel for, with torch's own multi-tensor ops and one
+/// small copy for each device. Only a tensor that is bad is copied whole.
+std::vector<Scanned> scan_with_torch(std::span<const at::Tensor> tensors);
+
+}  // namespace torchblame::detail

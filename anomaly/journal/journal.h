@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "anomaly/base/scan_schedule.h"
+#include "anomaly/journal/entry.h"
+
+// Ops whose results are not known in time are written down: all those on a GPU, and under
+// `ScanMode::AtBackward` those on the CPU. Once a scan has found a bad value, the blame rule runs
+// over the journal as it would have at once.
+
+namespace torchblame::detail {
+
+/// True if the marks of this tensor are known only once the journal has been settled.
+inline bool is_journaled(const at::Tensor& tensor) {
+  return tensor.is_cpu() ? is_cpu_journaled() : tensor.is_cuda();
+}
+
+/// This is called before an op that may draw random numbers, or that asserts its operand finite.
+void prepare_entry(const Call& call);
+
+/// Writes down an op that has run. `unheld` are operands that the call has not kept alive.
+void write_down(const Call& call, std::span<c10::IValue> arguments,
+                std::span<const WeakView> unheld = {});
+
+/// Starts a scan of each tensor. The answers are in once the journal has been settled.
+std::shared_ptr<const Answers> start_reading(std::span<const at::Tensor> tensors,
+                                             const OpInfo& reader, Purpose purpose);
+
+/// Scans the losses before a backward pass frees what they were made from. If one is bad, what is
+/// still alive of that is scanned too. A GPU decides this by itself, so nothing waits.
+void secure_evidence(std::span<const at::Tensor> losses, const OpInfo& reader);
+
+/// Waits for the scans that have been started, and traces the bad values that they have found.
+void settle_journal();
+
+/// Gives marks to tensors that are known to be bad. `purpose` says how much that may cost.
+void trace_now(std::span<const at::Tensor> tensors, Purpose purpose);
+
+/// Settles the journal and begins a new one, with a scan of what will outlive it. That always
+/// includes `gradients` that an op has written since their last scan.
+void end_journal(std::span<const at::Tensor> gradients = {});
+
+/// The living results of the latest entry that `matches`.
+std::vector<at::Tensor> latest_results(const std::function<bool(const Entry&)>& matches);
+
+/// A non-finite value that has reached a kernel which asserts against it.
+struct Rejection {
+  OriginPtr origin;
+  Kinds kinds;
+  Context where;
+  c10::Device device;
+};
+
+/// Settles the journal, as far as a dead context allows, and returns the first such value in it.
+std::optional<Rejection> find_rejection();
+
+}  // namespace torchblame::detail

@@ -1,0 +1,160 @@
+#include "anomaly/journal/readings.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/blocks.h"
+#include "anomaly/base/scan_schedule.h"
+#include "anomaly/journal/candidates.h"
+#include "anomaly/journal/inbox.h"
+#include "anomaly/journal/scans.h"
+#include "anomaly/provenance/call_probe.h"
+#include "anomaly/provenance/unscanned.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::int64_t kSmallBytes = 1 << 20;
+
+// Each of these is among the journal's uses, which keep its address from being used again.
+struct ScannedStorages : std::unordered_set<const void*> {};
+
+void take_scan(Use& use, const StartedScan& started) {
+  use.ticket = started.ticket;
+  if (started.found) use.kinds = started.found->kinds;
+}
+
+bool is_small(const Use& use) {
+  return use.view.region().end - use.view.region().begin <= kSmallBytes;
+}
+
+// A write of a few rows must not cost a scan of the table that they are in.
+bool is_sparse_write(const Entry& entry, const Use& use) {
+  return use.access == Access::Update && !is_small(use) &&
+         (entry.op->takes_indices() || !std::ranges::all_of(entry.uses, &Use::is_plain));
+}
+
+// The scan of a whole storage speaks for each later read of it, or of a part of it.
+bool is_first_read(const Use& use) {
+  const Region& region = use.view.region();
+  const Locked<ScannedStorages> scanned;
+  if (region.dense && std::cmp_equal(region.end - region.begin, use.view.storage_bytes()))
+    return scanned->insert(region.storage).second;
+  return !scanned->contains(region.storage);
+}
+
+bool is_worth_scanning(const Entry& entry, const Use& use) {
+  // Bad state spoils the weights, which are scanned. An overflow in it does not, but that takes a
+  // huge gradient or a narrow dtype.
+  if (entry.is_in_optimizer) return use.view.type() == c10::kHalf;
+  if (entry.op->special == Special::Collective) return false;  // It may still be writing.
+  return is_small(use) || (use.access != Access::Read && !is_sparse_write(entry, use));
+}
+
+}  // namespace
+
+std::unique_ptr<Entry> read_tensors(std::span<const at::Tensor> tensors, const OpInfo& reader,
+                                    Purpose purpose, Ticket gate) {
+  std::unique_ptr<Entry> entry = blank_entry();
+  entry->op = &reader;
+  entry->purpose = purpose;
+  entry->is_excused = is_ignoring();
+  entry->is_in_optimizer = false;
+  entry->context = current_context();
+  entry->uses.reserve(tensors.size());
+  entry->operand_count = tensors.size();
+  entry->answers = std::make_shared<Answers>();
+  entry->answers->each.resize(tensors.size());
+  const bool is_alarming = purpose == Purpose::Harm || purpose == Purpose::Assertion;
+  const std::vector<StartedScan> started = start_scans(tensors, {is_alarming, gate});
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    Use& use = entry->uses.emplace_back(Operand{&tensors[i], kNoColumn, 0, Access::Read});
+    take_scan(use, started[i]);
+    if (started[i].found) entry->answers->each[i].emplace(*started[i].found);
+    if (auto function = is_alarming ? custom_function_of(tensors[i]) : std::nullopt)
+      use.function = std::make_shared<Context>(std::move(*function));
+  }
+  return entry;
+}
+
+void scan_with_op(Entry& entry, const Call& call) {
+  const bool scans_all = scans_each_result();
+  // What a backward pass makes is freed at once, so the few ops that are likely culprits are read.
+  if (call.op.special == Special::Collective ||
+      !(scans_all || (entry.context.in_backward && is_singular(entry))))
+    return;
+  std::vector<at::Tensor> tensors;
+  std::vector<Use*> uses;
+  const auto add = [&](Use& use, const Operand& operand) {
+    tensors.push_back(*operand.tensor);
+    uses.push_back(&use);
+  };
+  const std::span<Use> operands = entry.operands().last(call.operands.size());
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    Use& use = operands[i];
+    if (use.is_floating() && use.access == Access::Read && !use.is_number &&
+        !is_sampled(entry, use) && (!scans_all || is_first_read(use))) {
+      add(use, call.operands[i]);
+    }
+  }
+  for (std::size_t i = 0; i < call.results.size(); ++i) {
+    Use& use = entry.results()[i];
+    if (!use.is_floating() || is_sparse_write(entry, use)) continue;
+    if (scans_all) is_first_read(use);
+    add(use, call.results[i]);
+  }
+  const std::vector<StartedScan> started = start_scans(tensors);
+  for (std::size_t i = 0; i < uses.size(); ++i) take_scan(*uses[i], started[i]);
+}
+
+std::vector<at::Tensor> living_tensors(std::span<const std::unique_ptr<Entry>> entries) {
+  std::vector<at::Tensor> living;
+  std::unordered_set<const void*> seen;
+  for (const auto& entry : entries) {
+    if (entry->purpose != Purpose::Op || entry->is_in_optimizer) continue;
+    for (const Use& use : entry->uses) {
+      if (use.is_floating() && !use.is_parameter && use.view.region().dense &&
+          !use.view.device().is_cpu() && use.view.storage().is_alive() &&
+          !is_sparse_write(*entry, use) && (use.is_result || !is_sampled(*entry, use)) &&
+          seen.insert(use.view.storage().address()).second) {
+        if (at::Tensor tensor = use.view.lock(); tensor.defined())
+          living.push_back(std::move(tensor));
+      }
+    }
+  }
+  return living;
+}
+
+Survivors find_survivors(const Entries& entries, std::span<const at::Tensor> gradients) {
+  Locked<ScannedStorages>()->clear();
+  std::unordered_set<const void*> of_gradients;
+  for (const at::Tensor& gradient : gradients) of_gradients.insert(storage_of(gradient));
+  Survivors survivors;
+  std::unordered_map<const void*, const WeakView*> done;
+  for (const auto& entry : entries | std::views::reverse) {
+    if (entry->purpose == Purpose::Gated) continue;
+    for (const Use& use : entry->uses | std::views::reverse) {
+      const bool is_scanned = use.ticket != 0 || use.kinds;
+      if ((!use.is_result && !is_scanned) || !use.is_floating() || !use.view.storage().is_alive())
+        continue;
+      const WeakView*& latest = done[use.view.storage().address()];
+      if (latest != nullptr && latest->contains(use.view)) continue;
+      latest = &use.view;
+      if (is_scanned) continue;
+      const bool is_gradient = of_gradients.contains(use.view.storage().address());
+      if (!is_gradient && !is_worth_scanning(*entry, use)) {
+        note_unscanned(use.view.storage(), *entry->op, entry->context);
+      } else if (at::Tensor tensor = use.view.lock(); tensor.defined()) {
+        (is_gradient ? survivors.gradients : survivors.others).push_back(std::move(tensor));
+      }
+    }
+  }
+  return survivors;
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <span>
+
+#include "anomaly/journal/entry.h"
+
+// Chooses the tensors that are scanned.
+
+namespace torchblame::detail {
+
+/// Starts a scan of each tensor, and returns an entry that stands for that.
+std::unique_ptr<Entry> read_tensors(std::span<const at::Tensor> tensors, const OpInfo& reader,
+                                    Purpose purpose, Ticket gate = 0);
+
+/// Starts the scans that an op gets as it runs, if it gets any.
+void scan_with_op(Entry& entry, const Call& call);
+
+/// The tensors that `entries` have used and that are still alive, apart from the weights.
+std::vector<at::Tensor> living_tensors(std::span<const std::unique_ptr<Entry>> entries);
+
+/// What the ops of a journal have written, and what will outlive it without having been scanned.
+struct Survivors {
+  std::vector<at::Tensor> gradients;
+  std::vector<at::Tensor> others;
+};
+
+/// Finds the survivors that are worth a scan, and notes the last write to each of the rest.
+Survivors find_survivors(const Entries& entries, std::span<const at::Tensor> gradients);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,134 @@
+#include "tests/cuda_stub/native/kernels.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+#include <numeric>
+#include <random>
+#include <regex>
+#include <vector>
+
+#include "cuda_assert/kernels/kernel_abi.h"
+
+namespace cuda_stub {
+namespace {
+
+namespace fs = std::filesystem;
+namespace abi = torchblame::abi;
+
+struct Trap {};
+
+std::string read_file(const fs::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+std::string with_entry_points(const std::string& source) {
+  std::string text = source;
+  const std::regex kernel("__global__ void (\\w+)");
+  for (std::sregex_iterator match(source.begin(), source.end(), kernel), end; match != end;
+       ++match) {
+    text += std::regex_replace(R"(
+      extern "C" const unsigned long NAME_size = size_of_args(torchblame::abi::NAME);
+      extern "C" void NAME_run(const void* args, const unsigned* place) {
+        run_thread(torchblame::abi::NAME, args, place);
+      })",
+                               std::regex("NAME"), (*match)[1].str());
+  }
+  return text;
+}
+
+fs::path build_for_host(const fs::path& source) {
+  fs::path library = fs::path(source).replace_extension(".emulated");
+  if (fs::exists(library)) return library;
+  const std::string draft = library.string() + std::to_string(getpid());
+  std::ofstream(draft + ".cpp") << with_entry_points(read_file(source));
+  const fs::path emulation = fs::path(__FILE__).replace_filename("emulation.h");
+  const std::string command =
+      "c++ -std=c++17 -O1 -fno-strict-aliasing -shared -fPIC -fno-gnu-unique -include '" +
+      emulation.string() + "' '" + draft + ".cpp' -o '" + draft + "'";
+  if (std::system(command.c_str()) == 0)
+    fs::rename(draft, library);  // NOLINT(bugprone-command-processor)
+  return library;
+}
+
+// A scan behind a gate reads nothing in a healthy step.
+void count_bytes(const std::string& kernel, const void* args) {
+  long bytes = 0;
+  if (kernel == "torchblame_scan_few" || kernel == "torchblame_scan_many") {
+    const auto& scans = *static_cast<const abi::ManyScanArgs*>(args);
+    for (int i = 0; i < scans.count; ++i)
+      bytes += static_cast<long>(scans.jobs[i].bytes_and_format >> 8);
+    setting(scans.target.gate == 0 ? "bytes_read" : "bytes_gated") += bytes;
+  } else if (kernel == "torchblame_scan_strided") {
+    const auto& scan = *static_cast<const abi::StridedScanArgs*>(args);
+    setting(scan.target.gate == 0 ? "bytes_read" : "bytes_gated") +=
+        scan.shape.numel * scan.view.width;
+  } else {
+    const auto& check = *static_cast<const abi::ConditionArgs*>(args);
+    setting("bytes_read") += check.shape.numel * check.operands[0].width;
+  }
+}
+
+}  // namespace
+
+struct Kernel {
+  std::string name;
+  void (*run)(const void*, const unsigned*);
+  std::size_t args_size;
+};
+
+extern "C" void stub_trap() {
+  throw Trap();  // NOLINT(bugprone-std-exception-baseclass)
+}
+
+void* load_module(const char* cubin) {
+  const char* cache = std::getenv("TORCHBLAME_CACHE_DIR");
+  if (cache == nullptr || std::strncmp(cubin, "\177ELF", 4) != 0) return nullptr;
+  for (fs::path path : fs::directory_iterator(cache)) {
+    if (path.extension() != ".cubin") continue;
+    const std::string stored = read_file(path);
+    const std::string_view image = std::string_view(stored).substr(stored.find("\177ELF"));
+    if (std::ranges::mismatch(image, std::string_view(cubin, image.size())).in1 == image.end())
+      return dlopen(build_for_host(path.replace_extension(".cu")).c_str(), RTLD_NOW);
+  }
+  return nullptr;
+}
+
+const Kernel* find_kernel(void* module, const std::string& name) {
+  const auto* size = static_cast<const std::size_t*>(dlsym(module, (name + "_size").c_str()));
+  if (size == nullptr) return nullptr;
+  return new Kernel{
+      name, reinterpret_cast<decltype(Kernel::run)>(dlsym(module, (name + "_run").c_str())), *size};
+}
+
+int launch(const Kernel& kernel, unsigned blocks, unsigned threads, const void* args,
+           Stream stream) {
+  ++setting("our_launches");
+  count_bytes(kernel.name, args);
+  if (setting("only_counts") != 0) return sticky_error();
+  std::vector<void*> words(kernel.args_size / sizeof(void*));
+  std::memcpy(static_cast<void*>(words.data()), args, kernel.args_size);
+  std::ranges::transform(words, words.begin(), readable);
+  return enqueue(stream, [run = kernel.run, words, blocks, threads] {
+    std::vector<unsigned> order(std::size_t{blocks} * threads);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::shuffle(order, std::minstd_rand(blocks));
+    try {
+      for (const unsigned thread : order)
+        run(static_cast<const void*>(words.data()),
+            std::array{thread % threads, thread / threads, threads, blocks}.data());
+    } catch (const Trap&) {
+      kill_context(kLaunchFailed);
+    }
+  });
+}
+
+}  // namespace cuda_stub
