@@ -1,20 +1,41 @@
-"""Costs on a CUDA card. Targets: check within 1.5 of _assert_async, watching within 1.15."""
+"""Costs on a CUDA card, as the table for docs/gpu.md."""
 
 import contextlib
 import functools
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from gpu_loads import LOADS, Step
 from measure import Timer, median_ratio, seconds
-from torch import nn
 
 import torchblame
 
+Scope = Callable[[], Any]
 
-def host_time(work: Callable[[], object]) -> Timer:
+SCOPES: dict[str, Scope] = {
+    "control": contextlib.nullcontext,
+    "at_backward": torchblame.detect_anomaly,
+    "every_op": lambda: torchblame.detect_anomaly(scan="every_op"),
+    "stock": torch.autograd.detect_anomaly,
+}
+STEPS = 8
+
+
+def _time_steps(step: Step, scope: Scope) -> float:
+    """Only the ends wait, so an unwatched host runs ahead as it does in training."""
+    with scope():
+        step()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        seconds(step, STEPS)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / STEPS
+
+
+def _host_time(work: Callable[[], object]) -> Timer:
     def timer() -> float:
         torch.cuda.synchronize()
         return seconds(work, 200)
@@ -22,53 +43,39 @@ def host_time(work: Callable[[], object]) -> Timer:
     return timer
 
 
-def gpt2_small_step() -> Callable[[], None]:
-    layer = nn.TransformerEncoderLayer(
-        768, 12, 3072, activation="gelu", batch_first=True, norm_first=True
-    )
-    embed, blocks = nn.Embedding(50257, 768).cuda(), nn.TransformerEncoder(layer, 12).cuda()
-    optimizer = torch.optim.AdamW([*embed.parameters(), *blocks.parameters()], lr=1e-5)
-    ids = torch.randint(50257, (8, 1024), device="cuda")
-    mask = nn.Transformer.generate_square_subsequent_mask(1024, device=ids.device)
-
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            logits = blocks(embed(ids), mask, is_causal=True) @ embed.weight.T
-            loss = F.cross_entropy(logits.flatten(0, 1), ids.flatten())
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        torch.cuda.synchronize()
-
-    return step
+def print_steps() -> None:
+    print("| load | ms |", " | ".join(SCOPES), "|")
+    print("|---" * (len(SCOPES) + 2) + "|")
+    for name, make_step in LOADS.items():
+        timer = functools.partial(_time_steps, make_step())
+        timer(torchblame.detect_anomaly)  # The first steps scan every op.
+        plain = functools.partial(timer, contextlib.nullcontext)
+        ratios = (
+            median_ratio(functools.partial(timer, scope), plain, 1, 2 if mode == "stock" else 6)
+            for mode, scope in SCOPES.items()
+        )
+        print(
+            f"| {name} | {1000 * plain():.2f} |",
+            " | ".join(f"{each:.3f}" for each in ratios),
+            "|",
+            flush=True,
+        )
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
-    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+def print_checks() -> None:
     condition = torch.ones(1, dtype=torch.bool, device="cuda")
-    asynchronous = host_time(lambda: torch._assert_async(condition))
+    asynchronous = _host_time(lambda: torch._assert_async(condition))
     for name, work in {
         "check": lambda: torchblame.check(condition),
         "assert cond.all()": lambda: bool(condition.all()),
     }.items():
-        ratio = median_ratio(host_time(work), asynchronous, 2)
-        print(f"{name} over _assert_async, host time: {ratio:.2f}")
-
-    step = gpt2_small_step()
-
-    def timed(scope: Callable[[], Any]) -> float:
-        with scope():
-            return seconds(step, 2)
-
-    plain = functools.partial(timed, contextlib.nullcontext)
-    for name, scope in (
-        ("torchblame", torchblame.detect_anomaly),
-        ("stock", torch.autograd.detect_anomaly),
-    ):
-        ratio = median_ratio(functools.partial(timed, scope), plain, 5)
-        print(f"GPT-2 small step under {name} over an unwatched one: {ratio:.2f}")
+        ratio = median_ratio(_host_time(work), asynchronous, 1)
+        print(f"`{name}` takes {ratio:.2f} times the host time of `torch._assert_async`.")
 
 
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__, end="\n\n")
+    print_checks()
+    print()
+    print_steps()

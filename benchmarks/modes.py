@@ -46,12 +46,21 @@ def _hugging_face(load: Load) -> Iterator[Step]:
         module._forward_hooks.clear()
 
 
+@contextlib.contextmanager
+def _at_backward(load: Load) -> Iterator[Step]:
+    with torchblame.detect_anomaly(scan="at_backward"):
+        for _ in range(2):  # Every op is scanned until a process has called backward twice.
+            torch.ones((), requires_grad=True).backward()
+        yield load.step
+
+
 unwatched = _within(contextlib.nullcontext)
 
 MODES: dict[str, Mode] = {
     "control": unwatched,
     "traces": _within(lambda: torchblame.detect_anomaly(check_nan=False)),
     "full": _within(torchblame.detect_anomaly),
+    "at_backward": _at_backward,
     "step": lambda load: contextlib.nullcontext(torchblame.step(load.model)(load.step)),
     "replay": lambda load: contextlib.nullcontext(torchblame.replay(load.step)),
     "stock": _within(torch.autograd.detect_anomaly),

@@ -19,6 +19,9 @@ _PLOTTED = {
 }
 
 
+_FINE = ("full", "at_backward")
+
+
 def _time_step(load: Load, mode: Mode) -> float:
     with mode(load) as step:
         # As in a long run, a step from the same line warms the caches. A long one needs none.
@@ -30,7 +33,7 @@ def _time_step(load: Load, mode: Mode) -> float:
 
 def ratio(load: Load, name: str, budget: float) -> float:
     timer = functools.partial(_time_step, load)
-    share = 0.25 if name in PEERS else 5 if name == "full" else 1  # By how fine a measure it needs.
+    share = 0.25 if name in PEERS else 5 if name in _FINE else 1  # By how fine a measure it needs.
     return median_ratio(
         lambda: timer(MODES[name]), lambda: timer(unwatched), budget * share, int(10 * share)
     )

@@ -35,14 +35,18 @@ Ticket capture_scan_of(std::span<const at::Tensor> tensors) {
   return memories.empty() ? 0 : accelerator().capture_scan(memories);
 }
 
+const OpInfo& graph_op() {
+  static const OpInfo& op = pseudo_op("a CUDA graph");
+  return op;
+}
+
 void deliver_bad_replay(Policy& policy, Harm harm, Kinds in_loss, Kinds in_gradients) {
-  static const OpInfo& graph = pseudo_op("a CUDA graph");
   harm.facts = in_loss != 0 ? HarmFacts{Harmed::Loss, FoundAt::BackwardEntry, in_loss}
                             : HarmFacts{Harmed::Gradient, FoundAt::Accumulation, in_gradients};
-  harm.origin = make_origin(kNaN, HowBorn::Replayed, &graph, harm.where);
+  harm.origin = make_origin(kNaN, HowBorn::Replayed, &graph_op(), harm.where);
   harm.batch = "";  // It is not known which replay it was.
   const bool are_damaged =
-      std::ranges::any_of(inspect(lock_living(harm.weights), graph).bad,
+      std::ranges::any_of(inspect(lock_living(harm.weights), graph_op()).bad,
                           [](const BadTensor& bad) { return (bad.kinds & kNaN) != 0; });
   // A program that steps outside the graph may still drop the step, and its optimizer is watched.
   if (are_damaged || (!policy.holds_alarms && policy.options.max_skips == 0))
@@ -80,8 +84,12 @@ void deliver_from_replays(Policy& policy) {
   }
 }
 
+OriginPtr born_in_replay() {
+  return make_origin(kNaN, HowBorn::Replayed, &graph_op(), current_context());
+}
+
 void note_replay() {
-  has_replayed = true;
+  has_replayed = any_captured.load(std::memory_order_relaxed);
 }
 
 bool take_has_replayed() {

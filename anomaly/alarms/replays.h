@@ -6,6 +6,7 @@
 #include <span>
 
 #include "anomaly/alarms/policy.h"
+#include "anomaly/provenance/origin.h"
 
 // The replay of a CUDA graph calls no `backward`, so the graph must test its own step.
 
@@ -22,5 +23,6 @@ void deliver_from_replays(Policy& policy);
 /// A graph has been replayed, and may have written gradients without any op.
 void note_replay();
 bool take_has_replayed();
+OriginPtr born_in_replay();
 
 }  // namespace torchblame::detail

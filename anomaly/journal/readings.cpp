@@ -48,10 +48,17 @@ bool is_first_read(const Use& use) {
   return !scanned->contains(region.storage);
 }
 
+// What these ops make is freed or overwritten at once, and they are few.
+bool is_likely_culprit(Entry& entry) {
+  if (entry.is_in_optimizer)
+    return !entry.results().empty() && entry.results()[0].view.type() == c10::kHalf;
+  return entry.context.in_backward && is_singular(entry);
+}
+
 bool is_worth_scanning(const Entry& entry, const Use& use) {
   // Bad state spoils the weights, which are scanned. An overflow in it does not, but that takes a
-  // huge gradient or a narrow dtype.
-  if (entry.is_in_optimizer) return use.view.type() == c10::kHalf;
+  // huge gradient or float16, and then the optimizer's ops are scanned as they run.
+  if (entry.is_in_optimizer) return false;
   if (entry.op->special == Special::Collective) return false;  // It may still be writing.
   return is_small(use) || (use.access != Access::Read && !is_sparse_write(entry, use));
 }
@@ -84,10 +91,7 @@ std::unique_ptr<Entry> read_tensors(std::span<const at::Tensor> tensors, const O
 
 void scan_with_op(Entry& entry, const Call& call) {
   const bool scans_all = scans_each_result();
-  // What a backward pass makes is freed at once, so the few ops that are likely culprits are read.
-  if (call.op.special == Special::Collective ||
-      !(scans_all || (entry.context.in_backward && is_singular(entry))))
-    return;
+  if (call.op.special == Special::Collective || !(scans_all || is_likely_culprit(entry))) return;
   std::vector<at::Tensor> tensors;
   std::vector<Use*> uses;
   const auto add = [&](Use& use, const Operand& operand) {

@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
-#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -53,7 +53,7 @@ struct Unnoticed::Guards {
   };
 
   Nested unobserved{thread_state().unobserved_depth};
-  c10::NoGradGuard no_grad;
+  c10::InferenceMode no_versions;  // Our views of the storages count none.
   c10::impl::ForceDispatchKeyGuard keys{
       c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
       c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};

@@ -47,8 +47,8 @@ void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind) {
   if (kind == OptimizerKind::Scaled || (policy->holds_alarms && kind != OptimizerKind::Plain))
     return;
   // Backward has scanned the gradients, and any op since has marked what it wrote.
-  const Gradients marked =
-      take_has_replayed() ? gradients_of(parameters) : marked_gradients(parameters);
+  const bool has_replayed = take_has_replayed();
+  const Gradients marked = has_replayed ? gradients_of(parameters) : marked_gradients(parameters);
   static const OpInfo& reader = pseudo_op("the optimizer");
   const Inspection inspection = inspect(marked.values, reader);
   const BadTensor* worst = inspection.worst();
@@ -61,6 +61,7 @@ void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind) {
   mark_reported(inspection);
   if (object_to_step(parameters, origin.get()) || is_known) return;
   Harm harm = harm_of(*worst, Harmed::Gradient, FoundAt::OptimizerEntry);
+  if (has_replayed && origin->how == HowBorn::Outside) harm.origin = born_in_replay();
   harm.named = weak_storage_of(unwrapped(marked.weights[worst->index]).front());
   harm.add_weights(parameters);
   harm.add_losses();

@@ -99,8 +99,7 @@ void Verdict::after_pass(std::span<const at::Tensor> leaves, std::span<const at:
 
 bool Verdict::may_be_put_off() const {
   return inspection_->is_waiting_for_device() && !scans_each_result() && !policy_->precedes_rerun &&
-         !is_any_alarm_held() &&
-         (total_progress().optimizer_steps > 0 || frontend().has_optimizer());
+         !is_any_alarm_held() && frontend().has_optimizer();
 }
 
 // Until then the program must be free to drop its graph and its gradients.

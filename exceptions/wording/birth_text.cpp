@@ -134,7 +134,7 @@ void word_birth(Draft& draft, const Diagnosis& diagnosis) {
     case BirthWay::CapturedGraph:
       draft.notes.emplace_back(
           "A replay runs no op that can be watched, so the value may also have been in the graph's "
-          "inputs. The line shown is from the time of capture.");
+          "inputs.");
       draft.help.emplace_back("run the step without the graph to find the line");
       break;
   }

@@ -21,7 +21,6 @@ class Fault:
     says: str
     module: str | None
     also: bool
-    needs_values: bool
 
     def verify(self, report, text):
         assert report["kind"] == "non_finite"
@@ -30,11 +29,11 @@ class Fault:
         assert self.module is None or report["blame"]["module"] == self.module
 
 
-def fault(says, module=None, also=False, needs_values=False):
-    """``says`` is in the text; with ``needs_values``, only where the operands can be read."""
+def fault(says, module=None, also=False):
+    """``says`` is in the text of the report."""
 
     def add(program):
-        FAULTS[program.__name__] = Fault(program, says, module, also, needs_values)
+        FAULTS[program.__name__] = Fault(program, says, module, also)
 
     return add
 
@@ -64,7 +63,7 @@ def bad_loss_with_finite_gradient(device):
     logs.sum().backward()
 
 
-@fault("the gradient of sqrt at zero", needs_values=True)
+@fault("the gradient of sqrt at zero")
 def infinite_slope(device):
     squares = (weight(device) - 1).square()
     roots = squares.sqrt()  # <- blame
@@ -111,7 +110,7 @@ def new_overflow_beside_a_routine_mask(device):
         (scores + mask).softmax(0)[0].backward()
 
 
-@fault("a batch whose labels are all ignored", needs_values=True)
+@fault("a batch whose labels are all ignored")
 def all_labels_ignored(device):
     labels = torch.tensor([-100]).to(device)
     loss = F.cross_entropy(weight(device)[None], labels)  # <- blame
@@ -124,13 +123,13 @@ def std_of_one(device):
     (spread * 2).backward()
 
 
-@fault("a negative base", needs_values=True)
+@fault("a negative base")
 def fractional_power(device):
     roots = (weight(device) - 2).pow(1 / 3)  # <- blame
     roots.sum().backward()
 
 
-@fault("where() and masks hide a bad value", needs_values=True)
+@fault("where() and masks hide a bad value")
 def unselected_branch(device):
     w = weight(device, 0.0, 1.0)
     logs = w.log()  # <- blame
@@ -143,7 +142,7 @@ def narrowing_cast(device):
     narrow.float().sum().backward()
 
 
-@fault("Adam's default, is 0 in float16", needs_values=True)
+@fault("Adam's default, is 0 in float16")
 def adam_in_float16(device):
     w = data(device, 1, 2, dtype=torch.float16).requires_grad_()
     optimizer = torch.optim.Adam([w], foreach=True)
@@ -201,7 +200,7 @@ def checkpointed(device):
     ).sum().backward()
 
 
-@fault("the gradient of sqrt at zero", module="0", needs_values=True)
+@fault("the gradient of sqrt at zero", module="0")
 def reentrant_checkpoint(device):
     model = nn.Sequential(Root())
     checkpoint(
@@ -209,7 +208,7 @@ def reentrant_checkpoint(device):
     ).sum().backward()
 
 
-@fault("a division by zero", also=True, needs_values=True)
+@fault("a division by zero", also=True)
 def inside_a_hook(device):
     def hook(grad):
         return grad / (grad - 1)  # <- blame

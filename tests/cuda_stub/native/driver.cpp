@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <string_view>
 #include <vector>
 
 #include "tests/cuda_stub/native/kernels.h"
@@ -11,7 +12,6 @@ namespace cuda_stub {
 namespace {
 
 constexpr int kNoDevice = 100;
-constexpr int kInvalidImage = 200;
 constexpr int kInvalidContext = 201;
 constexpr int kNotFound = 500;
 
@@ -38,6 +38,10 @@ int cuGetExportTable(const void** /*table*/, const void* /*id*/) {
 int cuGetErrorName(int /*error*/, const char** name) {
   *name = "CUDA_ERROR_OF_THE_STUB";
   return 0;
+}
+
+int cuGetErrorString(int error, const char** text) {
+  return cuGetErrorName(error, text);
 }
 
 int cuDeviceGet(int* device, int index) {
@@ -108,12 +112,13 @@ int cuStreamIsCapturing(Stream stream, int* status) {
 }
 
 int cuModuleLoadData(void** module, const char* cubin) {
-  *module = load_module(cubin);
-  return *module == nullptr ? kInvalidImage : refusal(__func__);
+  *module = load_module(cubin);  // It is null for what torch has compiled, which is not to run.
+  return *module == nullptr ? 0 : refusal(__func__);
 }
 
 int cuModuleGetFunction(const Kernel** kernel, void* module, const char* name) {
-  *kernel = find_kernel(module, name);
+  *kernel = module == nullptr ? nullptr : find_kernel(module, name);
+  if (!std::string_view(name).starts_with("torchblame")) return 0;
   return *kernel == nullptr ? kNotFound : refusal(__func__);
 }
 
@@ -145,6 +150,7 @@ int cuMemHostGetDevicePointer_v2(void** device, void* host, unsigned /*flags*/) 
 
 int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned threads,
                    unsigned, unsigned, unsigned, Stream stream, void** arguments, void**) {
+  if (kernel == nullptr) return sticky_error();
   if (const int error = refusal(__func__)) return error;
   return launch(*kernel, blocks, threads, arguments[0], stream);
 }

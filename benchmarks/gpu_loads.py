@@ -1,0 +1,79 @@
+"""Training steps on a GPU. None of them waits for it."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+Step = Callable[[], None]
+
+WIDTH, HEADS, LAYERS, TOKENS, WORDS = 768, 12, 12, 1024, 50257
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.project = nn.Linear(WIDTH, 3 * WIDTH)
+        self.merge = nn.Linear(WIDTH, WIDTH)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, 4 * WIDTH),
+            nn.GELU("tanh"),
+            nn.Linear(4 * WIDTH, WIDTH),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        parts = self.project(self.norm(x)).split(WIDTH, 2)
+        query, key, value = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in parts)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.merge(attended.transpose(1, 2).flatten(2))
+        return torch.add(x, self.feed_forward(x))
+
+
+def gpt2_small(fused: bool) -> Step:
+    words, places = (
+        nn.Embedding(WORDS, WIDTH, device="cuda"),
+        nn.Embedding(TOKENS, WIDTH, device="cuda"),
+    )
+    with torch.device("cuda"):
+        blocks = nn.Sequential(*(_Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+        ids = torch.randint(WORDS, (8, TOKENS))
+    nn.init.normal_(words.weight, std=0.02)
+    weights = nn.ModuleList([words, places, blocks]).parameters()
+    optimizer = torch.optim.AdamW(weights, lr=1e-5, foreach=not fused, fused=fused)
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            hidden = blocks(words(ids) + places(torch.arange(TOKENS, device="cuda")))
+            loss = F.cross_entropy(F.linear(hidden, words.weight).flatten(0, 1), ids.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def mlp(micro_batches: int) -> Step:
+    """So small that the host's time for each launch is all that counts."""
+    model = nn.Sequential(
+        *(layer for _ in range(6) for layer in (nn.Linear(256, 256), nn.ReLU()))
+    ).cuda()
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(64, 256).cuda()
+
+    def step() -> None:
+        for _ in range(micro_batches):
+            model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+LOADS: dict[str, Callable[[], Step]] = {
+    "GPT-2 small, foreach AdamW": lambda: gpt2_small(fused=False),
+    "GPT-2 small, fused AdamW": lambda: gpt2_small(fused=True),
+    "MLP": lambda: mlp(1),
+    "MLP, 8 micro-batches": lambda: mlp(8),
+}

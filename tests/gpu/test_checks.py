@@ -1,0 +1,165 @@
+"""Checks and predicates, which do not wait."""
+
+import os
+import warnings
+
+import pytest
+import torch
+
+import torchblame
+from support import mark_at, related_marks, report_of
+from support.gpu import flags, is_busy, keep_busy, needs_stub, stub
+from torchblame import CheckError, check, flush
+
+below = torchblame.predicate(
+    "template <class T> bool below(T x, T y, T slack) { return x < y + slack; }", slack=0.0
+)
+
+
+def warm():
+    good = flags(1, 1)
+    check(good), flush()
+    return good, flags(1, 0)
+
+
+def failures():
+    """The reports of all pending failures."""
+    found = []
+    while True:
+        try:
+            flush()
+            return found
+        except CheckError as error:
+            found.append(report_of(error))
+
+
+def test_a_check_does_not_wait_and_gives_a_whole_report():
+    warm()
+    with torchblame.detect_anomaly():
+        scores = torch.arange(60000.0).view(200, 300).cuda().requires_grad_() * 1  # <- forward
+        condition = (scores < 59000).t()
+        keep_busy()
+        check(condition, "100% {fine}")  # <- blame
+        assert is_busy()
+        (report,) = failures()
+    assert report["message"] == "a check failed: 100% {fine}"
+    assert report["blame"]["label"] == "1000 of 60000 elements fail, the first at [0, 197]"
+    assert (mark_at(report["blame"]), related_marks(report)) == ("blame", {"forward"})
+    assert flags(1).cpu().all()
+
+
+def test_checks_run_in_stream_order():
+    good, bad = warm()
+    keep_busy()
+    check(good, "before the write"), good.fill_(False)
+    check(bad, "before the repair"), bad.fill_(True)
+    assert [report["message"] for report in failures()] == ["a check failed: before the repair"]
+
+
+def test_a_later_call_raises_without_a_flush():
+    good, bad = warm()
+    keep_busy(), check(bad), torch.cuda.synchronize()
+    with pytest.raises(CheckError):
+        check(good)
+    assert failures() == []
+
+
+def test_each_stream_has_its_own_checks():
+    _, bad = warm()
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        keep_busy(), check(bad, "beside")
+    assert not side.query()
+    assert [report["message"] for report in failures()] == ["a check failed: beside"]
+
+
+@needs_stub
+def test_each_device_has_its_own_checks():
+    warm()
+    check(flags(0, device="cuda:1"), "on the second")
+    (report,) = failures()
+    assert report["evidence"]["device"]["name"] == "cuda:1"
+
+
+def test_overflow_is_counted_and_drops_no_error():
+    good, bad = warm()
+    keep_busy()
+    for _ in range(100):
+        check(bad, on_fail="warn")
+    check(bad, "the one that raises")
+    for _ in range(300):
+        check(good)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        (report,) = failures()
+    assert "the one that raises" in report["message"]
+    assert len(caught) == 65 and "the last of 36 failures" in str(caught[-1].message)
+
+
+def test_predicates_broadcast_and_do_not_wait():
+    x, y = torch.arange(6).view(2, 3).half().cuda().t(), torch.tensor([9, 4]).cuda()
+    below(x, y, slack=2)
+    flush(), keep_busy()
+    below(x, y)
+    assert is_busy()
+    (report,) = failures()
+    assert report["blame"]["label"] == "2 of 6 elements fail, the first at [1, 1]"
+    assert report["facts"] == ["there: x = 4, y = 4, slack = 0"]
+    with pytest.raises(ValueError, match="one device"):
+        below(x, y.cpu())
+
+
+def test_a_graph_replays_its_checks():
+    good, _ = warm()
+    values, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        check(good)  # <- blame
+        torchblame.check_finite(values)
+        with pytest.raises(RuntimeError, match="run the step once before capturing"):
+            below(values, values)
+    graph.replay()
+    assert failures() == []
+    good.fill_(False), graph.replay(), graph.replay()
+    found = [(mark_at(each["blame"]), "time of capture" in each["notes"][0]) for each in failures()]
+    assert found == [("blame", True)] * 2
+    good.fill_(True), values.fill_(torch.inf), graph.replay()
+    assert [report["message"] for report in failures()] == ["a check failed: the tensor is finite"]
+
+
+def test_a_forked_child_leaves_driver_and_mailbox_alone():
+    _, bad = warm()
+    keep_busy(), check(bad)
+    if os.fork() == 0:
+        check(torch.tensor(True)), flush()
+        os._exit(0)
+    assert os.wait()[1] == 0
+    assert len(failures()) == 1
+
+
+@needs_stub
+@pytest.mark.parametrize(("setting", "value"), [("no_host_register", 1), ("capability", 99)])
+def test_an_unusual_card(setting, value):
+    stub.configure(setting, value)
+    os.environ["TORCHBLAME_CACHE_DIR"] += setting
+    _, bad = warm()
+    check(bad)
+    assert is_busy() and len(failures()) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16", "float8_e5m2"])
+def test_the_scan_finds_each_kind_wherever_it_lies(dtype):
+    clean = torch.full((9000,), torch.finfo(getattr(torch, dtype)).max, dtype=torch.float64)
+    for value, says in ((torch.nan, "NaN"), (torch.inf, r"\+inf"), (-torch.inf, "-inf")):
+        for position in (1, 20, 8200, 8998):
+            values = clean.clone()
+            values[position] = value
+            values = values.to(getattr(torch, dtype)).cuda()
+            for beside in (
+                values[:position],
+                values[position + 1 :],
+                values[1 - position % 2 :: 2],
+            ):
+                torchblame.check_finite(beside)
+            for around in (values[1:-1], values[position % 2 :: 2]):
+                with pytest.raises(torchblame.AnomalyError, match=f"tensor is {says},"):
+                    torchblame.check_finite(around)

@@ -1,0 +1,81 @@
+"""Without our own kernels. ROCm and XPU always take this path."""
+
+import pytest
+import torch
+from torch import nn
+
+import torchblame
+from support import alarms_of, failure_of
+from support.faults import FAULTS, HEALTHY
+from support.gpu import flags, needs_stub, stub
+from torchblame import AnomalyError, CheckError, check
+
+pytestmark = needs_stub
+
+
+def lose_driver():
+    stub.configure("cuDeviceGet", 3)
+
+
+@pytest.mark.parametrize("call", ["cuDeviceGet", "cuModuleLoadData", "cuLaunchKernel"])
+def test_a_fault_of_ours_warns_once_and_drops_no_check(call, capfd):
+    stub.configure(call, 3)
+    for _ in range(2):
+        with pytest.raises(CheckError):
+            check(flags(1, 0))
+    failure_of(FAULTS["infinite_slope"].program, "cuda", raises=AnomalyError)
+    warnings = capfd.readouterr().err
+    assert warnings.count("its GPU path has failed") == 1 and call in warnings
+
+
+@pytest.mark.parametrize("name", ["infinite_slope", "bad_loss_with_finite_gradient"])
+def test_the_report_says_that_it_knows_no_line(name):
+    lose_driver()
+    report = failure_of(FAULTS[name].program, "cuda", raises=AnomalyError)
+    assert report["blame"]["line"] is None and report["message"].endswith(
+        "a line that is not known"
+    )
+    assert "cannot scan the results of ops on cuda:0" in report["notes"][0]
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_false_alarm(name):
+    lose_driver()
+    assert alarms_of(HEALTHY[name], "cuda") == []
+
+
+def test_a_backward_pass_costs_one_small_copy():
+    lose_driver()
+    model, x = (
+        nn.Sequential(*(nn.Linear(64, 64) for _ in range(5))).cuda(),
+        torch.ones(2, 64).cuda(),
+    )
+    with torchblame.detect_anomaly():
+        counts = stub.counts_of(lambda: model(x).sum().backward())
+    assert (counts["torch_waits"], counts["bytes_to_host"]) == (1, 11 * 4)
+
+
+@pytest.mark.parametrize("is_torchs", [True, False])
+def test_a_held_alarm_is_not_lost(is_torchs):
+    class Own(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    def program():
+        w = torch.zeros(2, device="cuda", requires_grad=True)
+        optimizer = (torch.optim.SGD if is_torchs else Own)([w])
+        (w / w).sum().backward(), optimizer.step()
+
+    lose_driver()
+    assert "is NaN" in failure_of(program, raises=AnomalyError, max_skips="auto")["message"]
+
+
+def test_a_capture_is_not_broken():
+    lose_driver()
+    model, x, graph = nn.Linear(2, 2).cuda(), torch.ones(2, 2).cuda(), torch.cuda.CUDAGraph()
+    with torchblame.detect_anomaly():
+        model(x).sum().backward(), model.zero_grad()
+        with torch.cuda.graph(graph):
+            model(x).sum().backward()
+        graph.replay()
+    assert model.bias.grad.tolist() == [2, 2]
