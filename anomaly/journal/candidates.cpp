@@ -75,7 +75,12 @@ bool may_drop_values(const OpInfo& op) {
 // The results that are not known behind a bad spot, and the known bad values that flow into them.
 class Gap {
  public:
-  Gap(const Flow& flow, Spot bad, NonFinite kind) : flow_(flow), bad_(bad), kind_(kind) {
+  Gap(const Flow& flow, Spot bad, NonFinite kind, bool is_refuted)
+      : flow_(flow),
+        bad_(bad),
+        kind_(kind),
+        is_refuted_(is_refuted),
+        is_open_(is_refuted && bad.use->is_result && bad.use->basis == Basis::Inferred) {
     if (bad.use->is_result) {
       visit(bad);
     } else {
@@ -173,8 +178,8 @@ class Gap {
     auto origin = first
                       ? std::make_shared<Origin>(static_cast<const BirthRecord&>(first->blamed()))
                       : make_origin(kind_, how_born(likeliest.suspicion), entry.op, entry.context);
-    Doubt doubt{older_,
-                !older_.empty() || from_peers_ || (origin->doubt && origin->doubt->may_be_older)};
+    Doubt doubt{older_, is_refuted_ || !older_.empty() || from_peers_ ||
+                            (origin->doubt && origin->doubt->may_be_older)};
     std::unordered_set<std::uint64_t> stacks;
     for (const Candidate& candidate : candidates_) {
       const Context& context = flow_.entry(candidate.entry).context;
@@ -194,6 +199,8 @@ class Gap {
   const Flow& flow_;
   Spot bad_;
   NonFinite kind_;
+  bool is_refuted_;
+  bool is_open_;  // Some value on the way is not known.
   std::vector<Spot> queue_;
   std::unordered_set<const Use*> seen_;
   std::set<Candidate> candidates_;
@@ -201,7 +208,6 @@ class Gap {
   OriginPtr kept_;  // The bad storage held such a value before the ops that wrote to it.
   OriginPtr from_peers_;
   std::vector<Context> older_;  // These ops wrote, in an earlier step, a tensor that is gone.
-  bool is_open_ = false;        // Some value on the way is not known.
   bool may_drop_ = false;
 };
 
@@ -241,8 +247,8 @@ bool is_sampled(Entry& entry, const Use& operand) {
          is_sampled(*entry.op, operand.view.numel(), entry.results()[0].view.numel());
 }
 
-Guess guess_origin(const Flow& flow, Spot bad, NonFinite kind) {
-  return Gap(flow, bad, kind).guess();
+Guess guess_origin(const Flow& flow, Spot bad, NonFinite kind, bool is_refuted) {
+  return Gap(flow, bad, kind, is_refuted).guess();
 }
 
 }  // namespace torchblame::detail

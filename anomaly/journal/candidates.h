@@ -13,8 +13,8 @@ struct Guess {
 
 /// Looks back from a bad spot through the results that are not known, up to those that are. If one
 /// op is left that can have made the value, that is its birth. If more are left, the origin has a
-/// doubt that lists them.
-Guess guess_origin(const Flow& flow, Spot bad, NonFinite kind);
+/// doubt that lists them. `is_refuted` says that something unseen may have written to a tensor.
+Guess guess_origin(const Flow& flow, Spot bad, NonFinite kind, bool is_refuted);
 
 /// True for an op that can make a non-finite value from ordinary ones: not only by an overflow.
 bool is_singular(const Entry& entry);

@@ -140,21 +140,14 @@ class Judge {
     }
   }
 
-  Guess guess(Spot spot, NonFinite kind) const {
-    Guess guess = guess_origin(flow_, spot, kind);
-    if (!is_refuted_ || !guess.origin || !guess.origin->doubt) return guess;
-    auto doubted = std::make_shared<Origin>(static_cast<const BirthRecord&>(*guess.origin));
-    doubted->doubt = std::make_shared<Doubt>(Doubt{guess.origin->doubt->rivals, true});
-    return {doubted};
-  }
-
   void judge_operand(Spot spot, EntryCall& call) const {
     Use& use = *spot.use;
     const Region& region = use.view.region();
     const Origins marked = marks_in(region);
     for (const NonFinite kind : kEachKind) {
       if ((*use.kinds & kind) == 0 || marked[kind]) continue;
-      if (const OriginPtr origin = guess(spot, kind).origin) add_mark(region, kind, origin);
+      if (const OriginPtr origin = guess_origin(flow_, spot, kind, is_refuted_).origin)
+        add_mark(region, kind, origin);
     }
     const Purpose purpose = call.entry.purpose;
     // A value from outside is blamed on the first op that takes it in, so nothing else may claim
@@ -179,7 +172,7 @@ class Judge {
     Kinds kinds = *use.kinds;
     for (const NonFinite kind : kEachKind) {
       if ((kinds & kind) == 0) continue;
-      const Guess guessed = guess(spot, kind);
+      const Guess guessed = guess_origin(flow_, spot, kind, is_refuted_);
       presumed[kind] = guessed.origin;
       if (guessed.is_from_outside) kinds &= ~kind;
     }

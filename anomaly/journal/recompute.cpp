@@ -46,7 +46,9 @@ Recomputation::Recomputation(const Flow& flow, const std::vector<bool>& wanted)
     : flow_(flow), needs_operands_(wanted), must_run_(flow.size()), has_run_(flow.size()) {
   for (std::size_t index = flow.size(); index-- > 0;) {
     for (Use& result : flow.entry(index).results()) {
-      if (wanted[index] && result.is_floating() && !flow.is_current({index, &result}))
+      // A bad result that is left is computed again too, as a test of the operands.
+      if (wanted[index] && result.is_floating() &&
+          (result.is_bad() || !flow.is_current({index, &result})))
         must_run_[index] = true;
     }
     must_run_[index] = must_run_[index] && can_run_again(flow.entry(index));
@@ -72,13 +74,16 @@ at::Tensor Recomputation::value_of(Spot spot) {
   if (!spot.use->constant.empty()) return constant_of(*spot.use);
   if (!view.storage())
     return spot.use->is_plain ? at::empty(view.sizes(), options_of(view)) : at::Tensor();
-  if (flow_.is_current(spot)) return living(view);
+  const bool is_just_made = spot.use->is_result && has_run_[spot.entry] &&
+                            !is_statistic(flow_.entry(spot.entry), *spot.use);
+  if (!is_just_made && flow_.is_current(spot)) return living(view);
   const auto twin = twins_.find(view.storage().address());
   if (twin == twins_.end()) return {};
   const Sources sources = spot.use->is_result ? Sources{{spot}} : flow_.sources_of(spot);
   const bool is_complete =
-      !sources.reach_back &&
-      std::ranges::all_of(sources.writes, [&](const Spot& write) { return has_run_[write.entry]; });
+      !sources.reach_back && std::ranges::all_of(sources.writes, [&](const Spot& write) {
+        return has_run_[write.entry] && !is_statistic(flow_.entry(write.entry), *write.use);
+      });
   return is_complete && std::cmp_less_equal(view.region().end, twin->second.nbytes())
              ? view.over(twin->second)
              : at::Tensor();

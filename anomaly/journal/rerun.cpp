@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "anomaly/base/thread_state.h"
+#include "exceptions/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -75,8 +76,14 @@ std::optional<at::Generator> copy_generator(const Call& call) {
 
 bool can_run_again(const Entry& entry) {
   const OpInfo& op = *entry.op;
+  // The recurrent layers of cuDNN and MIOpen write to these, and do not declare it.
+  const auto is_secretly_written = [&](const Use& use) {
+    return !use.is_result &&
+           is_one_of(op.arguments[use.argument].name, {"dropout_state", "reserve"});
+  };
   return entry.purpose == Purpose::Op && !op.custom && !op.is_pseudo &&
-         op.special != Special::Collective && std::ranges::all_of(entry.uses, &Use::is_plain);
+         op.special != Special::Collective && std::ranges::all_of(entry.uses, &Use::is_plain) &&
+         std::ranges::none_of(entry.uses, is_secretly_written);
 }
 
 std::vector<at::Tensor> run_again(Entry& entry, std::span<const at::Tensor> operands) {

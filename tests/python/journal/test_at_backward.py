@@ -95,7 +95,7 @@ def test_a_recomputation_that_contradicts_what_was_found_is_not_believed():
 def test_recomputing_changes_nothing_that_the_program_has():
     def train(scope):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 400), nn.BatchNorm1d(400), nn.Dropout(), nn.ReLU(True))
+        model = nn.Sequential(nn.Linear(4, 400), nn.BatchNorm1d(400), nn.ReLU(True), nn.Dropout())
         x, own = torch.randn(8, 4), torch.Generator().manual_seed(1)
         with scope:
             noise = torch.rand(8, 400, generator=own) + torch.rand_like(x).sum()

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import torchblame
+from support import pass_scanned_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -58,8 +59,14 @@ def outcomes(op, dtype):
                 yield [bits_of(result) for result in results]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64", "int64"])
-def test_opinfo_results_are_bitwise_equal(dtype, capfd):
+@pytest.mark.parametrize(
+    ("dtype", "scan"),
+    [
+        *((each, "every_op") for each in ("float32", "bfloat16", "complex64", "int64")),
+        ("float32", "at_backward"),
+    ],
+)
+def test_opinfo_results_are_bitwise_equal(dtype, scan, capfd):
     from torch.testing._internal.common_methods_invocations import op_db
 
     generator, dtype = random.Random(dtype), getattr(torch, dtype)
@@ -69,7 +76,8 @@ def test_opinfo_results_are_bitwise_equal(dtype, capfd):
     changed, calls, errors = [], 0, 0
     for op in generator.sample(ops, SAMPLED_OPS or len(ops)):
         plain = list(outcomes(op, dtype))
-        with torchblame.detect_anomaly(on_anomaly="warn"):
+        pass_scanned_steps()
+        with torchblame.detect_anomaly(on_anomaly="warn", scan=scan):
             if list(outcomes(op, dtype)) != plain:
                 changed.append(op.full_name)
         calls += len(plain)

@@ -32,7 +32,7 @@ FAULTS = [
 lines = st.lists(st.sampled_from(HARMLESS), max_size=6)
 
 
-def run(source, size, schedule):
+def run(source, size, schedule, scan):
     torch.manual_seed(0)
     future = torch.ones(size, size, dtype=torch.bool).triu(1)
     outside = torch.from_numpy(
@@ -40,7 +40,7 @@ def run(source, size, schedule):
     )
     w = torch.randn(size, size, requires_grad=True)
     code = compile(source, "<program>", "exec")
-    with torchblame.detect_anomaly():
+    with torchblame.detect_anomaly(scan=scan):
         for on in schedule:
             names = {
                 "torch": torch,
@@ -52,13 +52,14 @@ def run(source, size, schedule):
             exec(code, {**names, "x": w.sin(), "on": on})
 
 
+@pytest.mark.parametrize("scan", ["every_op", "at_backward"])
 @settings(derandomize=True, max_examples=120, deadline=None, database=None)
 @given(lines, st.sampled_from(FAULTS), lines, st.sampled_from([4, 96]), st.integers(1, 3))
-def test_the_planted_line_is_blamed_and_only_then(before, fault, after, size, healthy_steps):
+def test_the_planted_line_is_blamed_and_only_then(scan, before, fault, after, size, healthy_steps):
     ending = "(x * torch.rand_like(x)).sum().backward()"
     source = "\n".join([*before, fault, "x = 2 * x - x", *after, ending])
-    run(source, size, [0, 0])
+    run(source, size, [0, 0], scan)
     with pytest.raises(torchblame.AnomalyError) as caught:
-        run(source, size, [0] * healthy_steps + [1])
+        run(source, size, [0] * healthy_steps + [1], scan)
     blame = torchblame.report_of(caught.value).to_dict()["blame"]
     assert (blame["file"], blame["line"]) == ("<program>", len(before) + 1), str(caught.value)
