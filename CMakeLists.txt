@@ -55,7 +55,8 @@ function(compile_together sources group)
 endfunction()
 
 compile_together(_sources anomaly anomaly/*.cpp)
-compile_together(_sources journal anomaly/journal/*.cpp anomaly/inspection/*.cpp)
+compile_together(_sources journal anomaly/journal/*.cpp anomaly/inspection/*.cpp anomaly/growth/*.cpp
+  anomaly/makers/*.cpp)
 compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.
 compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/blocks.cpp anomaly/base/frontend.cpp
@@ -63,7 +64,7 @@ compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/blocks.cpp ano
   anomaly/observer/cuts.cpp anomaly/observer/observer.cpp anomaly/observer/writes.cpp
   anomaly/session/engine.cpp)
 compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/batches.cpp
-  anomaly/observer/results.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
+  anomaly/observer/results.cpp anomaly/makers/record.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
 
 # This part needs no torch. Its headers are on the path only for fmt.
 compile_together(_torch_free exceptions exceptions/*.cpp)

@@ -11,6 +11,7 @@
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
 #include "bindings/stack.h"
+#include "exceptions/torch_messages.h"
 
 namespace torchblame::python {
 namespace {
@@ -34,9 +35,15 @@ detail::OpFailure reconstruct(const py::tuple& layer_call, std::string_view mess
 }
 
 py::dict explain_error(py::handle type, py::handle message, py::handle frames, py::handle rejected,
-                       const py::object& layer_call, const py::object& backward_call) {
+                       const py::object& layer_call, const py::dict& variables,
+                       const py::object& backward_call) {
   detail::Raised raised{to_utf8(type), to_utf8(message), to_stack(frames), tensors_in(rejected)};
-  if (!layer_call.is_none()) raised.reconstructed = reconstruct(layer_call, raised.message);
+  if (!layer_call.is_none()) {
+    raised.reconstructed = reconstruct(layer_call, raised.message);
+    raised.disagreement = property_from_name(layer_call.attr("disagreement"));
+  }
+  for (const auto [name, tensor] : variables)
+    raised.variables.emplace_back(to_utf8(name), detail::sight_of(to_tensor(tensor)));
   if (backward_call.is_none()) return to_dict(detail::explain_error(raised));
   const auto* call = backward_call.cast<py::capsule>().get_pointer<detail::BackwardCall>();
   return to_dict(detail::explain_backward_error(raised, call->request(), call->trace()));
@@ -70,6 +77,8 @@ void bind_errors(py::module_& module) {
   module.def("raise_report", [](py::handle diagnosis) {
     detail::deliver(detail::make_report(diagnosis_from_dict(diagnosis)), detail::Channel::Raise);
   });
+  module.def("mentions_non_finite",
+             [](py::handle message) { return detail::mentions_non_finite(to_utf8(message)); });
   module.def("keep_native_frames", detail::keep_throw_sites);
   module.def("native_frames", native_frames);
 }

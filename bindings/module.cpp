@@ -4,6 +4,7 @@
 #include "anomaly/tensors/tensors.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
+#include "bindings/heap.h"
 #include "bindings/python_frontend.h"
 #include "bindings/report_dict.h"
 #include "bindings/stack.h"
@@ -56,14 +57,13 @@ py::object non_finite_kinds(py::handle tensor) {
 
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
-  module.def("install",
-             [](py::handle answers_module, py::handle module_call, py::handle module_type) {
-               set_answers(answers_module);
-               use_python_frames(module_call, module_type);
-               use_python_frontend();
-               use_task_blocks();
-               function_base();
-             });
+  module.def("install", [](py::handle answers_module, py::handle module_call) {
+    set_answers(answers_module);
+    use_python_frames(module_call);
+    use_python_frontend();
+    use_task_blocks();
+    function_base();
+  });
   module.def("shut_down", shut_down);
   module.def("fail_at_exit", detail::fail_at_exit);
   module.def("render", [](py::handle data, bool colour) {
@@ -73,7 +73,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("is_node", [](py::handle object) { return static_cast<bool>(to_node(object)); });
   module.def("current_frames", current_frames);
   module.def("known_modules", known_modules);
-  module.def("all_modules", all_modules);
+  module.def("instances_of", instances_of);
+  module.def("variables_of", variables_of);
   module.def("storage_id", storage_id);
   module.def("tensor_text", tensor_text);
 

@@ -84,9 +84,12 @@ inline detail::RawFrame raw_frame(const _PyInterpreterFrame* frame) {
 #endif
 }
 
-/// Needs no GIL: a thread's frames change only when that thread runs Python.
+/// It stops after a frame whose code `is_last`. It needs no GIL, since a thread's frames change
+/// only when that thread runs Python.
+template <class IsLast>
 inline std::size_t walk_own_frames(const PyThreadState* thread, const void* module_call,
-                                   std::span<detail::RawFrame, detail::kMaxFrames> frames) {
+                                   std::span<detail::RawFrame, detail::kMaxFrames> frames,
+                                   IsLast is_last) {
   std::size_t count = 0;
   for (const auto* frame = innermost_frame(thread); frame != nullptr && count < frames.size();
        frame = frame->previous) {
@@ -94,10 +97,30 @@ inline std::size_t walk_own_frames(const PyThreadState* thread, const void* modu
     detail::RawFrame raw = raw_frame(frame);
     if (raw.code == module_call) raw.module = untagged(frame->localsplus[0]);
     frames[count++] = raw;
+    if (is_last(raw.code)) break;
   }
   return count;
 }
 
 #endif
+
+/// Calls `visit(name, value)` for each variable of a function's frame. The result is false if
+/// `f_locals` must be used instead, which before 3.13 makes a copy that keeps each value alive.
+template <class Visit>
+bool each_variable([[maybe_unused]] PyFrameObject* frame, [[maybe_unused]] Visit visit) {
+#if defined(TORCHBLAME_KNOWS_FRAME_LAYOUT) && PY_VERSION_HEX < 0x030D0000
+  const _PyInterpreterFrame* inner = frame->f_frame;
+  const PyCodeObject* code = inner->f_code;
+  if ((code->co_flags & CO_OPTIMIZED) == 0) return false;
+  for (int i = 0; i < code->co_nlocalsplus; ++i) {
+    PyObject* value = inner->localsplus[i];
+    if (value != nullptr && PyCell_Check(value)) value = PyCell_GET(value);
+    if (value != nullptr) visit(PyTuple_GET_ITEM(code->co_localsplusnames, i), value);
+  }
+  return true;
+#else
+  return false;
+#endif
+}
 
 }  // namespace torchblame::python

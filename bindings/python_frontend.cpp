@@ -55,9 +55,10 @@ class PythonFrontend final : public detail::Frontend {
     });
   }
 
-  std::optional<detail::Name> name_of(const void* storage) override {
+  std::optional<detail::Name> name_of(const void* storage, bool may_search) override {
     return ask(
-        "name_of", [&] { return py::make_tuple(reinterpret_cast<std::uintptr_t>(storage)); },
+        "name_of",
+        [&] { return py::make_tuple(reinterpret_cast<std::uintptr_t>(storage), may_search); },
         name_from_dict);
   }
 

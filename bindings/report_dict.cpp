@@ -32,6 +32,7 @@ void each_stored_field(Record& record, Visit visit) {
     visit("losses", record.losses);
     visit("samples", record.samples);
     visit("remote", record.remote);
+    visit("trend", record.trend);
   } else if constexpr (std::is_same_v<Type, detail::ModuleCall>) {
     visit("name", record.name);
     visit("class", record.module_class);
@@ -52,6 +53,7 @@ void each_stored_field(Record& record, Visit visit) {
   if constexpr (std::is_same_v<Type, detail::Related>) {
     visit("relation", record.relation);
     visit("birth", record.birth);
+    visit("offender", record.offender);
   }
   if constexpr (std::is_same_v<Type, Blame>) {
     visit("op", record.op);
@@ -167,6 +169,12 @@ std::optional<detail::Name> name_from_dict(py::handle data) {
   std::optional<detail::Name> name;
   read(data, "name", name, 0);
   return name;
+}
+
+std::optional<detail::Property> property_from_name(py::handle name) {
+  std::optional<detail::Property> property;
+  read(name, "property", property, 0);
+  return property;
 }
 
 void set_python_error(const Error& error) {

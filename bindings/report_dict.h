@@ -20,6 +20,8 @@ py::dict to_dict(const detail::Diagnosis& diagnosis);
 detail::Diagnosis diagnosis_from_dict(py::handle data);
 std::optional<detail::Name> name_from_dict(py::handle data);
 
+std::optional<detail::Property> property_from_name(py::handle name);
+
 /// Makes an alarm the pending exception of Python.
 void set_python_error(const Error& error);
 

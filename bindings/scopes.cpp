@@ -9,6 +9,7 @@
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/journal/journal.h"
+#include "anomaly/session/scope.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
 #include "torchblame/anomaly.h"
@@ -83,6 +84,7 @@ void bind_scopes(py::module_& module) {
   module.def("log_queued", [](const std::shared_ptr<Policy>& policy) {
     without_gil([&] { detail::log_queued(policy.get()); });
   });
+  module.def("start_afresh", detail::start_afresh);
   module.def("reports_made", detail::reports_made);
   module.def("backward_calls", [] { return detail::total_progress().backward_calls; });
 }

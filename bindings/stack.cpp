@@ -5,6 +5,7 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "anomaly/base/tag_table.h"
 #include "bindings/code_references.h"
 #include "bindings/python_compat.h"
 #include "exceptions/shared_state.h"
@@ -19,7 +20,6 @@ using detail::RawFrame;
 
 PyObject* module_call_code = nullptr;
 PyObject* on_module_death = nullptr;
-PyTypeObject* module_class = nullptr;
 std::atomic<bool> public_walk_forced{false};
 
 PyObject* as_object(const void* address) {
@@ -83,6 +83,34 @@ void append_frame(py::list& rows, const RawFrame& frame, py::object module) {
                              module ? std::move(module) : py::none()));
 }
 
+// A code object never changes, so reading one that is running or held needs no GIL.
+std::string_view ascii_file_of(const void* code) {
+  PyObject* file = static_cast<const PyCodeObject*>(code)->co_filename;
+  return PyUnicode_IS_ASCII(file) != 0 ? static_cast<const char*>(PyUnicode_DATA(file)) : "";
+}
+
+bool is_frameworks(std::string_view file) {
+  return detail::contains_any(file, {"/torch/", "/torchblame/_", "<frozen "});
+}
+
+[[gnu::noinline, gnu::cold]] bool has_blamable_file(const void* code) {
+  const std::string_view file = ascii_file_of(code);
+  const bool is_standard = detail::contains(file, "/lib/python3") && !detail::path_in_package(file);
+  return !file.empty() && !is_frameworks(file) && !is_standard &&
+         !detail::contains_any(file, {"<eval_with_key", "torchinductor"});
+}
+
+// The answer may be that for dead code at the same address. At worst a line is then not known.
+[[maybe_unused]] bool is_known_to_be_blamable(const void* code) {
+  constexpr int kBits = 9;
+  static constinit std::array<std::atomic<std::uintptr_t>, 1 << kBits> answers{};
+  std::atomic<std::uintptr_t>& slot = answers[detail::hash_address<kBits>(code)];
+  const auto address = reinterpret_cast<std::uintptr_t>(code);
+  std::uintptr_t answer = slot.load(std::memory_order_relaxed);
+  if ((answer | 1) != (address | 1)) slot = answer = address | (has_blamable_file(code) ? 1 : 0);
+  return (answer & 1) != 0;
+}
+
 class PythonFrames final : public detail::FrameSource {
  public:
   bool would_wait() override { return PyGILState_Check() == 0; }
@@ -93,11 +121,24 @@ class PythonFrames final : public detail::FrameSource {
     if (thread == nullptr) return 0;
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
     if (!public_walk_forced.load(std::memory_order_relaxed)) {
-      return walk_own_frames(thread, module_call_code, frames);
+      return walk_own_frames(thread, module_call_code, frames, [](const void*) { return false; });
     }
 #endif
     if (!may_wait && would_wait()) return std::nullopt;
     return walk_public(frames);
+  }
+
+  [[gnu::hot, gnu::flatten]] std::size_t walk_to_caller(
+      std::span<RawFrame, kMaxFrames> frames) override {
+#ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
+    if (!public_walk_forced.load(std::memory_order_relaxed)) {
+      const PyThreadState* thread = is_shut_down() ? nullptr : PyGILState_GetThisThreadState();
+      return thread == nullptr
+                 ? 0
+                 : walk_own_frames(thread, module_call_code, frames, is_known_to_be_blamable);
+    }
+#endif
+    return walk(frames, false).value_or(0);
   }
 
   void keep(std::span<const KeptFrame> frames) override {
@@ -140,15 +181,13 @@ class PythonFrames final : public detail::FrameSource {
     return to_stack(ask_python("describe", rows));
   }
 
-  // A code object that we hold never changes, so reading it needs no GIL.
   std::string sketch(const KeptFrame& frame) override {
     auto* code = reinterpret_cast<PyCodeObject*>(as_object(frame.raw.code));
-    const std::string file = PyUnicode_IS_ASCII(code->co_filename) != 0
-                                 ? static_cast<const char*>(PyUnicode_DATA(code->co_filename))
-                                 : "(a file)";
-    if (detail::contains_any(file, {"/torch/", "/torchblame/_", "<frozen "})) return {};
+    const std::string_view file = ascii_file_of(code);
+    if (is_frameworks(file)) return {};
     const auto offset = static_cast<const char*>(frame.raw.position) - bytecode_of(code);
-    return file + ":" + std::to_string(PyCode_Addr2Line(code, static_cast<int>(offset)));
+    return std::string(file.empty() ? "(a file)" : file) + ":" +
+           std::to_string(PyCode_Addr2Line(code, static_cast<int>(offset)));
   }
 };
 
@@ -164,11 +203,11 @@ std::optional<T> unless_none(py::handle value) {
 
 }  // namespace
 
-void use_python_frames(py::handle module_call, py::handle module_type) {
+void use_python_frames(py::handle module_call) {
   module_call_code = module_call.inc_ref().ptr();
   on_module_death =
       py::cpp_function([](py::handle) { detail::note_module_death(); }).release().ptr();
-  module_class = reinterpret_cast<PyTypeObject*>(module_type.inc_ref().ptr());
+
   detail::set_frame_source(&detail::immortal<PythonFrames>());
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
   guard_dying_code();
@@ -201,7 +240,9 @@ detail::Stack to_stack(py::handle rows) {
                      .source = unless_none<std::string>(row.attr("source")),
                      .column = unless_none<int>(row.attr("column")),
                      .end_column = unless_none<int>(row.attr("end_column")),
-                     .tests_numbers = row.attr("tests_numbers").cast<bool>()});
+                     .tests_numbers = row.attr("tests_numbers").cast<bool>(),
+                     .callee = unless_none<std::string>(row.attr("callee")),
+                     .has_changed = row.attr("has_changed").cast<bool>()});
   }
   return stack;
 }
@@ -210,13 +251,18 @@ py::list known_modules() {
   return detail::immortal<KnownModules>().living();
 }
 
-py::list all_modules() {
-  py::list modules;
-  const py::list objects = py::module_::import("gc").attr("get_objects")();
-  for (const py::handle object : objects) {
-    if (PyObject_TypeCheck(object.ptr(), module_class) != 0) modules.append(object);
-  }
-  return modules;
+py::dict variables_of(py::handle frame) {
+  if (!PyFrame_Check(frame.ptr())) throw py::type_error("expected a frame");
+  std::vector<std::pair<py::object, py::object>> found;  // A dictionary could start the collector.
+  const auto add = [&](PyObject* name, PyObject* value) {
+    found.emplace_back(py::reinterpret_borrow<py::object>(name),
+                       py::reinterpret_borrow<py::object>(value));
+  };
+  if (!each_variable(reinterpret_cast<PyFrameObject*>(frame.ptr()), add))
+    return py::dict(frame.attr("f_locals"));
+  py::dict variables;
+  for (const auto& [name, value] : found) variables[name] = value;
+  return variables;
 }
 
 }  // namespace torchblame::python

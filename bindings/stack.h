@@ -7,7 +7,7 @@ namespace torchblame::python {
 
 /// Makes Python's frames the source of all traces. `module_call` is the code of the function
 /// whose first argument is the module being called.
-void use_python_frames(py::handle module_call, py::handle module_type);
+void use_python_frames(py::handle module_call);
 
 /// Walks frames through the public API alone, as on an interpreter whose layout is unknown.
 void force_public_walk(bool on);
@@ -21,8 +21,7 @@ detail::Stack to_stack(py::handle rows);
 /// The living modules that have been in a trace.
 py::list known_modules();
 
-/// The modules among all objects that the collector tracks. Holds the GIL throughout, as another
-/// thread may be in the middle of building one of those.
-py::list all_modules();
+/// A frame's variables. Unlike `f_locals`, this leaves no copy of them behind in the frame.
+py::dict variables_of(py::handle frame);
 
 }  // namespace torchblame::python

@@ -8,7 +8,9 @@
 
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/replays.h"
+#include "anomaly/growth/sizes.h"
 #include "anomaly/journal/journal.h"
+#include "anomaly/makers/record.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/session/backward.h"
@@ -39,11 +41,15 @@ detail::BackwardRequest request_of(const py::args& args, const py::kwargs& kwarg
     for (const py::handle object : objects) result.push_back(edge_of(object));
     return result;
   };
+  const auto tensors = [](const py::object& objects) {
+    return py::isinstance<py::tuple>(objects) ? tensors_in(objects) : std::vector<at::Tensor>();
+  };
   const py::object outputs = argument(0, "tensors");
+  const py::object inputs = argument(4, "inputs");
   return {.roots = edges(outputs),
-          .wanted = edges(argument(4, "inputs")),
-          .outputs =
-              py::isinstance<py::tuple>(outputs) ? tensors_in(outputs) : std::vector<at::Tensor>(),
+          .wanted = edges(inputs),
+          .outputs = tensors(outputs),
+          .inputs = tensors(inputs),
           .keep_graph = py::bool_(argument(2, "keep_graph")),
           .accumulates = py::bool_(argument(6, "accumulate_grad"))};
 }
@@ -118,11 +124,28 @@ py::object run_compiled(const py::object& original, const py::object& graph,
   return outputs;
 }
 
-std::vector<at::Tensor> parameters_of(py::handle groups) {
+// The result is NaN for a rate that is no plain number.
+double rate_of(py::handle group) {
+  PyObject* rate = PyDict_Check(group.ptr()) ? PyDict_GetItemString(group.ptr(), "lr") : nullptr;
+  if (rate != nullptr && PyFloat_Check(rate)) return PyFloat_AS_DOUBLE(rate);
+  int overflows = 0;
+  return rate != nullptr && PyLong_CheckExact(rate)
+             ? static_cast<double>(PyLong_AsLongAndOverflow(rate, &overflows))
+             : std::numeric_limits<double>::quiet_NaN();
+}
+
+// Each group's parameters end at this position among those of all groups.
+struct GroupEnd {
+  std::size_t position;
+  double rate;
+};
+
+std::vector<at::Tensor> parameters_of(py::handle groups, std::vector<GroupEnd>* ends = nullptr) {
   std::vector<at::Tensor> parameters;
   if (!detail::is_scanning_ops() && !detail::has_own_policy()) return parameters;
   for (const py::handle group : groups) {
     std::ranges::move(tensors_in(group["params"]), std::back_inserter(parameters));
+    if (ends != nullptr) ends->push_back({parameters.size(), rate_of(group)});
   }
   return parameters;
 }
@@ -153,8 +176,14 @@ void bind_training(py::module_& module) {
   module.def("run_compiled", run_compiled);
   module.def("run_closure", run_closure);
   module.def("before_optimizer_step", [](py::handle groups, int kind, bool has_closure) {
-    const std::vector<at::Tensor> parameters = parameters_of(groups);
+    std::vector<GroupEnd> ends;
+    const std::vector<at::Tensor> parameters = parameters_of(groups, &ends);
     without_gil([&] {
+      std::size_t first = 0;
+      for (const auto [end, rate] : ends) {
+        detail::note_rate(std::span(parameters).subspan(first, end - first), rate);
+        first = end;
+      }
       detail::before_optimizer_step(parameters, static_cast<detail::OptimizerKind>(kind),
                                     has_closure);
     });
@@ -170,6 +199,11 @@ void bind_training(py::module_& module) {
     detail::note_replay();
     if (const auto policy = detail::active_policy())
       without_gil([&] { detail::deliver_from_replays(*policy); });
+  });
+  module.def("note_loaded_state", [](py::handle tensors) {
+    static const detail::OpInfo& op = detail::pseudo_op("load_state_dict");
+    for (const at::Tensor& tensor : tensors_in(tensors))
+      detail::note_source(op, tensor, detail::Act::Makes);
   });
   module.def("note_scaled_losses", note_scaled_losses);
 }

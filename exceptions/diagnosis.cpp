@@ -12,7 +12,13 @@ bool Diagnosis::is_remote() const {
 
 void Diagnosis::blame_stack(Frames stack) {
   point_at(blame, stack);
+  evidence.called = called_at(stack);
   if (auto own = own_line_behind(stack)) relate(Relation::OwnCode, std::move(*own));
+}
+
+void Diagnosis::show_own_line(Frames stack) {
+  if (auto own = blame.file ? std::nullopt : own_line_behind(stack))
+    relate(Relation::OwnCode, std::move(*own));
 }
 
 void Diagnosis::relate(Relation relation, Place place, std::optional<Birth> birth) {

@@ -45,11 +45,15 @@ enum class Relation : std::uint8_t {
   CheckedValues,
   Callback,
   Candidate,  ///< The value may have been born here instead.
+  Underflow,
+  OperandOrigin,  ///< An operand got the property here for which it was rejected.
+  OperandMaker,
 };
 
 struct Related : Place {
   Relation relation = Relation::OwnCode;
-  std::optional<Birth> birth;  ///< It is set for a living NaN.
+  std::optional<Birth> birth;           ///< It is set for a living NaN.
+  std::optional<std::size_t> offender;  ///< The line is about this one of `Evidence::offenders`.
 };
 
 /// A module that was being called, with the line at which its own code stood.
@@ -77,6 +81,9 @@ struct Diagnosis {
 
   /// Blames `place_of(stack)`. If that lies in a package, the program's own line becomes related.
   void blame_stack(Frames stack);
+
+  /// Relates the program's own line of a stack that ends in a package, if no line is blamed.
+  void show_own_line(Frames stack);
 
   /// Adds a related place, unless it has no line or says nothing new.
   void relate(Relation relation, Place place, std::optional<Birth> birth = std::nullopt);

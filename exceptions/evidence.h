@@ -5,39 +5,16 @@
 #include <string>
 #include <vector>
 
+#include "exceptions/cause.h"
 #include "exceptions/facts.h"
 #include "exceptions/fields.h"
+#include "exceptions/growth.h"
 #include "exceptions/history.h"
+#include "exceptions/rejected.h"
 
 // The typed part of a report. It holds no sentence: `exceptions/wording/` makes those from it.
 
 namespace torchblame::detail {
-
-/// Why an op made a non-finite value, as far as its operands prove it.
-enum class Cause : std::uint8_t {
-  GradientOfSqrt,
-  GradientOfPower,
-  GradientOfLog,
-  GradientOfArcSine,
-  GradientOfStd,
-  ZeroByZero,
-  DivisionByZero,
-  HalfPrecisionEps,
-  LogOfZero,
-  LogOfNegative,
-  RootOfNegative,
-  OutsideUnitRange,
-  FractionalPower,
-  MaskedSoftmaxRow,
-  ZeroTimesMask,
-  MeanOfNothing,
-  StdOfOneSample,
-  VarOfOneSample,
-  AllLabelsIgnored,
-  ExpOverflow,
-  CastOverflow,
-  Overflow,
-};
 
 enum class BirthWay : std::uint8_t {
   Computed,
@@ -50,16 +27,10 @@ enum class BirthWay : std::uint8_t {
   Candidate,       ///< The results that would prove a line were gone. This line is the likeliest.
   UntracedDevice,  ///< It was found on a device whose ops we cannot scan.
   CapturedGraph,   ///< The replay of a CUDA graph made it or passed it on.
+  Uninitialised,   ///< torch filled new memory with it, to show that nothing else had.
 };
 
 enum class Compiled : std::uint8_t { No, OpByOp, Fused };
-
-/// An op, and the autograd node that ran it if that was in backward.
-struct OpSite {
-  std::string op;
-  std::string node;
-  TORCHBLAME_FIELDS(op, node)
-};
 
 /// How far the run had come.
 struct Moment {
@@ -77,6 +48,13 @@ struct Candidates {
   TORCHBLAME_FIELDS(lines, unlisted, is_complete)
 };
 
+/// An op that has rounded to zero the value at which the blamed op failed.
+struct Underflow {
+  OpSite site;
+  std::string dtype;
+  TORCHBLAME_FIELDS(site, dtype)
+};
+
 /// How the blamed non-finite value came to be.
 struct Birth {
   BirthWay way = BirthWay::Computed;
@@ -91,8 +69,9 @@ struct Birth {
   bool in_worker = false;
   std::optional<Moment> moment;
   std::optional<Candidates> candidates;
+  std::optional<Underflow> underflow;
   TORCHBLAME_FIELDS(way, kind, site, facts, cause, mask, became_nan, compiled, in_unselected_branch,
-                    in_worker, moment, candidates)
+                    in_worker, moment, candidates, underflow)
 };
 
 enum class Harmed : std::uint8_t {
@@ -122,7 +101,8 @@ struct WeightsState {
   std::int64_t damaged = 0;
   std::int64_t unreadable = 0;
   std::optional<Name> first_damaged;
-  TORCHBLAME_FIELDS(total, damaged, unreadable, first_damaged)
+  double largest = 0;  ///< No finite weight has a larger magnitude.
+  TORCHBLAME_FIELDS(total, damaged, unreadable, first_damaged, largest)
 };
 
 struct GradientsState {
@@ -162,7 +142,7 @@ struct HarmFacts {
   FoundAt found_at = FoundAt::BackwardEntry;
   Kinds kinds = 0;
   std::optional<Name> name;
-  std::string writer;  ///< This op wrote the value, if `found_at` is `Write`.
+  OpSite writer;  ///< This op wrote the value, if `found_at` is `Write`.
   std::optional<WeightsState> weights;
   std::optional<GradientsState> gradients;  ///< It is set only if they are missing or not usable.
   std::int64_t damaged_tensors = 0;         ///< This counts tensors of lasting state.
@@ -170,9 +150,10 @@ struct HarmFacts {
   std::optional<Skips> skips;
   std::optional<int> hopeless_scaled_steps;
   std::optional<Outcome> outcome;
-  int bad_calls = 0;  ///< If the run never recovered, it had this many in a row.
+  int bad_calls = 0;         ///< If the run never recovered, it had this many in a row.
+  bool has_stepped = false;  ///< The run had called `backward` before the harm.
   TORCHBLAME_FIELDS(subject, found_at, kinds, name, writer, weights, gradients, damaged_tensors,
-                    checked, skips, hopeless_scaled_steps, outcome, bad_calls)
+                    checked, skips, hopeless_scaled_steps, outcome, bad_calls, has_stepped)
 };
 
 /// How the report's `samples` are known.
@@ -183,45 +164,6 @@ enum class SampleBasis : std::uint8_t {
   Loading,  ///< The loader was fetching them.
 };
 
-/// Two operands that an op could not combine.
-struct Mismatch {
-  enum class In : std::uint8_t { Size, Device, Dtype };
-  In in = In::Size;
-  std::size_t left = 0;  ///< Both are positions among the operands.
-  std::size_t right = 0;
-  std::int64_t dim = 0;    ///< The left operand has the wrong size in this dimension.
-  std::int64_t needs = 0;  ///< The right one needs this size there.
-  TORCHBLAME_FIELDS(in, left, right, dim, needs)
-};
-
-/// What an op demands of one tensor of indices.
-struct IndexLimit {
-  enum class Of : std::uint8_t { EmbeddingRows, Classes, Elements, Dimension };
-  std::string argument;
-  Of of = Of::Dimension;
-  std::int64_t low = 0;   ///< It is 0, or `-size` where negative indices count from the end.
-  std::int64_t size = 0;  ///< This is the first index that is too large.
-  std::int64_t dim = 0;
-  std::vector<std::int64_t> shape;  ///< The tensor that is indexed has this shape.
-  TORCHBLAME_FIELDS(argument, of, low, size, dim, shape)
-};
-
-struct BadIndex {
-  IndexLimit limit;
-  std::vector<std::int64_t> position;
-  std::int64_t value = 0;
-  TORCHBLAME_FIELDS(limit, position, value)
-};
-
-/// The op that raised an exception, or whose kernel is about to.
-struct FailedOp {
-  std::string op;
-  OpFacts facts;
-  std::optional<Mismatch> mismatch;
-  std::optional<BadIndex> bad_index;
-  TORCHBLAME_FIELDS(op, facts, mismatch, bad_index)
-};
-
 /// An exception of torch's or of the program's.
 struct ErrorFacts {
   std::string type;
@@ -229,7 +171,12 @@ struct ErrorFacts {
   bool peer_has_stopped = false;
   std::string node;                  ///< In backward, this node failed.
   bool is_in_programs_code = false;  ///< A hook or a `backward` of the program's own raised it.
-  TORCHBLAME_FIELDS(type, rejected, peer_has_stopped, node, is_in_programs_code)
+  bool is_torchs = true;             ///< If not, a library or the program has refused the value.
+  std::optional<Refusal> refusal;
+  std::optional<BadSetting> bad_setting;
+  std::optional<Moment> moment;  ///< It is set in a run that has called `backward`.
+  TORCHBLAME_FIELDS(type, rejected, peer_has_stopped, node, is_in_programs_code, is_torchs, refusal,
+                    bad_setting, moment)
 };
 
 /// The innermost module call that an exception left. Its texts summarise the program's values.
@@ -255,7 +202,16 @@ struct CutFacts {
   std::string op;
   bool has_line = false;
   bool in_checkpoint = false;
-  TORCHBLAME_FIELDS(kind, op, has_line, in_checkpoint)
+  /// The loss was made from plain numbers, and this is only the last value that left the graph.
+  bool is_guess = false;
+  TORCHBLAME_FIELDS(kind, op, has_line, in_checkpoint, is_guess)
+};
+
+/// How many of the parameters that are known require grad.
+struct Trainable {
+  std::int64_t count = 0;
+  std::int64_t total = 0;
+  TORCHBLAME_FIELDS(count, total)
 };
 
 struct NamedValue {
@@ -308,7 +264,9 @@ struct Rerun {
 struct Evidence {
   std::optional<HarmFacts> harm;
   std::optional<Birth> birth;
-  std::optional<Divergence> divergence;
+  std::optional<Divergence> divergence;  ///< It is about the loss alone.
+  std::optional<WeightGrowth> growth;
+  bool knows_weights = false;       ///< There is a history of their sizes.
   std::int64_t backward_calls = 0;  ///< The run had begun this many when its losses were taken.
   std::optional<SampleBasis> sample_basis;
   std::optional<ErrorFacts> error;
@@ -324,9 +282,14 @@ struct Evidence {
   std::optional<std::string> batch;  ///< It summarises the batch that `step` was given.
   bool ops_were_watched = true;
   bool lacks_forward_trace = false;
-  TORCHBLAME_FIELDS(harm, birth, divergence, backward_calls, sample_basis, error, failed_op,
-                    failed_call, native_calls, overwrite, cuts, check, device, rerun, batch,
-                    ops_were_watched, lacks_forward_trace)
+  Called called;                    ///< It is about the blamed line.
+  std::vector<Offender> offenders;  ///< The likeliest to be at fault comes first.
+  std::optional<Trainable> trainable;
+  bool is_loss_constant = false;
+  TORCHBLAME_FIELDS(harm, birth, divergence, growth, knows_weights, backward_calls, sample_basis,
+                    error, failed_op, failed_call, native_calls, overwrite, cuts, check, device,
+                    rerun, batch, ops_were_watched, lacks_forward_trace, called, offenders,
+                    trainable, is_loss_constant)
 };
 
 }  // namespace torchblame::detail

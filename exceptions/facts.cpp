@@ -19,6 +19,11 @@ Kinds Census::kinds() const {
   return present;
 }
 
+const Rows* Census::rows_with(Kinds kinds) const {
+  const auto found = std::ranges::find(rows, kinds, &Rows::kinds);
+  return found == rows.end() ? nullptr : &*found;
+}
+
 std::int64_t TensorFacts::numel() const {
   return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
 }
@@ -32,6 +37,13 @@ std::optional<double> OpFacts::value(std::string_view argument) const {
   if (const TensorFacts* tensor = operand(argument)) return tensor->witness;
   const auto found = std::ranges::find(numbers, argument, &NumberFacts::argument);
   return found == numbers.end() ? std::nullopt : std::optional(found->value);
+}
+
+std::optional<double> OpFacts::element(std::string_view argument, std::int64_t index) const {
+  for (const NumberFacts& number : numbers) {
+    if (number.argument == argument && index-- == 0) return number.value;
+  }
+  return std::nullopt;
 }
 
 }  // namespace torchblame::detail

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "exceptions/fields.h"
+#include "exceptions/op_family.h"
 #include "exceptions/weak_storage.h"
 
 namespace torchblame::detail {
@@ -26,32 +27,51 @@ inline Kinds kinds_of(double value) {
   return value > 0 ? kPosInf : kNegInf;
 }
 
+/// The rows of a tensor that hold any of some kinds.
+struct Rows {
+  static constexpr std::size_t kMaxListed = 8;
+
+  Kinds kinds = 0;
+  std::vector<std::int64_t> first;
+  std::int64_t count = 0;
+  TORCHBLAME_FIELDS(kinds, first, count)
+};
+
 /// What one pass over a tensor's values found.
 struct Census {
-  static constexpr std::size_t kMaxRows = 8;
-
   std::int64_t nans = 0;
   std::int64_t pos_infs = 0;
   std::int64_t neg_infs = 0;
   std::optional<double> min;  ///< The range is that of the finite values.
   std::optional<double> max;
-  std::vector<std::int64_t> rows;  ///< These are the first rows that are not finite.
-  std::int64_t row_count = 0;
-  TORCHBLAME_FIELDS(nans, pos_infs, neg_infs, min, max, rows, row_count)
+  std::vector<Rows> rows;  ///< It has an entry for each kind that is there, and one for any Inf.
+  TORCHBLAME_FIELDS(nans, pos_infs, neg_infs, min, max, rows)
 
   std::int64_t count(Kinds kinds) const;
   Kinds kinds() const;
+  const Rows* rows_with(Kinds kinds) const;
 };
 
-enum class TensorRole : std::uint8_t { Parameter, Buffer, OptimizerState, BatchEntry };
+enum class TensorRole : std::uint8_t {
+  Parameter,
+  Buffer,
+  OptimizerState,
+  BatchEntry,
+  Attribute,  ///< A module holds it, but as neither a parameter nor a buffer.
+  Variable,   ///< The failing line calls it so.
+};
 
 /// What the program calls a tensor.
 struct Name {
   TensorRole role = TensorRole::Parameter;
   std::string path;                ///< An example is "encoder.fc.weight".
   std::optional<std::string> key;  ///< Optimizer state has this key, under the parameter at `path`.
-  TORCHBLAME_FIELDS(role, path, key)
+  bool is_in_checkpoints = true;
+  TORCHBLAME_FIELDS(role, path, key, is_in_checkpoints)
 };
+
+/// How a tensor lies in the one that owns its memory.
+enum class Viewing : std::uint8_t { Whole, Transposed, Otherwise };
 
 /// A tensor as numbers and strings, which outlive it and keep nothing alive.
 struct TensorFacts {
@@ -63,12 +83,15 @@ struct TensorFacts {
   bool is_complex = false;
   std::optional<Census> census;
   std::optional<double> witness;  ///< The first bad result was computed from this element.
-  WeakStorage parameter;          ///< If the tensor is a parameter, `name` is found through this.
-  std::optional<Name> name;       ///< It is looked up only when a report is made.
-  bool is_number = false;         ///< The tensor wraps a Python number.
+  WeakStorage storage;            ///< `name` is found through this.
+  bool is_parameter = false;
+  std::optional<Name> name;  ///< It is looked up only when a report is made.
+  bool is_number = false;    ///< The tensor wraps a Python number.
   bool overwritten = false;
-  TORCHBLAME_FIELDS(argument, dtype, device, shape, largest, is_complex, census, witness, parameter,
-                    name, is_number, overwritten)
+  bool is_inference = false;
+  Viewing viewing = Viewing::Whole;
+  TORCHBLAME_FIELDS(argument, dtype, device, shape, largest, is_complex, census, witness, storage,
+                    is_parameter, name, is_number, overwritten, is_inference, viewing)
 
   std::int64_t numel() const;
 };
@@ -77,6 +100,27 @@ struct NumberFacts {
   std::string argument;
   double value = 0;
   TORCHBLAME_FIELDS(argument, value)
+};
+
+/// What a line was doing, as its author sees it.
+struct Called {
+  std::string function;  ///< The line called this function of torch's. It is empty if not known.
+  std::string library;   ///< The line is this package's, and the program's own lies further out.
+  bool is_derivative = false;  ///< torch was computing the gradient of that call.
+  bool has_changed = false;    ///< The line's file no longer holds the code that ran.
+  TORCHBLAME_FIELDS(function, library, is_derivative, has_changed)
+};
+
+/// An op, and how the program came to run it.
+struct OpSite {
+  std::string op;
+  std::string node;  ///< In backward, this autograd node ran it.
+  Called called;
+  Family family = Family::Other;
+  std::string forward_op;  ///< That node differentiates this op, if it is one of torch's.
+  Family forward_family = Family::Other;
+  bool is_inner = false;  ///< The op is only a step inside the function that was called.
+  TORCHBLAME_FIELDS(op, node, called, family, forward_op, forward_family, is_inner)
 };
 
 /// One call of an op.
@@ -89,6 +133,8 @@ struct OpFacts {
   const TensorFacts* operand(std::string_view argument) const;
   /// The value of an argument at the first bad result, be it a tensor or a number.
   std::optional<double> value(std::string_view argument) const;
+  /// One element of an argument that is a list of numbers.
+  std::optional<double> element(std::string_view argument, std::int64_t index) const;
 };
 
 }  // namespace torchblame::detail

@@ -46,7 +46,7 @@ constexpr std::string_view spelling_of() {
 /// The names of an enum's values in order and in snake case: "no_graph" for `NoGraph`.
 template <class Enum>
 std::vector<std::string> enum_names() {
-  constexpr std::size_t kMaxValues = 32;
+  constexpr std::size_t kMaxValues = 64;
   constexpr auto kSpellings = []<std::size_t... Index>(std::index_sequence<Index...>) {
     return std::array{spelling_of<static_cast<Enum>(Index)>()...};
   }(std::make_index_sequence<kMaxValues + 1>());

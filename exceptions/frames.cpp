@@ -1,6 +1,7 @@
 #include "exceptions/frames.h"
 
 #include <algorithm>
+#include "exceptions/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -13,6 +14,12 @@ const StackFrame* innermost(Frames stack, Predicate matches) {
 
 bool is_blamable(const StackFrame& frame) {
   return frame.owner != Owner::Framework;
+}
+
+// The framework's Python is also the standard library's and our own.
+bool is_torchs(const StackFrame& frame) {
+  const bool is_python = frame.file.ends_with(".py") || frame.file.starts_with('<');
+  return !is_python || contains(frame.file, "/torch/");
 }
 
 Frames up_to(Frames stack, const StackFrame* last) {
@@ -70,7 +77,7 @@ void point_at(Blame& blame, Frames stack) {
   for (const StackFrame& frame : Frames(first, stack.end())) {
     if (is_blamable(frame)) {
       blame.stack.push_back({frame.file, frame.line, frame.function});
-    } else {
+    } else if (is_torchs(frame)) {
       ++blame.hidden_frames;
     }
   }
@@ -80,6 +87,20 @@ std::optional<Place> own_line_behind(Frames stack) {
   const auto* own = innermost(stack, [](const auto& frame) { return frame.owner == Owner::User; });
   if (own == nullptr || own == innermost(stack, is_blamable)) return std::nullopt;
   return place_of(up_to(stack, own));
+}
+
+std::string package_at(Frames stack) {
+  const auto* frame = innermost(stack, is_blamable);
+  const auto path = frame == nullptr ? std::nullopt : path_in_package(frame->file);
+  return path ? std::string(path->substr(0, path->find_first_of("/."))) : "";
+}
+
+Called called_at(Frames stack) {
+  const auto* frame = innermost(stack, is_blamable);
+  if (frame == nullptr) return {};
+  Called called{.function = frame->callee.value_or(""), .has_changed = frame->has_changed};
+  if (own_line_behind(stack)) called.library = package_at(stack);
+  return called;
 }
 
 Blame blame_compiled(Blame traced, Frames live) {

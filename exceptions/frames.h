@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "exceptions/facts.h"
 #include "torchblame/report.h"
 
 namespace torchblame::detail {
@@ -38,6 +39,9 @@ struct StackFrame {
   std::optional<int> column;
   std::optional<int> end_column;
   bool tests_numbers = false;  ///< Its function uses `isnan`, `isinf` or `isfinite` somewhere.
+  std::optional<std::string>
+      callee;                ///< The innermost line that can be blamed calls this of torch's.
+  bool has_changed = false;  ///< Its file no longer holds the code that ran.
 };
 
 /// Outermost first.
@@ -60,6 +64,12 @@ Place place_of(Frames stack);
 
 /// The innermost line of the program's own, if `place_of` gives one in a package.
 std::optional<Place> own_line_behind(Frames stack);
+
+/// The installed package that the line of `place_of` lies in, or nothing.
+std::string package_at(Frames stack);
+
+/// What the line of `place_of` is doing.
+Called called_at(Frames stack);
 
 /// Sets the place and the stack of `blame`.
 void point_at(Blame& blame, Frames stack);

@@ -36,8 +36,12 @@ Pair compare(const OpFacts& facts, Axis left, Axis right, std::int64_t groups = 
   const std::int64_t has = left.tensor->shape[static_cast<std::size_t>(*i)];
   const std::int64_t needs = right.tensor->shape[static_cast<std::size_t>(*j)] * groups;
   if (has == needs) return std::nullopt;
-  return Mismatch{Mismatch::In::Size, position_of(*left.tensor, facts),
-                  position_of(*right.tensor, facts), *i, needs};
+  return Mismatch{Mismatch::In::Size,
+                  position_of(*left.tensor, facts),
+                  position_of(*right.tensor, facts),
+                  *i,
+                  needs,
+                  *j};
 }
 
 Pair layer_mismatch(Family op, const OpFacts& facts) {

@@ -11,6 +11,7 @@ enum class Family : std::uint8_t {
   ArcSine,  ///< It includes the arc cosine, which has the same domain.
   ArcTanh,
   Copy,
+  Ctc,
   Divide,
   DivideAndAdd,
   Exp,
@@ -35,6 +36,7 @@ enum class Family : std::uint8_t {
   LayerNorm,
   Linear,
   MatrixProduct,
+  Reshape,
   Stack,
   // These families leave values out.
   MaskedFill,

@@ -52,4 +52,8 @@ std::optional<std::string_view> path_in_package(std::string_view path) {
   return path.substr(at + kPackages.size());
 }
 
+std::string module_text(std::string_view name) {
+  return fmt::format("{}{}", name.find_first_of("0123456789") == 0 ? "module " : "", name);
+}
+
 }  // namespace torchblame::detail

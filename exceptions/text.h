@@ -27,6 +27,9 @@ std::string list_text(std::span<const std::int64_t> values);
 /// "1 row", "2 rows".
 std::string counted(std::int64_t count, std::string_view noun);
 
+/// A module's name, which needs a noun if it begins with a number: "module 2".
+std::string module_text(std::string_view name);
+
 /// "torch/nn/init.py" for a file of an installed package.
 std::optional<std::string_view> path_in_package(std::string_view path);
 

@@ -2,6 +2,7 @@
 
 #include "anomaly/base/progress.h"
 #include "anomaly/explain/make_report.h"
+#include "anomaly/growth/sizes.h"
 
 namespace torchblame::detail {
 namespace {
@@ -17,7 +18,10 @@ void sound_alarm(Policy& policy, const Harm& harm) {
   const Channel channel = alarm_channel(policy.options);
   deliver(policy, channel, line_key(harm), [&] {
     Report report = make_report(explain_harm(harm));
-    if (channel == Channel::Raise) forget_losses();  // A program that catches this begins anew.
+    if (channel == Channel::Raise) {  // A program that catches this begins anew.
+      forget_losses();
+      forget_sizes();
+    }
     return report;
   });
 }

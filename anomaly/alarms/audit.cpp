@@ -59,7 +59,7 @@ Harm harm_of(const Hit& hit, const BadTensor& bad, std::size_t count) {
   if (suspect.write) {
     harm.where = suspect.write->context;
     harm.facts.found_at = FoundAt::Write;
-    harm.facts.writer = suspect.write->op->stem;
+    harm.writer = suspect.write->op;
   }
   return harm;
 }

@@ -15,6 +15,7 @@ struct BackwardRequest {
   /// These are the tensors behind `roots`, and any that have no graph. C++ callers do not give
   /// them.
   std::vector<at::Tensor> outputs;
+  std::vector<at::Tensor> inputs;  ///< These are the tensors behind `wanted`, likewise.
   bool keep_graph = false;
   bool accumulates = true;  ///< It is true for `backward`, and false for `grad`.
 };

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "anomaly/autograd/scripted.h"
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/switches.h"
@@ -157,6 +158,7 @@ Context current_context() {
   context.live = Trace::capture();
   context.step = current_step();
   context.batch = thread.batch;
+  context.makings = making_count();
   const Progress progress = run_progress();
   context.backward_calls = progress.backward_calls;
   context.optimizer_steps = progress.optimizer_steps;
@@ -164,6 +166,8 @@ Context current_context() {
   if (const NodePtr node = torch::autograd::get_current_node()) {
     context.in_backward = true;
     context.node_name = node->name();
+    if (context.node_name.ends_with("DifferentiableGraphBackward"))
+      context.scripted_op = scripted_derivative();
     context.node_sequence = node->sequence_nr();
     if (const NodeTrace* metadata = NodeTrace::of(*node)) {
       context.node = metadata->lineage;
@@ -173,10 +177,13 @@ Context current_context() {
   return context;
 }
 
-Trace trace_of_node_behind(const at::Tensor& tensor) {
+const NodeTrace* node_behind(const at::Tensor& tensor) {
   const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
-  const NodeTrace* metadata =
-      meta != nullptr && meta->grad_fn_ ? NodeTrace::of(*meta->grad_fn_) : nullptr;
+  return meta != nullptr && meta->grad_fn_ ? NodeTrace::of(*meta->grad_fn_) : nullptr;
+}
+
+Trace trace_of_node_behind(const at::Tensor& tensor) {
+  const NodeTrace* metadata = node_behind(tensor);
   return metadata == nullptr ? Trace() : metadata->lineage.trace;
 }
 

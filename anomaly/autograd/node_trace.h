@@ -68,7 +68,8 @@ std::optional<NodeFailure> take_node_failure();
 /// Where and when this thread is, for a value that is born now.
 Context current_context();
 
-/// The trace of a tensor's own node, without rebuilding that of a view as `grad_fn()` may.
+/// These give a tensor's own node, without rebuilding that of a view as `grad_fn()` may.
+const NodeTrace* node_behind(const at::Tensor& tensor);
 Trace trace_of_node_behind(const at::Tensor& tensor);
 
 /// True for the node of a user's autograd Function.

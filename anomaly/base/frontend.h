@@ -42,7 +42,8 @@ class Frontend {
 
   /// The tensors of the models and optimizers seen so far.
   virtual std::vector<StateTensor> state() = 0;
-  virtual std::optional<Name> name_of(const void* storage) = 0;
+  /// Only if it `may_search` can this find a model that has not been seen so far.
+  virtual std::optional<Name> name_of(const void* storage, bool may_search) = 0;
   /// The tensors that a subclass or a `torch.func` transform wraps.
   virtual std::vector<at::Tensor> inner_tensors(const at::Tensor& /*tensor*/) { return {}; }
   virtual std::vector<at::Tensor> saved_tensors(const NodePtr& /*node*/) { return {}; }

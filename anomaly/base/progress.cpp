@@ -38,6 +38,7 @@ Counter backward_calls;
 Counter optimizer_steps;
 std::atomic<std::uint64_t> ticks{0};
 std::atomic<std::uint64_t> logged_writes{0};
+std::atomic<std::uint64_t> logged_makings{0};
 
 }  // namespace
 
@@ -73,6 +74,14 @@ std::uint64_t write_count() {
 
 void set_write_count(std::uint64_t count) {
   logged_writes.store(count, std::memory_order_relaxed);
+}
+
+std::uint64_t making_count() {
+  return logged_makings.load(std::memory_order_relaxed);
+}
+
+void set_making_count(std::uint64_t count) {
+  logged_makings.store(count, std::memory_order_relaxed);
 }
 
 void record_loss(std::uint64_t call_site, double loss) {

@@ -31,6 +31,10 @@ void end_run();
 std::uint64_t write_count();
 void set_write_count(std::uint64_t count);
 
+/// How many calls `anomaly/makers/` has recorded. It tells which of them came before some moment.
+std::uint64_t making_count();
+void set_making_count(std::uint64_t count);
+
 /// Each line that calls backward has its own history, as a GAN's two losses must not mix.
 void record_loss(std::uint64_t call_site, double loss);
 

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include <unordered_set>
 #include "anomaly/autograd/graph.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
+#include "anomaly/makers/paths.h"
 #include "anomaly/observer/cuts.h"
 #include "anomaly/observer/writes.h"
 #include "anomaly/tensors/tensors.h"
@@ -87,13 +89,48 @@ Frames up_to_checkpoint(Frames stack) {
   return entry == stack.end() ? Frames() : Frames(stack.begin(), entry);
 }
 
+Trainable count_trainable() {
+  Trainable trainable;
+  std::unordered_set<const void*> seen;
+  for (const auto& [tensor, role] : frontend().state()) {
+    if (role != TensorRole::Parameter || !seen.insert(tensor.unsafeGetTensorImpl()).second)
+      continue;
+    ++trainable.total;
+    trainable.count += tensor.requires_grad() ? 1 : 0;
+  }
+  return trainable;
+}
+
+// No graph was cut, so there never was one.
+void explain_uncut(Diagnosis& diagnosis, const at::Tensor& output) {
+  const History history;
+  const Ancestry ancestry = ancestry_of(history, sight_of(output));
+  const auto is_number = [](const Making* each) { return each->result.form.rank == 0; };
+  const bool is_constant = ancestry.is_complete && std::ranges::all_of(ancestry.makings, is_number);
+  std::unordered_set<std::uint64_t> seen;
+  for (const Making* making : ancestry.makings) {
+    if ((is_constant && !making->operands().empty()) || !seen.insert(making->trace.hash()).second)
+      continue;
+    const Stack stack = making->trace.resolve();
+    if (!has_blamable_frame(stack) || !package_at(stack).empty()) continue;
+    diagnosis.blame_stack(stack);
+    diagnosis.phase = Phase::Forward;
+    diagnosis.evidence.is_loss_constant = is_constant;
+    break;
+  }
+  diagnosis.evidence.trainable = count_trainable();
+}
+
 void explain_no_graph(Diagnosis& diagnosis, const at::Tensor& output) {
   if (!is_scanning_ops()) return;
-  for (const Cut& cut : cuts_of(unwrapped(output).front())) {
+  const at::Tensor plain = unwrapped(output).front();
+  const std::vector<Cut> cuts = cuts_of(plain);
+  if (cuts.empty()) explain_uncut(diagnosis, plain);
+  for (const Cut& cut : cuts) {
     const Stack stack = cut.trace.resolve();
     diagnosis.evidence.cuts.push_back({cut.kind, cut.op != nullptr ? cut.op->stem : "",
                                        static_cast<bool>(cut.trace),
-                                       has_role(stack, Role::Checkpoint)});
+                                       has_role(stack, Role::Checkpoint), cut.is_guess});
     if (diagnosis.evidence.cuts.size() > 1) {
       diagnosis.relate(Relation::OtherCut, place_of(stack));
       return;

@@ -8,6 +8,8 @@
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
+#include "anomaly/explain/sites.h"
+#include "anomaly/makers/values.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/causes.h"
 #include "exceptions/text.h"
@@ -17,8 +19,48 @@ namespace {
 
 constexpr std::size_t kMaxCandidates = 12;
 
-OpSite site_of(const Origin& origin) {
-  return {origin.op != nullptr ? origin.op->stem : "", origin.context.node_name};
+// An operand as the op read it. An op that wrote to it has a making of its own, which is too late.
+Sight sight_at_birth(const TensorFacts& operand, const Origin& birth) {
+  return {{.storage = operand.storage.address()},
+          birth.context.makings + (operand.overwritten && !birth.context.in_backward ? 0 : 1)};
+}
+
+bool divides_class_loss(const Origin& birth) {
+  const TensorFacts* numerator = birth.op->family == Family::Divide && birth.kind == kNaN
+                                     ? birth.facts.operand("self")
+                                     : nullptr;
+  if (numerator == nullptr || numerator->numel() != 1) return false;
+  const History history;
+  const Making* loss = history.last_seen_writer_of(sight_at_birth(*numerator, birth));
+  return loss != nullptr && loss->op->family == Family::ClassLoss && !loss->operands().empty() &&
+         facts_of(loss->operands().front().form).numel() > 0;
+}
+
+std::optional<Cause> cause_at(const OpSite& site, const Origin& birth, bool in_optimizer) {
+  return find_cause({site, birth.op->has(kInfIsOverflow), birth.facts, birth.kind,
+                     birth.cause_is_mask, in_optimizer, divides_class_loss(birth)});
+}
+
+void add_underflow(Diagnosis& diagnosis, const Origin& origin) {
+  const bool divides =
+      origin.op->family == Family::Divide || origin.op->family == Family::DivideAndAdd;
+  const auto& operands = origin.facts.operands;
+  if (operands.empty() || (divides && operands.size() < 2)) return;
+  const History history;
+  const Making* rounding =
+      find_underflow(history, sight_at_birth(divides ? operands.back() : operands.front(), origin));
+  const Stack stack = rounding == nullptr ? Stack() : rounding->trace.resolve();
+  if (!has_blamable_frame(stack)) return;
+  diagnosis.evidence.birth->underflow = {site_of(rounding->op, called_at_origin(stack)),
+                                         name_of(rounding->result.form.type)};
+  diagnosis.relate(Relation::Underflow, place_of(stack));
+}
+
+// With deterministic algorithms on, torch fills new memory with NaN.
+bool leaves_memory_uninitialised(const OpSite& site) {
+  return site.op == "fill" &&
+         (contains_any(site.called.function, {"empty", "resize", "skip_init"}) ||
+          site.called.function.ends_with("Tensor"));
 }
 
 auto ran(const Origin& origin) {
@@ -56,7 +98,7 @@ std::optional<GraphClues::Function> function_behind(const Origin& birth, Edges r
            storage_of(leaf->grad()) == birth.holder.address();
   };
   // In backward, a parameter that was saved may hold the value as well as a gradient.
-  if (birth.how != HowBorn::Outside || birth.doubt || birth.facts.result.parameter ||
+  if (birth.how != HowBorn::Outside || birth.doubt || birth.facts.result.is_parameter ||
       !is_scanning_ops())
     return std::nullopt;
   const NodePtr function = find_upstream(roots, holds_it, is_custom_function);
@@ -78,7 +120,8 @@ void blame_function(Diagnosis& diagnosis, const Origin& origin,
 
 void add_computation(Diagnosis& diagnosis, const Origin& origin) {
   Birth& birth = *diagnosis.evidence.birth;
-  birth.cause = cause_of(origin, diagnosis.phase == Phase::Optimizer);
+  birth.cause = cause_at(birth.site, origin, diagnosis.phase == Phase::Optimizer);
+  if (birth.cause && is_at_zero(*birth.cause)) add_underflow(diagnosis, origin);
   if (origin.op->family == Family::CompiledGraph) {
     birth.compiled = Compiled::Fused;
   } else {
@@ -116,26 +159,34 @@ void blame_op(Diagnosis& diagnosis, const Origin& origin) {
   diagnosis.evidence.lacks_forward_trace =
       !diagnosis.blame.file && context.in_backward && !context.node.trace;
   Birth& birth = *diagnosis.evidence.birth;
-  birth.site = site_of(origin);
+  birth.site = site_of(origin.op, context);
   birth.facts = origin.facts;
   if (origin.doubt) {
     add_candidates(diagnosis, *origin.doubt);
     diagnosis.blame.op.reset();
   } else if (origin.how == HowBorn::Computed) {
     add_computation(diagnosis, origin);
+  } else if (origin.how == HowBorn::Outside && birth.site.called.function == "setitem" &&
+             birth.facts.result.shape.empty()) {
+    birth.way =
+        BirthWay::Literal;  // `x[i] = nan` wraps its number in a tensor that no op has made.
   } else if (origin.how == HowBorn::Outside) {
     birth.way = is_scanning_ops() ? BirthWay::Outside : BirthWay::Unwatched;
     birth.facts.result.name = name_of(origin.holder);
   } else {
-    birth.way = BirthWay::Literal;
+    birth.way = origin.kind == kNaN && leaves_memory_uninitialised(birth.site)
+                    ? BirthWay::Uninitialised
+                    : BirthWay::Literal;
   }
 }
 
-// True if the bad rows of the result are all listed, and it has a row for each sample.
-bool has_rows_of(const TensorFacts& result, const Batch& batch) {
-  return result.census && result.shape.size() > 1 && result.census->row_count > 0 &&
-         result.shape[0] == std::ssize(batch.indices) &&
-         result.census->row_count == std::ssize(result.census->rows);
+// The bad rows of the result, if they are all listed and it has a row for each sample.
+const Rows* rows_of_samples(const Origin& birth, const Batch& batch) {
+  const TensorFacts& result = birth.facts.result;
+  if (!result.census || result.shape.size() < 2 || result.shape[0] != std::ssize(batch.indices))
+    return nullptr;
+  const Rows* rows = result.census->rows_with(birth.kind);
+  return rows != nullptr && rows->count == std::ssize(rows->first) ? rows : nullptr;
 }
 
 void add_samples(Diagnosis& diagnosis, const Origin& origin) {
@@ -147,9 +198,10 @@ void add_samples(Diagnosis& diagnosis, const Origin& origin) {
     diagnosis.samples = note->samples;
   } else if (!batch || diagnosis.phase == Phase::Optimizer) {
     return;
-  } else if (!birth.context.in_backward && has_rows_of(birth.facts.result, *batch)) {
+  } else if (const Rows* rows =
+                 birth.context.in_backward ? nullptr : rows_of_samples(birth, *batch)) {
     diagnosis.evidence.sample_basis = SampleBasis::Rows;
-    for (const auto row : birth.facts.result.census->rows) {
+    for (const auto row : rows->first) {
       diagnosis.samples.push_back(batch->indices[static_cast<std::size_t>(row)]);
     }
   } else {
@@ -196,19 +248,21 @@ Diagnosis explain_birth(const Origin& origin, const GraphClues& clues) {
     birth.moment = {context.in_backward, context.backward_calls, context.optimizer_steps};
   }
   if (&blamed != &origin) {
-    birth.became_nan = site_of(origin);
+    birth.became_nan = site_of(origin.op, origin.context);
     diagnosis.relate(Relation::BecameNan, place_of(origin.context));
   }
   if (!blamed.doubt) add_samples(diagnosis, origin);
   return diagnosis;
 }
 
-std::optional<Cause> cause_of(const Origin& origin, bool in_optimizer) {
+std::optional<Cause> cause_of(const Origin& origin) {
   const Origin& birth = origin.blamed();
   if (birth.how != HowBorn::Computed || birth.doubt) return std::nullopt;
-  return find_cause({birth.op->family, row_of_node(birth.context.node_name).family,
-                     birth.op->has(kInfIsOverflow), birth.facts, birth.kind, birth.cause_is_mask,
-                     in_optimizer});
+  // No line is looked up here, so this knows only the causes that need no function's name.
+  const OpSite site =
+      site_of(birth.op, {.is_derivative = birth.context.in_backward}, birth.context.node_name);
+  return find_cause(
+      {site, birth.op->has(kInfIsOverflow), birth.facts, birth.kind, birth.cause_is_mask});
 }
 
 }  // namespace torchblame::detail

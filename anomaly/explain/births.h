@@ -26,6 +26,6 @@ GraphClues find_graph_clues(const Origin& origin, Edges roots);
 Diagnosis explain_birth(const Origin& origin, const GraphClues& clues = {});
 
 /// The cause of a value's blamed birth, if its operands prove one.
-std::optional<Cause> cause_of(const Origin& origin, bool in_optimizer = false);
+std::optional<Cause> cause_of(const Origin& origin);
 
 }  // namespace torchblame::detail

@@ -10,11 +10,15 @@
 #include "anomaly/explain/births.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
+#include "anomaly/explain/operands.h"
+#include "anomaly/explain/run_state.h"
+#include "anomaly/explain/sites.h"
 #include "anomaly/inspection/inspect.h"
 #include "anomaly/journal/journal.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/provenance/call_probe.h"
 #include "exceptions/mismatch.h"
+#include "exceptions/offenders.h"
 #include "exceptions/text.h"
 #include "exceptions/torch_messages.h"
 
@@ -31,7 +35,7 @@ bool is_same_line(const Trace& trace, Frames stack) {
 
 Diagnosis start_on(const Raised& raised, ReportKind kind) {
   Diagnosis diagnosis = start_diagnosis(kind);
-  diagnosis.evidence.error = ErrorFacts{raised.type};
+  diagnosis.evidence.error = ErrorFacts{.type = raised.type, .refusal = refusal_in(raised.message)};
   return diagnosis;
 }
 
@@ -98,20 +102,76 @@ OriginPtr rejected_value(const Raised& raised, const OpFailure* failure) {
 }
 
 FailedOp describe_op_call(const OpFailure& failure, std::string_view message) {
-  FailedOp failed{failure.op->stem, with_names(failure.facts), std::nullopt, failure.bad_index};
-  if (!failed.bad_index)
+  FailedOp failed{failure.op->stem, failure.facts, std::nullopt, failure.bad_index};
+  // The lists of an optimizer's op are not meant to agree with each other.
+  if (!failed.bad_index && !failure.op->has(kColumns))
     failed.mismatch = find_mismatch(failure.op->family, failure.facts, message);
   return failed;
 }
 
-void add_failed_op(Diagnosis& diagnosis, const Raised& raised, const OpFailure& failure) {
-  auto& failed = diagnosis.evidence.failed_op;
-  // A layer's own terms, input and weight, read better than those of the op that it comes down to.
-  if (raised.reconstructed) failed = describe_op_call(*raised.reconstructed, raised.message);
-  if (!failed || !(failed->mismatch || failed->bad_index))
-    failed = describe_op_call(failure, raised.message);
-  failed->op = failure.op->stem;
-  if (!failure.op->is_pseudo) diagnosis.blame.op = failure.op->name;
+void name_operands(OpFacts& facts, const OpFailure& failure, const Raised& raised) {
+  facts = with_names(std::move(facts));
+  for (std::size_t i = 0; i < facts.operands.size(); ++i) {
+    const Glimpse& own = failure.operands[i].tensor;
+    for (const auto& [name, sight] : raised.variables) {
+      if (!facts.operands[i].name && own.storage != nullptr &&
+          sight.tensor.storage == own.storage && sight.tensor.tensor == own.tensor)
+        facts.operands[i].name = Name{TensorRole::Variable, name};
+    }
+  }
+}
+
+std::vector<Accused> accused_of(const OpFailure& failure, const FailedOp& failed,
+                                const Raised& raised) {
+  if (raised.disagreement && &failure == &*raised.reconstructed)
+    return accuse_all(failed.facts, *raised.disagreement);
+  return failure.op->has(kColumns) ? std::vector<Accused>()
+                                   : find_offenders(failure.op->family, failed, raised.message);
+}
+
+// A layer's own terms, input and weight, read better than those of the op that it comes down to.
+const OpFailure& clearest_of(const OpFailure& failure, const Raised& raised) {
+  if (!raised.reconstructed) return failure;
+  const FailedOp layer = describe_op_call(*raised.reconstructed, raised.message);
+  const bool is_plain_function = raised.reconstructed->op->is_pseudo && !raised.disagreement;
+  return !is_plain_function && (raised.disagreement || layer.mismatch || layer.bad_index)
+             ? *raised.reconstructed
+             : failure;
+}
+
+void add_samples(Diagnosis& diagnosis, const OpFailure& failure) {
+  if (failure.bad_sample) {
+    diagnosis.evidence.sample_basis = SampleBasis::Data;
+    diagnosis.samples = {*failure.bad_sample};
+  } else if (const auto& batch = thread_state().batch; batch && failure.bad_index) {
+    add_samples_of_index(diagnosis, *batch,
+                         failure.facts.operands[failure.bad_index->operand].shape,
+                         failure.bad_index->position);
+  }
+}
+
+void add_failed_op(Diagnosis& diagnosis, const Raised& raised, const OpFailure& thrower) {
+  const OpFailure& failure = clearest_of(thrower, raised);
+  Evidence& evidence = diagnosis.evidence;
+  FailedOp& failed = evidence.failed_op.emplace(describe_op_call(failure, raised.message));
+  failed.op = thrower.op->stem;
+  failed.site = site_of(failure.op, evidence.called, evidence.error.value().node);
+  if (failed.site.called.function.empty()) failed.site.op = failed.op;
+  failed.site.is_inner &= raised.reconstructed ? &failure != &*raised.reconstructed : true;
+  if (failure.op->family ==
+      Family::StatusCheck) {  // It only tests a code that the real op has left.
+    failed.facts = {};
+    failed.op = failed.site.op = evidence.called.function;
+    return;
+  }
+  if (!thrower.op->is_pseudo) diagnosis.blame.op = thrower.op->name;
+  name_operands(failed.facts, failure, raised);
+  std::vector<Rejected> rejected;
+  for (Accused& accused : accused_of(failure, failed, raised))
+    rejected.push_back({std::move(accused.offender), failure.operands[accused.operand]});
+  // In backward the operands are gradients, which the program has not made.
+  if (!evidence.called.is_derivative) add_offenders(diagnosis, std::move(rejected));
+  add_samples(diagnosis, failure);
 }
 
 void relate_living_nans(Diagnosis& diagnosis) {
@@ -123,11 +183,16 @@ void relate_living_nans(Diagnosis& diagnosis) {
   }
 }
 
-Diagnosis explain_rejection(const Raised& raised, const Origin& origin) {
+Diagnosis explain_rejection(const Raised& raised, const Origin& origin, bool has_op) {
   Diagnosis diagnosis = explain_birth(origin);
   diagnosis.kind = ReportKind::Exception;
-  diagnosis.evidence.error = ErrorFacts{.type = raised.type, .rejected = origin.kind};
-  diagnosis.relate(Relation::Rejection, place_of(raised.stack));
+  const bool is_torchs =
+      has_op || (!raised.stack.empty() && raised.stack.back().owner == Owner::Framework);
+  diagnosis.evidence.error =
+      ErrorFacts{.type = raised.type, .rejected = origin.kind, .is_torchs = is_torchs};
+  diagnosis.relate(Relation::Rejection,
+                   is_torchs ? place_of(raised.stack)
+                             : own_line_behind(raised.stack).value_or(place_of(raised.stack)));
   return diagnosis;
 }
 
@@ -151,14 +216,18 @@ Diagnosis explain_error(const Raised& raised) {
   if (auto remote = explain_remote_cause(raised)) return *remote;
   const bool may_wait = accelerator().wait_briefly();
   const OpFailure* failure = failure_behind(raised);
-  if (const OriginPtr origin = rejected_value(raised, failure))
-    return explain_rejection(raised, *origin);
+  if (const OriginPtr origin = rejected_value(raised, failure)) {
+    Diagnosis diagnosis = explain_rejection(raised, *origin, failure != nullptr);
+    add_run_state(diagnosis, false, may_wait);
+    return diagnosis;
+  }
   if (may_wait) end_journal();
   Diagnosis diagnosis = start_on(raised, ReportKind::Exception);
   diagnosis.blame_stack(raised.stack);
   diagnosis.phase = phase_of(raised.stack);
   if (failure != nullptr) add_failed_op(diagnosis, raised, *failure);
   relate_living_nans(diagnosis);
+  add_run_state(diagnosis, false, may_wait);
   return diagnosis;
 }
 
@@ -174,12 +243,18 @@ Diagnosis explain_backward_error(const Raised& raised, const BackwardRequest& re
   if (node && node->step) diagnosis.blame.step = node->step;
   if (!explain_classic_error(diagnosis, raised, request, node)) {
     // The arguments were refused, or a final callback failed.
-    if (!node && is_tracing_nodes() && !error.is_in_programs_code) return explain_error(raised);
+    if (!node && is_tracing_nodes() && !error.is_in_programs_code) {
+      diagnosis = explain_error(raised);
+      if (tells_of_unused_input(raised.message)) add_unused_inputs(diagnosis, request);
+      return diagnosis;
+    }
     explain_node_error(diagnosis, raised, node);
     relate_living_nans(diagnosis);
+    add_run_state(diagnosis, true, accelerator().wait_briefly());
   }
   diagnosis.evidence.lacks_forward_trace =
       diagnosis.kind != ReportKind::NoGraph && (!node || !node->lineage.trace);
+  diagnosis.show_own_line(call.resolve());
   diagnosis.relate(request.accumulates ? Relation::BackwardCall : Relation::GradCall,
                    place_of(call.resolve()));
   return diagnosis;

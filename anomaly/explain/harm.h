@@ -19,6 +19,7 @@ struct Harm {
   WeakStorage named;  ///< The report names this storage, or the gradient of it.
   OriginPtr origin;
   Context where;
+  const OpInfo* writer = nullptr;      ///< This op ran there, and wrote the value to lasting state.
   const Blame* traced_line = nullptr;  ///< If `where` is a compiled call, this is the line inside.
   bool origin_is_hidden = false;       ///< The value was born in that compiled code.
   GraphClues clues;

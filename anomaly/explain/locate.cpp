@@ -23,6 +23,8 @@ void blame_backward(Diagnosis& diagnosis, Frames running, const Stack& forward) 
   const bool is_recomputing = has_role(inside, Role::Checkpoint);
   if (!has_blamable_frame(inside)) {
     diagnosis.blame_stack(forward);
+    // Checkpointing runs the forward pass again.
+    diagnosis.evidence.called.is_derivative = !is_recomputing;
   } else if (is_recomputing) {  // The node that is running is an unrelated one.
     diagnosis.blame_stack(running);
   } else {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <utility>
 
+#include <ranges>
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/switches.h"
@@ -12,6 +13,8 @@
 namespace torchblame::detail {
 
 namespace {
+constexpr std::size_t kMaxNamedOperands = 8;
+
 std::atomic<std::uint64_t> report_count{0};
 }  // namespace
 
@@ -27,12 +30,14 @@ Diagnosis start_diagnosis(ReportKind kind) {
   return diagnosis;
 }
 
-std::optional<Name> name_of(const WeakStorage& storage) {
-  return storage.is_alive() ? frontend().name_of(storage.address()) : std::nullopt;
+std::optional<Name> name_of(const WeakStorage& storage, bool may_search) {
+  return storage.is_alive() ? frontend().name_of(storage.address(), may_search) : std::nullopt;
 }
 
 OpFacts with_names(OpFacts facts) {
-  for (TensorFacts& operand : facts.operands) operand.name = name_of(operand.parameter);
+  for (TensorFacts& operand : facts.operands | std::views::take(kMaxNamedOperands)) {
+    if (!operand.is_number) operand.name = name_of(operand.storage, operand.is_parameter);
+  }
   return facts;
 }
 

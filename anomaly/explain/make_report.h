@@ -12,9 +12,9 @@ namespace torchblame::detail {
 Diagnosis start_diagnosis(ReportKind kind);
 
 /// What the program calls a storage, if it is alive and has a name.
-std::optional<Name> name_of(const WeakStorage& storage);
+std::optional<Name> name_of(const WeakStorage& storage, bool may_search = true);
 
-/// `facts`, with the names of the operands that are parameters.
+/// `facts`, with the names of its first operands.
 OpFacts with_names(OpFacts facts);
 
 /// Adds this thread's batch to a diagnosis, and puts it into words.

@@ -15,10 +15,14 @@ struct Raised {
   std::string type;
   std::string message;
   Stack stack;
-  /// Tensors that a check in torch's Python code has rejected.
+  /// Tensors that a check in Python code may have rejected.
   std::vector<at::Tensor> rejected;
   /// What the failing op looked like, for when the observer has not seen it.
   std::optional<OpFailure> reconstructed;
+  /// The frontend has seen for itself that the operands of that call disagree in this.
+  std::optional<Property> disagreement;
+  /// The tensors that the failing expression names.
+  std::vector<std::pair<std::string, Sight>> variables;
 };
 
 }  // namespace torchblame::detail

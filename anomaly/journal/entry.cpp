@@ -37,6 +37,8 @@ Use::Use(const Operand& operand)
   const at::Tensor& tensor = *operand.tensor;
   is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
   is_parameter = detail::is_parameter(base_of(tensor)) || detail::is_parameter(tensor);
+  if (view.storage().address() == storage_of(tensor) && view.storage())
+    viewing = viewing_of(tensor);
   is_plain = view.storage() ? view.storage().address() == storage_of(tensor) && !tensor.is_conj() &&
                                   !tensor.is_neg() && !tensor.is_quantized()
                             : view.numel() == 0 && tensor.layout() == c10::kStrided;

@@ -41,6 +41,7 @@ struct Use {
   bool is_parameter = false;
   bool is_plain =
       false;  ///< The view is all there is to the tensor, so an op can be given it again.
+  Viewing viewing = Viewing::Whole;
   bool has_dropped_marks = false;
   Basis basis = Basis::Scanned;
   std::optional<Kinds> kinds;

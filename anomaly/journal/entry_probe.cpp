@@ -15,7 +15,9 @@ constexpr std::size_t kMaxBytesForUpkeep = std::size_t{1} << 24;
 // The facts were taken from a copy.
 void restore_identity(TensorFacts& facts, const Use& use) {
   facts.device = use.view.device().str();
-  if (use.is_parameter) facts.parameter = use.view.storage();
+  facts.storage = use.view.storage();
+  facts.is_parameter = use.is_parameter;
+  facts.viewing = use.viewing;
 }
 
 }  // namespace
@@ -36,6 +38,8 @@ EntryCall::EntryCall(Entry& entry, std::span<const at::Tensor> values)
   }
   for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
     const auto is_list = [&](const Use& use) { return use.argument == i; };
+    if (entry.arguments[i].isIntList())
+      call_.add(i, c10::IntArrayRef(entry.arguments[i].toDimVector()));
     if (entry.arguments[i].isScalar() && std::ranges::none_of(entry.operands(), is_list)) {
       const c10::Scalar number = entry.arguments[i].toScalar();
       if (!number.isSymbolic()) call_.add(i, Number{&number, 0, 0}.value());

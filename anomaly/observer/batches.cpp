@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include <numeric>
 #include "anomaly/base/tag_table.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/shared_state.h"
@@ -16,13 +17,27 @@ constexpr std::size_t kMaxStorages = 1024;
 
 AddressFilter batch_filter;
 
+std::int64_t row_bytes_of(const at::Tensor& tensor, const Batch& batch) {
+  const auto memory = memory_of(tensor);
+  if (!memory || !covers_storage(*memory) || !memory->impl->is_contiguous() ||
+      memory->layout.sizes.empty() || memory->layout.sizes[0] != std::ssize(batch.indices))
+    return 0;
+  return memory->region.end / memory->layout.sizes[0];
+}
+
 struct Batches {
-  std::unordered_map<const void*, std::shared_ptr<const Batch>> by_storage;
+  struct Member {
+    std::shared_ptr<const Batch> batch;
+    std::int64_t row_bytes;  // It is 0 unless each sample fills one run of bytes in the storage.
+  };
+  std::unordered_map<const void*, Member> by_storage;
   std::deque<WeakStorage> oldest_first;
 
   void add(const at::Tensor& tensor, const std::shared_ptr<const Batch>& batch) {
     const void* storage = storage_of(tensor);
-    if (storage == nullptr || !by_storage.insert_or_assign(storage, batch).second) return;
+    if (storage == nullptr ||
+        !by_storage.insert_or_assign(storage, Member{batch, row_bytes_of(tensor, *batch)}).second)
+      return;
     batch_filter.add(storage);
     oldest_first.push_back(weak_storage_of(tensor));
     while (oldest_first.size() > kMaxStorages || !oldest_first.front().is_alive()) {
@@ -49,7 +64,7 @@ void register_batch(std::span<const at::Tensor> tensors, Batch batch) {
     const Locked<Batches> batches;
     const auto found = batches->by_storage.find(storage);
     if (found == batches->by_storage.end()) continue;
-    const std::shared_ptr<const Batch> batch = found->second;
+    const std::shared_ptr<const Batch> batch = found->second.batch;
     if (call.op.special == Special::Transfer && !call.results.empty() && thread.batch != batch) {
       batches->add(*call.results[0].tensor, batch);  // It may be a batch fetched ahead.
     } else {
@@ -57,6 +72,22 @@ void register_batch(std::span<const at::Tensor> tensors, Batch batch) {
     }
     return;
   }
+}
+
+std::optional<std::string> sample_at(const at::Tensor& tensor,
+                                     std::span<const std::int64_t> position) {
+  const auto memory = memory_of(tensor);
+  if (!memory || memory->layout.strides.size() != position.size()) return std::nullopt;
+  const Locked<Batches> batches;
+  const auto found = batches->by_storage.find(memory->region.storage);
+  if (found == batches->by_storage.end() || found->second.row_bytes == 0) return std::nullopt;
+  const std::int64_t offset = std::inner_product(position.begin(), position.end(),
+                                                 memory->layout.strides.begin(), std::int64_t{0});
+  const auto row = static_cast<std::size_t>(
+      (memory->region.begin + (offset * static_cast<std::int64_t>(tensor.itemsize()))) /
+      found->second.row_bytes);
+  const std::vector<std::string>& indices = found->second.batch->indices;
+  return row < indices.size() ? std::optional(indices[row]) : std::nullopt;
 }
 
 }  // namespace torchblame::detail

@@ -26,4 +26,8 @@ inline bool has_batches() {
 /// Loaders fetch ahead, so a thread's batch is the one that its ops have read last.
 void track_batches(const Call& call, ThreadState& thread);
 
+/// The dataset index of the sample that an element belongs to, if it lies in a loader's own tensor.
+std::optional<std::string> sample_at(const at::Tensor& tensor,
+                                     std::span<const std::int64_t> position);
+
 }  // namespace torchblame::detail

@@ -54,7 +54,7 @@ class Cuts {
     if (tag.first == kInGraph) return {Cut{.kind = CutKind::Data}};
     for (const CutId id : {tag.first, tag.second}) {
       if (const Cut* cut = find(id == kReturned && cuts.empty() ? exit_before_return_ : id))
-        cuts.push_back(*cut);
+        cuts.emplace_back(*cut).is_guess = id == kReturned;
     }
     return cuts;
   }
@@ -84,6 +84,14 @@ class Cuts {
       if (!cut.source) cut.source = trace_of_node_behind(*operand.tensor);
     }
     return intern(std::move(cut));
+  }
+
+  // A value whose graph a backward pass has freed is only being logged.
+  CutId exit_here(CutKind kind, const Call& call) {
+    const CutId id = cut_here(kind, call);
+    const NodeTrace* node = node_behind(*call.operands[0].tensor);
+    if (node == nullptr || !node->freed.load(std::memory_order_relaxed)) last_exit_ = id;
+    return id;
   }
 
   // `detach` shares its storage with a tensor that still has a graph, so it is also tagged itself.
@@ -165,21 +173,22 @@ class Cuts {
     const at::Tensor& input = *call.operands[0].tensor;
     if (call.op.special == Special::Detach) {
       if (!input.requires_grad() || call.results.empty()) return;
-      const CutId id = last_exit_ = cut_here(CutKind::Detach, call);
+      const CutId id = exit_here(CutKind::Detach, call);
       tag_results(call, {id});
       detached_.set(call.results[0].tensor->unsafeGetTensorImpl(), {storage_of(input), id});
     } else if (call.op.special == Special::Item) {
       // A number has no address. It is known again by its value, if it becomes a tensor.
       const auto value = input.requires_grad() ? first_value(input) : std::nullopt;
-      if (value)
-        items_[next_item_++ % kMaxItems] = {*value, last_exit_ = cut_here(CutKind::Item, call)};
+      if (value) items_[next_item_++ % kMaxItems] = {*value, exit_here(CutKind::Item, call)};
     } else if (call.op.special == Special::Lift) {
       const auto value = first_value(input);
       const auto* item = std::ranges::find_if(items_, [&](const auto& each) {
         return value == each.first && each.first != std::trunc(each.first);
       });
       exit_before_return_ = last_exit_;
-      const CutId unmatched = last_exit_ == 0 ? 0 : kReturned;
+      // A whole number, such as a loss of 0, was most likely written as one.
+      const bool is_whole_number = value && input.numel() == 1 && *value == std::trunc(*value);
+      const CutId unmatched = last_exit_ == 0 || is_whole_number ? 0 : kReturned;
       tag_results(call, {item == items_.end() ? unmatched : item->second});
     } else {
       tag_results(call, tag_of_results(call));

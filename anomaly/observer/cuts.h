@@ -18,7 +18,8 @@ struct Cut {
   const OpInfo* op = nullptr;
   Trace trace;
   std::optional<std::int64_t> step;
-  Trace source;  ///< Of the node whose value was cut off.
+  Trace source;           ///< Of the node whose value was cut off.
+  bool is_guess = false;  ///< See `CutFacts::is_guess`.
 };
 
 void track_cuts(const Call& call);

@@ -12,6 +12,7 @@
 
 #include "anomaly/observer/observer.h"
 #include "anomaly/observer/unboxed_dispatch.h"
+#include "anomaly/observer/view_dispatch.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -38,6 +39,8 @@ void add_argument(Call& call, std::size_t argument, const c10::IValue& value) {
     call.add(argument, static_cast<double>(value.toInt()));
   } else if (value.isBool()) {
     call.add(argument, value.toBool() ? 1.0 : 0.0);
+  } else if (call.op.family == Family::Ctc && value.isIntList()) {
+    call.add(argument, c10::IntArrayRef(value.toDimVector()));
   } else if (value.isGenerator()) {
     call.add(std::optional(value.toGenerator()));
   } else {
@@ -171,14 +174,14 @@ struct Registrations {
   void add(const c10::OperatorName& name) {
     auto& dispatcher = c10::Dispatcher::singleton();
     const auto handle = dispatcher.findSchema(name);
-    if (!handle || !is_worth_observing(*handle)) return;
+    if (!handle || !(is_recorded_view(name) || is_worth_observing(*handle))) return;
     const bool is_ours = Locked<Definitions>()->slots.contains(name);
     if (!is_ours && handle->hasKernelForDispatchKey(DispatchKey::BackendSelect)) return;
     const OpInfo& op = ops.emplace_back(describe(*handle));
     OpSlot& slot = Locked<Definitions>()->slots[name];
     slot = &op;
     if (is_ours) return;
-    auto kernel = unboxed_kernel(name, op);
+    auto kernel = is_recorded_view(name) ? view_kernel(name, op) : unboxed_kernel(name, op);
     if (!kernel)
       kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(slot));
     handles.push_back(dispatcher.registerImpl(name, DispatchKey::BackendSelect, std::move(*kernel),

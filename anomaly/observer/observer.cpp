@@ -11,6 +11,7 @@
 
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/journal/journal.h"
+#include "anomaly/makers/record.h"
 #include "anomaly/observer/batches.h"
 #include "anomaly/observer/cuts.h"
 #include "anomaly/observer/looking.h"
@@ -81,7 +82,10 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
       if (operand.access == Access::Update) operand.access = Access::Read;
     }
   }
-  if (call.op.special == Special::Collective) note_collective(call);
+  if (call.op.special == Special::Collective) {
+    mark_sent_values(call);
+    note_collective(call);
+  }
   if (call.op.is_seeded || call.op.has(kAssertsFinite)) prepare_entry(call);
   if (call.op.takes_indices() && call.reads_device()) accelerator().check_indices(call);
 }
@@ -166,7 +170,10 @@ void run_after_next_op(void (*work)()) {
       is_for_journal = prepare_collective_entry(call_);
       return;
     }
-    if (!thread_.is_updating || c10::GradMode::is_enabled()) track_cuts(call_);
+    if (may_make_operands(thread_)) {
+      track_cuts(call_);
+      note_making(call_);
+    }
     if (has_batches()) track_batches(call_, thread_);
     if (special != Special::None) {
       if (is_look(special)) observe_look(call_);
@@ -193,7 +200,10 @@ void Observation::write_down(std::span<c10::IValue> arguments, std::span<const W
 void Observation::fail(const std::exception& error) {
   if (!is_scanning_ops()) return;
   if (call_.op.written != 0) forget_bounds();  // It may have written a part.
-  shielded(call_, [&] { record_op_failure(call_, error); });
+  shielded(call_, [&] {
+    if (has_batches()) track_batches(call_, thread_);
+    record_op_failure(call_, error);
+  });
 }
 
 }  // namespace torchblame::detail

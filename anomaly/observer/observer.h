@@ -5,6 +5,7 @@
 #include <exception>
 #include <span>
 
+#include <c10/core/GradMode.h>
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/ops/call.h"
@@ -24,6 +25,12 @@ inline ThreadState* observing_thread() {
   // On the threads of torch's pool, an op is a part of the op that started them.
   if (!thread.is_outside_pool) thread.is_outside_pool = !at::in_parallel_region();
   return thread.is_outside_pool ? &thread : nullptr;
+}
+
+/// False for the ops of a backward pass or of an optimizer's step, whose results the program does
+/// not compute with.
+inline bool may_make_operands(const ThreadState& thread) {
+  return !thread.is_updating || c10::GradMode::is_enabled();
 }
 
 /// Spans one op. No fault of its own ever reaches the program.

@@ -5,6 +5,7 @@
 #include "anomaly/base/per_thread.h"
 #include "anomaly/journal/inbox.h"
 #include "anomaly/journal/journal.h"
+#include "anomaly/observer/batches.h"
 #include "anomaly/ops/indices.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/stacks/throw_site.h"
@@ -31,8 +32,11 @@ OpFailure describe_failure(const Call& call, std::string_view message) {
                     describe_bad_index(call),
                     nullptr};
   static const OpInfo& reader = pseudo_op("the op that failed");
+  if (const auto& bad = failure.bad_index)
+    failure.bad_sample = sample_at(*call.operands[bad->operand].tensor, bad->position);
   Origins all;
   for (const Operand& operand : call.operands) {
+    failure.operands.push_back(sight_of(*operand.tensor));
     const auto memory = memory_of(*operand.tensor);
     if (operand.access == Access::Overwrite || !memory || !memory->on_cpu() ||
         !memory->is_floating() || memory->impl->numel() > kScanLimit) {

@@ -6,6 +6,7 @@
 
 #include "anomaly/ops/call.h"
 #include "anomaly/provenance/origin.h"
+#include "anomaly/tensors/glimpse.h"
 
 namespace torchblame::detail {
 
@@ -16,7 +17,9 @@ struct OpFailure {
   Trace trace;
   OpFacts facts;
   std::optional<BadIndex> bad_index;
-  OriginPtr non_finite;  ///< The likeliest culprit among the operands' non-finite values.
+  OriginPtr non_finite;         ///< The likeliest culprit among the operands' non-finite values.
+  std::vector<Sight> operands;  ///< There is one for each in `facts`.
+  std::optional<std::string> bad_sample;  ///< The bad index belongs to this sample of a dataset.
 };
 
 OpFailure describe_failure(const Call& call, std::string_view message);

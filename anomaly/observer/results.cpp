@@ -2,10 +2,12 @@
 
 #include <utility>
 
+#include <torch/csrc/autograd/graph_task.h>
 #include "anomaly/journal/journal.h"
 #include "anomaly/ops/bounds.h"
 #include "anomaly/ops/footprint.h"
 #include "anomaly/provenance/call_probe.h"
+#include "anomaly/provenance/collectives.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {
@@ -100,6 +102,10 @@ void confirm_marks_of_targets(const Call& call) {
       non_finite.push_back({&result, scan.kinds, std::nullopt});
     } else if (memory && result.access != Access::Read && may_be_marked(memory->region.storage)) {
       cleaned.push_back(*memory);
+      // A backend's own thread, which has no stack, may still be in the middle of the collective.
+      if (has_peers() && result.access == Access::Overwrite && covers_storage(*memory) &&
+          Trace::capture_call().trace)
+        forget_collective(memory->region.storage);
     }
   }
   if (!non_finite.empty() && call.reads_device()) trace_operands_on_device(call);
@@ -110,6 +116,21 @@ void confirm_marks_of_targets(const Call& call) {
     recheck_marks_near(memory.region, memory);
   }
   return is_for_journal;
+}
+
+void mark_sent_values(const Call& call) {
+  // Gradients have been scanned, and on all ranks but one a broadcast sends nothing.
+  if (torch::autograd::get_current_graph_task_id() != -1 || call.op.stem == "c10d::broadcast_" ||
+      is_cpu_journaled())
+    return;
+  for (const Operand& operand : call.operands) {
+    const auto memory = operand.argument != 0 || call.op.has(kSendsTarget)
+                            ? memory_of(*operand.tensor)
+                            : std::nullopt;
+    if (!memory || !memory->on_cpu() || !memory->is_floating()) continue;
+    if (const Kinds kinds = scan_memory(*memory).kinds; kinds != 0)
+      origins_of(*operand.tensor, kinds, call.op);
+  }
 }
 
 }  // namespace torchblame::detail

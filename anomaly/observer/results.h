@@ -14,4 +14,8 @@ namespace torchblame::detail {
 /// is on a GPU, and so is left to the journal.
 bool scan_results(const Call& call, std::span<const Operand> results);
 
+/// A collective is about to send its operands. A value in them that no op has read is this rank's
+/// own.
+[[gnu::cold]] void mark_sent_values(const Call& call);
+
 }  // namespace torchblame::detail

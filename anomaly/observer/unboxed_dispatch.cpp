@@ -4,12 +4,12 @@
 #include <ATen/Operators.h>
 
 #include <array>
-#include <memory>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
 
 #include "anomaly/observer/observer.h"
+#include "anomaly/observer/op_list.h"
 #include "anomaly/observer/unboxed_dispatch.h"
 
 namespace torchblame::detail {
@@ -112,45 +112,26 @@ class UnboxedKernel<Result(Args...)> final : public c10::OperatorKernel {
   Redispatch redispatch_;
 };
 
-template <class... Ops>
-struct OpList {
-  static std::vector<c10::OperatorName> names() { return {{Ops::name, Ops::overload_name}...}; }
-
-  static std::optional<c10::KernelFunction> kernel(const c10::OperatorName& name,
-                                                   const OpInfo& op) {
-    std::optional<c10::KernelFunction> kernel;
-    const auto matches = [&]<class Op>() {
-      if (name.name != Op::name || name.overload_name != Op::overload_name) return false;
-      using Kernel = UnboxedKernel<typename Op::schema>;
-      kernel = c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(
-          std::make_unique<Kernel>(op, &Op::redispatch));
-      return true;
-    };
-    (matches.template operator()<Ops>() || ...);
-    return kernel;
-  }
-};
-
 // Being listed here makes an op cheaper to observe, and changes nothing else.
 namespace ops = at::_ops;
 using CommonOps = OpList<
-    ops::add_Tensor, ops::add__Tensor, ops::add_Scalar, ops::add__Scalar, ops::add_out,
-    ops::sub_Tensor, ops::sub__Tensor, ops::sub_Scalar, ops::rsub_Scalar, ops::rsub_Tensor,
-    ops::mul_Tensor, ops::mul__Tensor, ops::mul_Scalar, ops::mul__Scalar, ops::mul_out,
-    ops::div_Tensor, ops::div__Tensor, ops::div_Scalar, ops::div__Scalar, ops::neg, ops::abs,
-    ops::sgn, ops::exp, ops::log, ops::log1p, ops::sqrt, ops::sqrt_, ops::rsqrt, ops::reciprocal,
-    ops::sin, ops::cos, ops::erf, ops::pow_Tensor_Scalar, ops::pow_Tensor_Tensor, ops::pow_Scalar,
-    ops::maximum, ops::minimum, ops::clamp, ops::clamp_, ops::clamp_min, ops::addcmul,
-    ops::addcmul_, ops::addcdiv_, ops::lerp__Scalar, ops::where_self, ops::masked_fill_Scalar,
-    ops::masked_fill__Scalar, ops::tanh, ops::tanh_, ops::tanh_backward, ops::sigmoid,
-    ops::sigmoid_, ops::sigmoid_backward, ops::relu, ops::relu_, ops::threshold_backward, ops::gelu,
-    ops::gelu_backward, ops::silu, ops::silu_, ops::silu_backward, ops::leaky_relu,
-    ops::leaky_relu_backward, ops::hardtanh, ops::hardtanh_backward, ops::_softmax,
-    ops::_safe_softmax, ops::_softmax_backward_data, ops::_log_softmax,
-    ops::_log_softmax_backward_data, ops::mm, ops::bmm, ops::addmm, ops::baddbmm, ops::convolution,
-    ops::convolution_backward, ops::native_layer_norm, ops::native_layer_norm_backward,
-    ops::native_batch_norm, ops::native_batch_norm_backward, ops::native_group_norm,
-    ops::native_group_norm_backward, ops::max_pool2d_with_indices,
+    UnboxedKernel, ops::add_Tensor, ops::add__Tensor, ops::add_Scalar, ops::add__Scalar,
+    ops::add_out, ops::sub_Tensor, ops::sub__Tensor, ops::sub_Scalar, ops::rsub_Scalar,
+    ops::rsub_Tensor, ops::mul_Tensor, ops::mul__Tensor, ops::mul_Scalar, ops::mul__Scalar,
+    ops::mul_out, ops::div_Tensor, ops::div__Tensor, ops::div_Scalar, ops::div__Scalar, ops::neg,
+    ops::abs, ops::sgn, ops::exp, ops::log, ops::log1p, ops::sqrt, ops::sqrt_, ops::rsqrt,
+    ops::reciprocal, ops::sin, ops::cos, ops::erf, ops::pow_Tensor_Scalar, ops::pow_Tensor_Tensor,
+    ops::pow_Scalar, ops::maximum, ops::minimum, ops::clamp, ops::clamp_, ops::clamp_min,
+    ops::addcmul, ops::addcmul_, ops::addcdiv_, ops::lerp__Scalar, ops::where_self,
+    ops::masked_fill_Scalar, ops::masked_fill__Scalar, ops::tanh, ops::tanh_, ops::tanh_backward,
+    ops::sigmoid, ops::sigmoid_, ops::sigmoid_backward, ops::relu, ops::relu_,
+    ops::threshold_backward, ops::gelu, ops::gelu_backward, ops::silu, ops::silu_,
+    ops::silu_backward, ops::leaky_relu, ops::leaky_relu_backward, ops::hardtanh,
+    ops::hardtanh_backward, ops::_softmax, ops::_safe_softmax, ops::_softmax_backward_data,
+    ops::_log_softmax, ops::_log_softmax_backward_data, ops::mm, ops::bmm, ops::addmm, ops::baddbmm,
+    ops::convolution, ops::convolution_backward, ops::native_layer_norm,
+    ops::native_layer_norm_backward, ops::native_batch_norm, ops::native_batch_norm_backward,
+    ops::native_group_norm, ops::native_group_norm_backward, ops::max_pool2d_with_indices,
     ops::max_pool2d_with_indices_backward, ops::embedding, ops::embedding_dense_backward,
     ops::_scaled_dot_product_flash_attention_for_cpu,
     ops::_scaled_dot_product_flash_attention_for_cpu_backward,

@@ -10,9 +10,6 @@
 
 namespace torchblame::detail {
 
-inline constexpr c10::DispatchKeySet kBelowObserver(c10::DispatchKeySet::FULL_AFTER,
-                                                    c10::DispatchKey::BackendSelect);
-
 /// A kernel that needs no boxing, if the op is common enough to have one.
 std::optional<c10::KernelFunction> unboxed_kernel(const c10::OperatorName& name, const OpInfo& op);
 

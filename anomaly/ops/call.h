@@ -55,6 +55,12 @@ struct Call {
     if (!scalar.isSymbolic()) numbers.push_back({&scalar, 0, static_cast<std::uint16_t>(argument)});
   }
 
+  /// Lists of numbers are mostly shapes, and are kept only where a report needs them.
+  void add(std::size_t argument, c10::IntArrayRef list) {
+    if (op.family != Family::Ctc) return;
+    for (const std::int64_t each : list) add(argument, static_cast<double>(each));
+  }
+
   void add(const std::optional<at::Generator>& given) {
     if (given && given->defined()) generator = given->unsafeGetGeneratorImpl();
   }

@@ -13,8 +13,10 @@
 #include <variant>
 #include <vector>
 
+#include "anomaly/base/batch.h"
 #include "anomaly/ops/op_info.h"
 #include "anomaly/stacks/trace.h"
+#include "anomaly/tensors/glimpse.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/evidence.h"
 #include "torchblame/check.h"
@@ -54,9 +56,11 @@ struct CheckInfo {
   bool demands_finite = false;
   std::vector<Operand> operands;  ///< A report shows the values of these.
   std::vector<Keyword> keywords;
-  /// These two are set for the test of indices that runs ahead of one of torch's ops.
+  /// These are set for the test of indices that runs ahead of one of torch's ops.
   const OpInfo* op = nullptr;
   std::optional<IndexLimit> index_limit;
+  Sight indices;
+  std::shared_ptr<const Batch> batch;
 };
 
 struct CheckFailure {

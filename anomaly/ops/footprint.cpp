@@ -288,13 +288,16 @@ Scan Footprint::scan() const {
 Region Footprint::hull(bool of_non_finite_only) const {
   std::int64_t first = std::numeric_limits<std::int64_t>::max();
   std::int64_t last = std::numeric_limits<std::int64_t>::min();
+  std::int64_t slices = 0;
   for (const std::int64_t& offset : offsets_) {
     if (of_non_finite_only && scan_at(slice(), {&offset, 1}).kinds == 0) continue;
+    ++slices;
     first = std::min(first, offset);
     last = std::max(last, offset);
   }
   Region region = target_.region;
   region.dense = false;
+  region.count = slices * c10::multiply_integers(sizes_);
   region.end = region.begin;
   if (first > last) return region;
   for (std::size_t dim = 0; dim < sizes_.size(); ++dim) last += (sizes_[dim] - 1) * strides_[dim];

@@ -83,7 +83,10 @@ std::optional<IndexAt> find_bad_index(const IndexRule& rule) {
 std::optional<BadIndex> describe_bad_index(const Call& call) {
   for (const IndexRule& rule : index_rules(call)) {
     if (const auto bad = find_bad_index(rule)) {
-      return BadIndex{rule.limit, unravel(bad->flat_position, rule.indices->sizes()), bad->value};
+      const auto operand =
+          std::ranges::find(call.operands, rule.indices, &Operand::tensor) - call.operands.begin();
+      return BadIndex{rule.limit, unravel(bad->flat_position, rule.indices->sizes()), bad->value,
+                      static_cast<std::size_t>(operand)};
     }
   }
   return std::nullopt;

@@ -32,14 +32,14 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "remainder", .family = Family::Remainder},
     {.stem = "reciprocal", .family = Family::Reciprocal},
     {.stem = "pow", .family = Family::Power, .growth = Growth::Power},
-    {.stem = "sqrt", .family = Family::SquareRoot},
+    {.stem = "sqrt", .family = Family::SquareRoot, .traits = kKeepsZeros},
     {.stem = "rsqrt", .family = Family::ReciprocalRoot},
     {.stem = "clamp", .traits = kMakesNoNan},
     {.stem = "clamp_max", .traits = kMakesNoNan},
     {.stem = "clamp_min", .traits = kMakesNoNan},
 
     // Functions of one value.
-    {.stem = "exp", .family = Family::Exp, .traits = kMakesNoNan},
+    {.stem = "exp", .family = Family::Exp, .traits = kMakesNoNan | kUnderflows},
     {.stem = "expm1", .family = Family::Exp},
     {.stem = "cosh", .traits = kInfIsOverflow},
     {.stem = "exp2", .traits = kInfIsOverflow},
@@ -53,8 +53,9 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "cos", .growth = Growth::Unit},
     {.stem = "sin", .growth = Growth::Unit},
     {.stem = "relu", .traits = kMakesNoNan, .growth = Growth::NoLarger},
-    {.stem = "sigmoid", .traits = kMakesNoNan, .growth = Growth::Unit},
+    {.stem = "sigmoid", .traits = kMakesNoNan | kUnderflows, .growth = Growth::Unit},
     {.stem = "tanh", .traits = kMakesNoNan, .growth = Growth::Unit},
+    {.stem = "softplus", .traits = kUnderflows},
     {.stem = "silu", .growth = Growth::NoLarger},
     {.stem = "threshold_backward", .growth = Growth::NoLarger},
     {.stem = "gelu", .growth = Growth::Cubic},
@@ -64,8 +65,8 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "tanh_backward", .growth = Growth::Cubic},
 
     // Reductions.
-    {.stem = "sum", .traits = kInfIsOverflow, .growth = Growth::SumOfProducts},
-    {.stem = "mean", .family = Family::Mean, .traits = kInfIsOverflow},
+    {.stem = "sum", .traits = kInfIsOverflow | kKeepsZeros, .growth = Growth::SumOfProducts},
+    {.stem = "mean", .family = Family::Mean, .traits = kInfIsOverflow | kKeepsZeros},
     {.stem = "cumprod", .traits = kInfIsOverflow},
     {.stem = "cumsum", .traits = kInfIsOverflow},
     {.stem = "linalg_vector_norm", .traits = kInfIsOverflow},
@@ -97,6 +98,7 @@ constexpr auto kRows = std::to_array<OpRow>({
      .traits = kInfIsOverflow,
      .growth = Growth::SumOfProducts},
     {.stem = "addmv", .family = Family::MatrixProduct, .traits = kInfIsOverflow},
+    {.stem = "matmul", .family = Family::MatrixProduct},
     {.stem = "dot", .family = Family::MatrixProduct, .traits = kInfIsOverflow},
     {.stem = "mv", .family = Family::MatrixProduct, .traits = kInfIsOverflow},
     {.stem = "linear", .family = Family::Linear},
@@ -107,7 +109,7 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "convolution_backward", .traits = kInfIsOverflow},
     {.stem = "embedding",
      .family = Family::Embedding,
-     .traits = kCopies,
+     .traits = kCopies | kSelects,
      .indexing = Indexing::Rows},
     {.stem = "batch_norm", .family = Family::ChannelNorm, .special = Special::BatchNorm},
     {.stem = "cudnn_batch_norm", .family = Family::ChannelNorm, .special = Special::BatchNorm},
@@ -125,7 +127,10 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "rms_norm", .family = Family::LayerNorm},
 
     // Softmax and attention.
-    {.stem = "softmax", .family = Family::Softmax, .traits = kTakesMasks, .growth = Growth::Unit},
+    {.stem = "softmax",
+     .family = Family::Softmax,
+     .traits = kTakesMasks | kUnderflows,
+     .growth = Growth::Unit},
     {.stem = "log_softmax", .family = Family::Softmax, .traits = kTakesMasks},
     {.stem = "safe_softmax", .traits = kTakesMasks, .growth = Growth::Unit},
     {.stem = "log_softmax_backward_data", .traits = kTakesMasks},
@@ -155,6 +160,7 @@ constexpr auto kRows = std::to_array<OpRow>({
     // Losses.
     {.stem = "nll_loss", .family = Family::ClassLoss, .indexing = Indexing::Classes},
     {.stem = "nll_loss2d", .family = Family::ClassLoss, .indexing = Indexing::Classes},
+    {.stem = "ctc_loss", .family = Family::Ctc},
     {.stem = "mse_loss", .family = Family::Loss, .traits = kInfIsOverflow},
     {.stem = "mse_loss_backward", .traits = kInfIsOverflow},
     {.stem = "binary_cross_entropy", .family = Family::Loss, .traits = kAssertsFinite},
@@ -168,12 +174,12 @@ constexpr auto kRows = std::to_array<OpRow>({
     // Copies and selections.
     {.stem = "copy",
      .family = Family::Copy,
-     .traits = kCopies | kInfIsOverflow | kPointwise | kFills,
+     .traits = kCopies | kInfIsOverflow | kPointwise | kFills | kSelects,
      .growth = Growth::NoLarger,
      .special = Special::Transfer},
     {.stem = "pin_memory",
      .family = Family::PinMemory,
-     .traits = kCopies,
+     .traits = kCopies | kSelects,
      .special = Special::Transfer},
     {.stem = "cat", .family = Family::Concatenate, .traits = kCopies, .growth = Growth::NoLarger},
     {.stem = "stack", .family = Family::Stack, .traits = kCopies, .growth = Growth::NoLarger},
@@ -185,24 +191,24 @@ constexpr auto kRows = std::to_array<OpRow>({
      .family = Family::MaskedFill,
      .traits = kCopies | kPointwise,
      .growth = Growth::NoLarger},
-    {.stem = "clone", .traits = kCopies, .growth = Growth::NoLarger},
+    {.stem = "clone", .traits = kCopies | kSelects, .growth = Growth::NoLarger},
     {.stem = "constant_pad_nd", .traits = kCopies, .growth = Growth::NoLarger},
     {.stem = "select_backward", .traits = kCopies, .growth = Growth::NoLarger},
     {.stem = "slice_backward", .traits = kCopies, .growth = Growth::NoLarger},
     {.stem = "chunk_cat", .traits = kCopies},
-    {.stem = "flip", .traits = kCopies},
+    {.stem = "flip", .traits = kCopies | kSelects},
     {.stem = "masked_scatter", .traits = kCopies},
-    {.stem = "masked_select", .traits = kCopies},
+    {.stem = "masked_select", .traits = kCopies | kSelects},
     {.stem = "pixel_shuffle", .traits = kCopies},
     {.stem = "pixel_unshuffle", .traits = kCopies},
     {.stem = "reflection_pad1d", .traits = kCopies},
     {.stem = "reflection_pad2d", .traits = kCopies},
     {.stem = "reflection_pad3d", .traits = kCopies},
-    {.stem = "repeat", .traits = kCopies},
+    {.stem = "repeat", .traits = kCopies | kSelects},
     {.stem = "replication_pad1d", .traits = kCopies},
     {.stem = "replication_pad2d", .traits = kCopies},
     {.stem = "replication_pad3d", .traits = kCopies},
-    {.stem = "roll", .traits = kCopies},
+    {.stem = "roll", .traits = kCopies | kSelects},
     {.stem = "slice", .traits = kCopies},
     {.stem = "sort", .traits = kCopies},
     {.stem = "split_with_sizes_copy", .traits = kCopies},
@@ -211,18 +217,18 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "triu", .traits = kCopies},
 
     // Ops that take indices.
-    {.stem = "index", .traits = kCopies, .indexing = Indexing::Advanced},
+    {.stem = "index", .traits = kCopies | kSelects, .indexing = Indexing::Advanced},
     {.stem = "index_put", .traits = kCopies, .indexing = Indexing::Advanced},
     {.stem = "index_put_impl", .traits = kCopies, .indexing = Indexing::Advanced},
     {.stem = "put", .traits = kCopies, .indexing = Indexing::Flat},
-    {.stem = "take", .traits = kCopies, .indexing = Indexing::Flat},
+    {.stem = "take", .traits = kCopies | kSelects, .indexing = Indexing::Flat},
     {.stem = "index_copy", .traits = kCopies, .indexing = Indexing::Slices},
-    {.stem = "index_select", .traits = kCopies, .indexing = Indexing::Slices},
+    {.stem = "index_select", .traits = kCopies | kSelects, .indexing = Indexing::Slices},
     {.stem = "embedding_renorm", .indexing = Indexing::Rows},
     {.stem = "index_add", .indexing = Indexing::Slices},
     {.stem = "index_reduce", .indexing = Indexing::Slices},
     {.stem = "index_fill", .traits = kCopies, .indexing = Indexing::SlicesFromEitherEnd},
-    {.stem = "gather", .traits = kCopies, .indexing = Indexing::Elements},
+    {.stem = "gather", .traits = kCopies | kSelects, .indexing = Indexing::Elements},
     {.stem = "scatter", .traits = kCopies, .indexing = Indexing::Elements},
     {.stem = "scatter_add", .indexing = Indexing::Elements},
     {.stem = "scatter_reduce", .indexing = Indexing::Elements},
@@ -281,9 +287,17 @@ constexpr auto kRows = std::to_array<OpRow>({
 
     // Ops that change no value.
     {.stem = "squeeze", .traits = kCopies, .growth = Growth::NoLarger, .watch = Watch::InPlace},
-    {.stem = "t", .traits = kCopies, .growth = Growth::NoLarger, .watch = Watch::InPlace},
-    {.stem = "transpose", .traits = kCopies, .growth = Growth::NoLarger, .watch = Watch::InPlace},
+    {.stem = "t",
+     .traits = kCopies | kPermutes,
+     .growth = Growth::NoLarger,
+     .watch = Watch::InPlace},
+    {.stem = "transpose",
+     .traits = kCopies | kPermutes,
+     .growth = Growth::NoLarger,
+     .watch = Watch::InPlace},
     {.stem = "unsqueeze", .traits = kCopies, .growth = Growth::NoLarger, .watch = Watch::InPlace},
+    {.stem = "permute", .traits = kPermutes},
+    {.stem = "view", .family = Family::Reshape},
     {.stem = "coalesced", .watch = Watch::Never},
     {.stem = "copy_from_and_resize", .watch = Watch::Never},
     {.stem = "empty_like", .watch = Watch::Never},
@@ -296,7 +310,7 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "new_empty_strided", .watch = Watch::Never},
     {.stem = "new_zeros_with_same_feature_meta", .watch = Watch::Never},
     {.stem = "record_stream", .watch = Watch::Never},
-    {.stem = "reshape_alias", .watch = Watch::Never},
+    {.stem = "reshape_alias", .family = Family::Reshape, .watch = Watch::Never},
     {.stem = "reshape_alias_copy", .watch = Watch::Never},
     {.stem = "resize", .watch = Watch::Never},
     {.stem = "resize_as", .watch = Watch::Never},
@@ -309,7 +323,7 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "sparse_resize_and_clear", .watch = Watch::Never},
     {.stem = "unsafe_split", .watch = Watch::Never},
     {.stem = "unsafe_split_with_sizes", .watch = Watch::Never},
-    {.stem = "unsafe_view", .watch = Watch::Never},
+    {.stem = "unsafe_view", .family = Family::Reshape, .watch = Watch::Never},
     {.stem = "empty", .watch = Watch::Never},
     {.stem = "empty_affine_quantized", .watch = Watch::Never},
     {.stem = "empty_per_channel_affine_quantized", .watch = Watch::Never},
@@ -378,16 +392,20 @@ const OpRow& row_of(std::string_view name) {
 }
 
 // torch names a node after its op in camel case, and then adds "Backward" and a number.
-const OpRow& row_of_node(std::string_view name) {
+std::string op_of_node(std::string_view name) {
   constexpr std::string_view kSuffix = "Backward";
   const std::string_view unnumbered = name.substr(0, name.find_last_not_of("0123456789") + 1);
-  if (unnumbered == name || !unnumbered.ends_with(kSuffix)) return kUnlisted;
+  if (unnumbered == name || !unnumbered.ends_with(kSuffix)) return {};
   std::string op = "aten::";
   for (const unsigned char letter : unnumbered.substr(0, unnumbered.size() - kSuffix.size())) {
     if (std::isupper(letter) != 0) op += '_';
     op += static_cast<char>(std::tolower(letter));
   }
-  return row_of(op);
+  return std::string(stem_of(op));
+}
+
+const OpRow& row_of_node(std::string_view name) {
+  return row_of("aten::" + op_of_node(name));
 }
 
 std::span<const OpRow> op_rows() {

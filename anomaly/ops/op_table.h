@@ -4,6 +4,7 @@
 #include <span>
 #include <string_view>
 
+#include <string>
 #include "exceptions/op_family.h"
 
 namespace torchblame::detail {
@@ -85,6 +86,15 @@ inline constexpr Traits kTakesSparse = 1 << 10;
 /// On a GPU, a non-finite value in the op's first operand trips an assert that kills the context.
 inline constexpr Traits kAssertsFinite = 1 << 11;
 
+/// Each value of the result is one of the first operand that is read.
+inline constexpr Traits kSelects = 1 << 12;
+/// From finite operands, the op gives 0 only for a result that is too small for its dtype.
+inline constexpr Traits kUnderflows = 1 << 13;
+/// From values that are not negative, the op gives 0 only if they are 0.
+inline constexpr Traits kKeepsZeros = 1 << 14;
+/// The op puts the dimensions in another order.
+inline constexpr Traits kPermutes = 1 << 15;
+
 /// The call of a compiled graph is observed as one pseudo op of this name.
 inline constexpr const char* kCompiledGraph = "compiled code";
 
@@ -106,7 +116,11 @@ std::string_view stem_of(std::string_view name);
 /// The row of the op with this full name. An op that has none gets the defaults.
 const OpRow& row_of(std::string_view name);
 
-/// The row of the op that a built-in autograd node such as "SqrtBackward0" differentiates.
+/// The stem of the op that a built-in autograd node differentiates: "sqrt" for "SqrtBackward0". It
+/// is empty for any other node.
+std::string op_of_node(std::string_view name);
+
+/// The row of that op.
 const OpRow& row_of_node(std::string_view name);
 
 std::span<const OpRow> op_rows();

@@ -278,7 +278,7 @@ std::optional<Context> custom_function_of(const at::Tensor& tensor) {
 
 OriginPtr origin_of_nan_number() {
   for (const Sighting& sighting : per_thread<Sightings>().newest_first) {
-    if (sighting.trace && std::isnan(sighting.value) &&
+    if (sighting.trace && std::isnan(sighting.value) && is_of_this_run(*sighting.origin) &&
         sighting.origin->blamed().reported_in == kNeverReported)
       return sighting.origin;
   }

@@ -7,6 +7,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "anomaly/base/progress.h"
 #include "anomaly/base/tag_table.h"
 #include "exceptions/shared_state.h"
 
@@ -18,9 +19,12 @@ constexpr std::size_t kSpareStorages = 16;  // A dead one that stays allocated s
 constexpr std::size_t kCheapToPrune = 256;
 constexpr std::int64_t kCheapToRecheck = 16384;  // It counts bytes.
 
+constexpr std::int64_t kCollectiveLifetime = 2;  // It counts backward calls.
+
 struct Mark {
   std::int64_t begin;
   std::int64_t end;
+  std::int64_t count;
   NonFinite kind;
   bool suspect;
   OriginPtr origin;
@@ -30,7 +34,7 @@ struct Mark {
   bool overlaps(const Region& region) const { return begin < region.end && region.begin < end; }
   bool is_replaced_by(const Region& region) const {
     return region.dense ? region.begin <= begin && end <= region.end
-                        : region.begin == begin && end == region.end;
+                        : region.begin == begin && end == region.end && count == region.count;
   }
 };
 
@@ -38,6 +42,7 @@ struct Record {
   WeakStorage storage;
   std::vector<Mark> marks;
   Origins from_collective;
+  std::int64_t collective_began = 0;  // The process had begun this many backward calls by then.
 
   void add(Mark mark) {
     if (marks.size() == kMaxMarksPerStorage) {
@@ -129,7 +134,8 @@ void replace_marks(const Region& region, const Origins& origins, Kinds suspect,
   });
   for (const NonFinite kind : kEachKind) {
     if ((missing & kind) == 0) continue;
-    record.add({region.begin, region.end, kind, (suspect & kind) != 0, origins[kind], write});
+    record.add({region.begin, region.end, region.count, kind, (suspect & kind) != 0, origins[kind],
+                write});
   }
   if ((suspect & missing) != 0) ledger->with_suspects.insert(region.storage);
   if (record.marks.empty() && record.from_collective.kinds() == 0) {
@@ -142,7 +148,7 @@ void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin) {
   Record& record = ledger->obtain(region);
   std::erase_if(record.marks,
                 [&](const Mark& mark) { return mark.kind == kind && mark.is_replaced_by(region); });
-  record.add({region.begin, region.end, kind, false, origin, nullptr});
+  record.add({region.begin, region.end, region.count, kind, false, origin, nullptr});
 }
 
 void doubt_marks(const Region& region) {
@@ -188,14 +194,25 @@ void confirm_marks(const Region& region, Kinds held) {
 }
 
 void expect_collective(const Region& region, const Origins& origins) {
-  Locked<Ledger>()->obtain(region).from_collective = origins;
+  const Locked<Ledger> ledger;
+  Record& record = ledger->obtain(region);
+  record.from_collective = origins;
+  record.collective_began = total_progress().backward_calls;
+}
+
+void forget_collective(const void* storage) {
+  const Locked<Ledger> ledger;
+  if (Record* record = ledger->find(storage)) record->from_collective = {};
 }
 
 Origins expected_from_collective(const Region& region) {
   if (!may_be_marked(region.storage)) return {};
   const Locked<Ledger> ledger;
   const Record* record = ledger->find(region.storage);
-  return record == nullptr ? Origins() : record->from_collective;
+  const bool is_recent =
+      record != nullptr &&
+      total_progress().backward_calls - record->collective_began <= kCollectiveLifetime;
+  return is_recent ? record->from_collective : Origins();
 }
 
 std::vector<Suspect> take_suspects() {
@@ -223,7 +240,7 @@ std::vector<OriginPtr> living_nans() {
     for (const Mark& mark : record.marks) {
       const Origin& blamed = mark.origin->blamed();
       if (mark.kind == kNaN && !mark.is_doubtful && blamed.how == HowBorn::Computed &&
-          seen.insert(&blamed).second) {
+          is_of_this_run(blamed) && seen.insert(&blamed).second) {
         origins.push_back(mark.origin);
       }
     }

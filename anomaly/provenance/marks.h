@@ -59,7 +59,9 @@ void confirm_marks(const Region& region, Kinds held);
 
 /// Records that a collective will fill `region`: values that turn up there have these origins.
 void expect_collective(const Region& region, const Origins& origins);
+/// This is empty once the run has moved on, or the program has overwritten the storage.
 Origins expected_from_collective(const Region& region);
+void forget_collective(const void* storage);
 
 /// The suspects in living storages since the last call.
 std::vector<Suspect> take_suspects();

@@ -17,6 +17,7 @@ struct LineHistories {
 };
 
 std::atomic<std::uint64_t> next_serial{1};
+std::atomic<std::uint64_t> first_serial_of_run{0};
 
 std::shared_ptr<LineHistory> history_of(const Origin& origin) {
   const std::uint64_t key = origin.context.stacks_hash() +
@@ -122,6 +123,16 @@ void end_step(bool healthy) {
     if (healthy) ++history->healthy_steps;
   }
   histories->active.clear();
+}
+
+void forget_births() {
+  first_serial_of_run = next_serial.load();
+  end_step(false);
+  Locked<LineHistories>()->by_key.clear();
+}
+
+bool is_of_this_run(const Origin& origin) {
+  return origin.serial >= first_serial_of_run;
 }
 
 }  // namespace torchblame::detail

@@ -130,4 +130,8 @@ void note_in_use(const Origin& origin);
 /// Ends a step. If it was healthy, the lines that made non-finite values in it become routine.
 void end_step(bool healthy);
 
+/// From now on no line is routine, and earlier births are not offered as the cause of an exception.
+void forget_births();
+bool is_of_this_run(const Origin& origin);
+
 }  // namespace torchblame::detail

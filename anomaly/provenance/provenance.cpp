@@ -51,7 +51,7 @@ class Inputs {
     origin->holder = region.weak_storage();
     if (unplaced) origin->loader = unplaced->loader;
     // `torch.where(mask, x, -inf)` wraps its number in a tensor that no op made.
-    if (origin->facts.result.shape.empty() && !origin->facts.result.parameter &&
+    if (origin->facts.result.shape.empty() && !origin->facts.result.is_parameter &&
         op_.only_copies() && kind != kNaN) {
       origin->how = HowBorn::Literal;
     }

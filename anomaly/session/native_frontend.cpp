@@ -55,7 +55,7 @@ class NativeFrontend final : public Frontend {
     return tensors;
   }
 
-  std::optional<Name> name_of(const void* storage) override {
+  std::optional<Name> name_of(const void* storage, bool /*may_search*/) override {
     for (const NamedState& named : native_step_state()) {
       if (storage_of(named.state.tensor) != storage) continue;
       return Name{named.state.role, named.path};

@@ -7,6 +7,7 @@
 #include "anomaly/base/scan_schedule.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/growth/sizes.h"
 #include "anomaly/observer/dispatch.h"
 #include "anomaly/ops/bounds.h"
 #include "anomaly/provenance/marks.h"
@@ -30,7 +31,10 @@ struct Scopes {
     set_tracing_nodes(false);
     interpose_engine(false);
     // A scope around one step is part of a longer run. A scope around several was the run.
-    if (total_progress().backward_calls - backward_calls_at_start > 1) end_run();
+    if (total_progress().backward_calls - backward_calls_at_start > 1) {
+      end_run();
+      forget_sizes();
+    }
   }
 
   void apply() {
@@ -63,6 +67,13 @@ void close_scope(ScopeId id) {
   }
   if (is_tracing_nodes()) return;
   prune_marks();
+  thread_state().batch = nullptr;
+}
+
+void start_afresh() {
+  end_run();
+  forget_sizes();
+  forget_births();
   thread_state().batch = nullptr;
 }
 

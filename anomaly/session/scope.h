@@ -15,4 +15,7 @@ using ScopeId = std::uint64_t;
 void open_scope(ScopeId id, std::shared_ptr<Policy> policy);
 void close_scope(ScopeId id);
 
+/// Lets nothing that has happened so far show in a later report, as between two tests.
+void start_afresh();
+
 }  // namespace torchblame::detail

@@ -14,6 +14,7 @@
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/growth/sizes.h"
 #include "anomaly/journal/journal.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/collectives.h"
@@ -82,6 +83,10 @@ void Verdict::before_pass(const BackwardRequest& request) {
 void Verdict::after_pass(std::span<const at::Tensor> leaves, std::span<const at::Tensor> results) {
   left_at_ = next_tick();
   gradients_ = gather_gradients(leaves, results);
+  if (accumulates_)
+    note_sizes(
+        gradients_.weights,
+        std::span(gradients_.values).first(scale_.defined() ? 0 : gradients_.weights.size()));
   std::vector<at::Tensor> tensors = std::exchange(losses_, {});
   loss_count_ = tensors.size();
   if (accumulates_ && !leaves.empty() && accelerator().is_capturing(leaves[0].device())) {

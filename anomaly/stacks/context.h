@@ -22,10 +22,12 @@ struct Context {
   bool in_backward = false;
   Lineage node;  ///< In backward, this says where the running node was made.
   std::string node_name;
+  std::string scripted_op;  ///< If that node is TorchScript's, it was differentiating this op.
   std::uint64_t node_sequence = 0;
   std::optional<std::int64_t> step;
   std::int64_t backward_calls = 0;  ///< This many had begun in the run by then.
   std::int64_t optimizer_steps = 0;
+  std::uint64_t makings = 0;  ///< This many had been recorded by then, counting the op's own.
   std::shared_ptr<const Batch> batch;
 
   /// It is the same for ops that run from the same stack, for nodes made on the same stack.

@@ -288,19 +288,23 @@ class TraceCache {
 
 namespace {
 
+[[gnu::always_inline]] inline Trace::OfNode trace_of(std::span<const RawFrame> frames,
+                                                     FrameSource& source, bool may_wait) {
+  std::uint64_t hash = 0;
+  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame)
+    hash = extend_hash(hash, *frame);
+  auto& cache = per_thread<TraceCache>();
+  if (const Trace* known = cache.find(hash)) return {*known};
+  return cache.add(frames, hash, source, may_wait);
+}
+
 [[gnu::always_inline]] inline Trace::OfNode capture_stack(bool may_wait) {
   FrameSource* source = frame_source.load(std::memory_order_acquire);
   if (source == nullptr) return {};
   std::array<RawFrame, kMaxFrames> buffer;
   const std::optional<std::size_t> count = source->walk(buffer, may_wait);
   if (count.value_or(0) == 0) return {.is_missing = !count};
-  const auto frames = std::span<const RawFrame>(buffer).first(*count);
-  std::uint64_t hash = 0;
-  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame)
-    hash = extend_hash(hash, *frame);
-  auto& cache = per_thread<TraceCache>();
-  if (const Trace* known = cache.find(hash)) return {*known};
-  return cache.add(frames, hash, *source, may_wait);
+  return trace_of(std::span(buffer).first(*count), *source, may_wait);
 }
 
 }  // namespace
@@ -323,6 +327,20 @@ bool has_frame_source() {
 
 [[gnu::hot, gnu::flatten]] Trace::OfNode Trace::capture_for_node() {
   return capture_stack(false);
+}
+
+[[gnu::hot, gnu::flatten]] Trace::OfCall Trace::capture_call() {
+  FrameSource* source = frame_source.load(std::memory_order_acquire);
+  std::array<RawFrame, kMaxFrames> buffer;
+  const auto frames =
+      std::span(buffer).first(source == nullptr ? 0 : source->walk_to_caller(buffer));
+  if (frames.empty()) return {};
+  RawFrame call = frames.back();
+  for (RawFrame& frame : frames) {
+    const void* module = std::exchange(frame.module, nullptr);
+    if (call.module == nullptr) call.module = module;
+  }
+  return {trace_of(frames, *source, false), static_cast<std::uint32_t>(extend_hash(0, call) >> 32)};
 }
 
 Trace Trace::placeholder() {

@@ -44,6 +44,10 @@ class FrameSource {
   /// wait and may not, it returns nothing.
   virtual std::optional<std::size_t> walk(std::span<RawFrame, kMaxFrames> frames,
                                           bool may_wait) = 0;
+  /// Does the same as far as the first frame that may be blamed, and never waits. A source for
+  /// which that is too slow to be done for each op writes none.
+  virtual std::size_t walk_to_caller(std::span<RawFrame, kMaxFrames> /*frames*/) { return 0; }
+
   /// Makes the code of frames that were just walked outlive their calls.
   virtual void keep(std::span<const KeptFrame> frames) = 0;
   /// Takes hold of the modules of frames that are running, weakly. It may wait.
@@ -98,6 +102,11 @@ class Trace {
   /// The same without waiting for the GIL.
   static OfNode capture_for_node();
 
+  struct OfCall;
+  /// Only the innermost frames, as far as the line that has called torch. It names no module, and
+  /// never waits.
+  static OfCall capture_call();
+
   /// A trace that has no frames until it is given those of `stack`.
   static Trace placeholder();
   void fill_placeholder(const Trace& stack) const;
@@ -123,6 +132,10 @@ struct Trace::OfNode {
   Trace trace;
   bool needs_capture = false;  ///< Its modules have no names until this stack is captured in full.
   bool is_missing = false;     ///< Not even the frames could be had without waiting.
+};
+
+struct Trace::OfCall : OfNode {
+  std::uint32_t key = 0;  ///< It is the same for all ops of one call of a function or of a layer.
 };
 
 /// Frees the stacks that no handle uses, with their code. Returns the number of frames left.

@@ -13,7 +13,8 @@ struct Region {
   const StorageTraits* traits = nullptr;
   std::int64_t begin = 0;
   std::int64_t end = 0;
-  bool dense = true;  ///< The tensor covers every one of those bytes.
+  bool dense = true;       ///< The tensor covers every one of those bytes.
+  std::int64_t count = 0;  ///< It has this many elements, which tells a diagonal from its matrix.
 
   bool overlaps(const Region& other) const { return begin < other.end && other.begin < end; }
   WeakStorage weak_storage() const { return {storage, traits}; }

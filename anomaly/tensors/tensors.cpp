@@ -12,6 +12,8 @@
 #include <cstring>
 #include <limits>
 
+#include <array>
+#include <ranges>
 #include "anomaly/base/frontend.h"
 #include "exceptions/shared_state.h"
 
@@ -106,6 +108,33 @@ TypeFacts facts_of_type(c10::ScalarType type) {
   // clang-format on
 }
 
+// It counts the rows that hold each kind, and those that hold either Inf.
+class RowCounter {
+ public:
+  void add(Kinds kind, std::int64_t row) {
+    for (auto& [rows, last] : counts_) {
+      if ((rows.kinds & kind) == 0 || std::exchange(last, row) == row) continue;
+      ++rows.count;
+      if (rows.first.size() < Rows::kMaxListed) rows.first.push_back(row);
+    }
+  }
+
+  std::vector<Rows> found() const {
+    std::vector<Rows> found;
+    for (const Count& each : counts_) {
+      if (each.rows.count > 0) found.push_back(each.rows);
+    }
+    return found;
+  }
+
+ private:
+  struct Count {
+    Rows rows;
+    std::int64_t last = -1;
+  };
+  std::array<Count, 4> counts_{{{{kNaN}}, {{kPosInf}}, {{kNegInf}}, {{kInfs}}}};
+};
+
 Census take_census(const Memory& memory, bool has_rows) {
   Census census;
   const auto reader = facts_of_type(memory.type).read;
@@ -114,7 +143,7 @@ Census take_census(const Memory& memory, bool has_rows) {
   double low = std::numeric_limits<double>::infinity();
   double high = -low;
   std::int64_t index = 0;
-  std::int64_t last_row = -1;
+  RowCounter rows;
   each_element(memory.layout, [&](std::int64_t offset) {
     const double value = reader(memory.layout.data + (offset * width));
     if (const Kinds kind = kinds_of(value); kind == 0) {
@@ -124,15 +153,12 @@ Census take_census(const Memory& memory, bool has_rows) {
       census.nans += kind == kNaN ? 1 : 0;
       census.pos_infs += kind == kPosInf ? 1 : 0;
       census.neg_infs += kind == kNegInf ? 1 : 0;
-      if (has_rows && index >= (last_row + 1) * row_length) {
-        last_row = index / row_length;
-        ++census.row_count;
-        if (census.rows.size() < Census::kMaxRows) census.rows.push_back(last_row);
-      }
+      if (has_rows) rows.add(kind, index / row_length);
     }
     ++index;
     return true;
   });
+  census.rows = rows.found();
   if (low <= high) std::tie(census.min, census.max) = std::pair(low, high);
   return census;
 }
@@ -141,6 +167,10 @@ Census take_census(const Memory& memory, bool has_rows) {
 
 WeakStorage weak_storage_of(const at::Tensor& tensor) {
   return {tensor.defined() ? storage_of(tensor) : nullptr, &kStorageTraits};
+}
+
+const char* name_of(c10::ScalarType type) {
+  return facts_of_type(type).name;
 }
 
 double largest_of(c10::ScalarType type) {
@@ -160,8 +190,12 @@ double largest_of(c10::ScalarType type) {
   const c10::IntArrayRef sizes = impl->sizes();
   const c10::IntArrayRef strides = impl->strides();
   const auto width = static_cast<std::int64_t>(impl->itemsize());
-  Region region{storage, &kStorageTraits, impl->storage_offset() * width, 0,
-                impl->is_non_overlapping_and_dense()};
+  Region region{storage,
+                &kStorageTraits,
+                impl->storage_offset() * width,
+                0,
+                impl->is_non_overlapping_and_dense(),
+                impl->numel()};
   std::int64_t span = region.dense ? impl->numel() : 1;
   for (std::size_t dim = 0; !region.dense && dim < sizes.size(); ++dim) {
     span += (sizes[dim] - 1) * strides[dim];
@@ -248,10 +282,11 @@ TensorFacts facts_of(const at::Tensor& tensor, std::string argument, std::int64_
   facts.is_complex = tensor.is_complex();
   facts.is_number = impl.is_wrapped_number();
   if (!impl.is_nested() && !impl.has_symbolic_sizes_strides()) facts.shape = impl.sizes().vec();
-  if (is_parameter(tensor) || is_parameter(base_of(tensor))) {
-    facts.parameter = weak_storage_of(tensor);
-  }
+  facts.is_inference = tensor.is_inference();
+  facts.is_parameter = is_parameter(tensor) || is_parameter(base_of(tensor));
+  facts.storage = weak_storage_of(tensor);
   const auto memory = memory_of(tensor);
+  if (memory && memory->impl == &impl) facts.viewing = viewing_of(tensor);
   if (!memory || !memory->on_cpu() || type.read == nullptr) return facts;
   if (facts.is_number) facts.witness = element_at(*memory, 0);
   if (memory->impl->numel() <= census_limit) {
@@ -269,6 +304,24 @@ at::Tensor sparse_values(const c10::TensorImpl& impl) {
 bool is_parameter(const at::TensorBase& tensor) {
   const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
   return meta != nullptr && meta->requires_grad_ && !meta->grad_fn_;
+}
+
+Viewing viewing_of(const at::Tensor& tensor) {
+  const c10::TensorImpl& own = *tensor.unsafeGetTensorImpl();
+  const c10::TensorImpl& base = *base_of(tensor).unsafeGetTensorImpl();
+  if (&base == &own) {
+    // torch does not track the views of an inference tensor.
+    const bool is_part = tensor.is_inference() && tensor.nbytes() != storage_of(tensor)->nbytes();
+    return is_part ? Viewing::Otherwise : Viewing::Whole;
+  }
+  if (base.is_nested() || base.has_symbolic_sizes_strides() ||
+      !base.key_set().has(DispatchKey::Dense))
+    return Viewing::Otherwise;
+  if (base.sizes() == own.sizes() && base.strides() == own.strides()) return Viewing::Whole;
+  const bool is_transposed = own.dim() == 2 &&
+                             std::ranges::equal(own.sizes(), base.sizes() | std::views::reverse) &&
+                             own.stride(0) == base.stride(1);
+  return is_transposed ? Viewing::Transposed : Viewing::Otherwise;
 }
 
 }  // namespace torchblame::detail

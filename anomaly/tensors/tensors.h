@@ -44,6 +44,9 @@ constexpr const Encoding* encoding_of(c10::ScalarType type) {
   }
 }
 
+/// An example is "float32".
+const char* name_of(c10::ScalarType type);
+
 /// The largest finite value of a floating-point or complex dtype, else 0.
 double largest_of(c10::ScalarType type);
 
@@ -143,6 +146,9 @@ inline bool is_scalar(const at::Tensor& tensor) {
 
 /// The strided tensor that holds the values of a sparse one. It is undefined for any other.
 at::Tensor sparse_values(const c10::TensorImpl& impl);
+
+/// This is for a strided tensor that has values.
+Viewing viewing_of(const at::Tensor& tensor);
 
 /// True for a leaf that requires grad.
 bool is_parameter(const at::TensorBase& tensor);

@@ -21,8 +21,10 @@ def pytest_configure(config: "pytest.Config") -> None:
         @pytest.hookimpl(wrapper=True, trylast=True)
         def pytest_runtest_call(self) -> Generator[None, object, object]:
             from torchblame import detect_anomaly
+            from torchblame._extension import C
 
             __tracebackhide__ = True
+            C.start_afresh()
             with detect_anomaly():
                 return (yield)
 

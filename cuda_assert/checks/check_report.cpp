@@ -10,6 +10,7 @@
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
+#include "anomaly/explain/operands.h"
 #include "anomaly/observer/cuts.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/text.h"
@@ -64,7 +65,8 @@ void add_failure(Evidence& evidence, const CheckInfo& check, const CheckFailure&
     evidence.failed_op =
         FailedOp{.op = check.op->stem,
                  .bad_index = BadIndex{*check.index_limit, unravel(failure.first, shape),
-                                       integer_of(failure.values[0], check.operands[0].type)}};
+                                       integer_of(failure.values[0], check.operands[0].type)},
+                 .site = {.op = check.op->stem, .family = check.op->family}};
   } else {
     evidence.check = CheckFacts{.message = check.message,
                                 .shape = shape,
@@ -106,6 +108,14 @@ Diagnosis explain_check(const CheckInfo& check, const CheckFailure& failure) {
   diagnosis.blame.step = check.step;
   if (check.op != nullptr) diagnosis.blame.op = check.op->name;
   add_failure(diagnosis.evidence, check, failure);
+  if (check.index_limit && check.indices.tensor.storage != nullptr) {
+    TensorFacts indices = facts_of(check.indices.tensor.form);
+    indices.argument = check.index_limit->argument;
+    if (check.batch)
+      add_samples_of_index(diagnosis, *check.batch, indices.shape,
+                           diagnosis.evidence.failed_op->bad_index->position);
+    add_offenders(diagnosis, {{{std::move(indices), Property::Value}, check.indices}});
+  }
   diagnosis.relate(Relation::CheckedValues, place_of(check.forward.resolve()));
   return diagnosis;
 }

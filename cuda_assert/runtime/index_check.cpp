@@ -3,6 +3,7 @@
 #include <limits>
 #include <utility>
 
+#include "anomaly/observer/batches.h"
 #include "anomaly/ops/accelerator.h"
 #include "cuda_assert/kernels/elements.h"
 #include "cuda_assert/runtime/cards.h"
@@ -17,6 +18,9 @@ CheckInfo describe_index_check(const Call& call, const IndexRule& rule) {
   check.operands = {{rule.limit.argument, rule.indices->scalar_type()}};
   check.op = &call.op;
   check.index_limit = rule.limit;
+  check.indices = sight_of(*rule.indices);
+  if (has_batches()) track_batches(call, thread_state());
+  check.batch = thread_state().batch;
   return check;
 }
 

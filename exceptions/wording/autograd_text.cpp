@@ -10,18 +10,32 @@ namespace {
 constexpr std::string_view kNeedsWatchedOps =
     "run this under torchblame.detect_anomaly(), with check_nan=True, to find that line";
 
+std::string overwrite_help(const Diagnosis& diagnosis) {
+  const Called& called = diagnosis.evidence.called;
+  if (diagnosis.phase == Phase::Optimizer)
+    return "call every backward() before this step(), or run the forward pass again after it";
+  if (!called.library.empty())
+    return fmt::format(
+        "this line belongs to {}; if the tensor is one that you pass in, pass a clone()",
+        called.library);
+  if (is_one_of(called.function,
+                {"relu", "leaky_relu", "elu", "silu", "hardtanh", "relu6", "dropout"}))
+    return "pass inplace=False, or clone() the tensor first";
+  return "use the out-of-place form of this op, or clone() the tensor before writing to it";
+}
+
 void word_write(Draft& draft, const Overwrite& write, const Diagnosis& diagnosis) {
   if (write.tensor) {
     draft.facts.push_back(fmt::format("{}: {}", name_or(write.tensor->name, "the tensor"),
                                       tensor_text(*write.tensor)));
   }
   if (write.op) {
-    draft.label = fmt::format("{} overwrote it here", *write.op);
-    draft.message += " by " + *write.op;
-    draft.help.emplace_back(
-        diagnosis.phase == Phase::Optimizer
-            ? "call every backward() before this step(), or run the forward pass again after it"
-            : "use the out-of-place form of this op, or clone() the tensor before writing to it");
+    const Called& called = diagnosis.evidence.called;
+    const bool is_own_op = called.function.empty() || write.op->starts_with(called.function);
+    const std::string writer = is_own_op ? *write.op : called.function;
+    draft.label = fmt::format("{} overwrote it here", writer);
+    draft.message += " by " + writer;
+    draft.help.push_back(overwrite_help(diagnosis));
   } else if (diagnosis.evidence.ops_were_watched) {
     draft.notes.emplace_back(
         "The write was not seen: no watched op made it, or it was too long ago.");
@@ -36,6 +50,10 @@ struct CutText {
 };
 
 CutText text_of(const CutFacts& cut) {
+  if (cut.is_guess) {
+    return {"a value left the graph here, the last one before the loss was made from plain numbers",
+            "NumPy and Python numbers have no graph; compute the loss with torch's ops"};
+  }
   switch (cut.kind) {
     case CutKind::Detach:
       return {"detach() cut the graph here", "detach only what you log or use as a target"};
@@ -58,6 +76,28 @@ CutText text_of(const CutFacts& cut) {
   }
   return {"this ran with gradients switched off",
           "move it out of torch.no_grad() or inference_mode(), or check set_grad_enabled()"};
+}
+
+void word_uncut(Draft& draft, const Diagnosis& diagnosis) {
+  const Evidence& evidence = diagnosis.evidence;
+  if (const auto& trainable = evidence.trainable;
+      trainable && trainable->count == 0 && trainable->total > 0) {
+    draft.message += fmt::format(": 0 of {} parameters require grad", trainable->total);
+    if (diagnosis.blame.file) draft.label = "nothing that this is computed from requires grad";
+    draft.help.emplace_back("call requires_grad_(True) on the parameters that are to be trained");
+  } else if (evidence.is_loss_constant) {
+    draft.message += ": it is a constant";
+    draft.label = "it was made from this number, and from no weight";
+    draft.help.emplace_back(
+        "skip backward() and the step for such a batch, or return 0 * output.sum()");
+  } else {
+    draft.message += ": nothing in it was trainable";
+    if (diagnosis.blame.file) draft.label = "nothing that this is computed from requires grad";
+    draft.notes.emplace_back("No cut of a graph was seen on the way to it.");
+    draft.help.emplace_back(
+        "check that some parameters have requires_grad=True, and that no value went through NumPy "
+        "or Python on the way");
+  }
 }
 
 }  // namespace
@@ -88,16 +128,12 @@ void word_no_graph(Draft& draft, const Diagnosis& diagnosis) {
   if (!diagnosis.evidence.ops_were_watched) {
     draft.help.emplace_back(kNeedsWatchedOps);
   } else if (cuts.empty()) {
-    draft.message += ": nothing in it was trainable";
-    draft.notes.emplace_back("No watched op on the way to it had an operand with requires_grad.");
-    draft.help.emplace_back(
-        "check that some parameters have requires_grad=True, and that no value went through NumPy "
-        "or Python on the way");
+    word_uncut(draft, diagnosis);
   } else {
     const CutText text = text_of(cuts[0]);
     draft.message += ": " + (cuts[0].has_line ? "it was cut on the way" : text.label);
     if (cuts[0].has_line) draft.label = text.label;
-    draft.help.push_back(text.help);
+    if (diagnosis.evidence.called.library.empty()) draft.help.push_back(text.help);
   }
   draft.message += position_text(diagnosis.blame);
 }

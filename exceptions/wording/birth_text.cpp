@@ -4,11 +4,27 @@
 
 #include <algorithm>
 
+#include "exceptions/wording/call_text.h"
 #include "exceptions/wording/cause_text.h"
 #include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {
 namespace {
+
+// The result is empty where the help of the cause is as good.
+std::string underflow_help(const Birth& birth) {
+  const OpSite& rounding = birth.underflow->site;
+  if (rounding.family == Family::Copy)
+    return "keep these values in float32, or use bfloat16, whose range is the same";
+  const bool takes_log = birth.cause == Cause::LogOfZero || birth.cause == Cause::GradientOfLog;
+  if (birth.site.is_inner || rounding.is_inner || !rounding.called.library.empty()) return {};
+  if (rounding.family == Family::Exp)
+    return takes_log ? "use logsumexp, or the exponent itself, in place of the log of exp"
+                     : "subtract the maximum before exp, as softmax does";
+  if (!takes_log || rounding.op == "softplus") return {};
+  return rounding.op == "sigmoid" ? "use logsigmoid in place of the log of sigmoid"
+                                  : "use log_softmax in place of the log of softmax";
+}
 
 void word_computed(Draft& draft, const Birth& birth) {
   // An overflow goes both ways, unless the other sign is a mask's.
@@ -16,24 +32,30 @@ void word_computed(Draft& draft, const Birth& birth) {
                           std::ranges::all_of(birth.facts.operands, [](const TensorFacts& operand) {
                             return operand.census && operand.census->kinds() == 0;
                           });
-  draft.label = damage_text(birth.facts.result, both_signs ? kInfs : birth.kind, "became");
-  if (birth.cause) draft.help.push_back(cause_text(*birth.cause, birth).help);
+  // Some values of the kind may only have been passed on.
+  const bool is_mixed = std::ranges::any_of(birth.facts.operands, [&](const TensorFacts& operand) {
+    return operand.census && operand.census->count(birth.kind) > 0;
+  });
+  draft.label = damage_text(birth.facts.result, both_signs ? kInfs : birth.kind,
+                            is_mixed ? "came out as" : "became");
+  if (birth.underflow && birth.site.called.library.empty()) {
+    if (std::string help = underflow_help(birth); !help.empty())
+      draft.help.push_back(std::move(help));
+  }
+  if (birth.cause && draft.help.empty()) draft.help.push_back(cause_text(*birth.cause, birth).help);
   // The inputs of a whole graph say nothing about one op in it.
-  if (birth.compiled == Compiled::Fused) return;
-  if (!birth.site.node.empty())
-    draft.facts.push_back("in the backward pass: " + site_text(birth.site));
-  std::ranges::move(operand_lines(birth.facts), std::back_inserter(draft.facts));
+  if (birth.compiled != Compiled::Fused) draft.facts = operand_lines(birth.facts, birth.site);
 }
 
 void word_arrival(Draft& draft, const Birth& birth) {
   const TensorFacts& holder = birth.facts.result;
   draft.label = damage_text(holder, birth.kind, "arrived as");
-  draft.facts.push_back(
-      fmt::format("{}: {}", name_or(holder.name, holder.argument), tensor_text(holder)));
+  draft.facts.push_back(fmt::format(
+      "{}: {}", holder.name ? name_text(holder) : "the tensor that held it", tensor_text(holder)));
   if (birth.way == BirthWay::Outside) {
     draft.notes.emplace_back(
-        "No watched op made this value, and this is the first line that used it: it was loaded, "
-        "or computed outside torch or before watching began.");
+        "No watched op made this value, and it first spread on this line. It was loaded, computed "
+        "outside torch or before watching began, or never initialised.");
   } else {
     draft.help.emplace_back("run this under torchblame.detect_anomaly() to find where it was born");
   }
@@ -67,8 +89,11 @@ void word_candidates(Draft& draft, const Birth& birth) {
 
 }  // namespace
 
-std::string site_text(const OpSite& site) {
-  return site.node.empty() ? site.op : fmt::format("{} in {}", site.op, site.node);
+std::string underflow_label(const Underflow& underflow) {
+  if (underflow.site.family == Family::Copy)
+    return fmt::format("this cast to {} rounded a small value to 0", underflow.dtype);
+  return fmt::format("the 0 comes from {} here, which gives 0 for a result too small for {}",
+                     function_text(underflow.site), underflow.dtype);
 }
 
 std::string birth_phrase(const Birth& birth) {
@@ -77,7 +102,11 @@ std::string birth_phrase(const Birth& birth) {
     case BirthWay::Computed:
       return birth.cause ? cause_text(*birth.cause, birth).phrase : site_text(birth.site);
     case BirthWay::Literal:
-      return fmt::format("a {} that the program put there", kind);
+      return fmt::format(
+          "a {} that {} put there", kind,
+          birth.site.called.library.empty() ? "this line" : birth.site.called.library);
+    case BirthWay::Uninitialised:
+      return "memory that was never initialised";
     case BirthWay::Outside:
       if (!birth.facts.result.name) return fmt::format("a {} that arrived from outside", kind);
       return fmt::format("a {} that arrived in {}", kind, name_or(birth.facts.result.name, ""));
@@ -107,6 +136,14 @@ void word_birth(Draft& draft, const Diagnosis& diagnosis) {
       break;
     case BirthWay::Literal:
       draft.label = fmt::format("{} was written here", kinds_text(birth.kind));
+      break;
+    case BirthWay::Uninitialised:
+      draft.label = function_text(birth.site) + " leaves its memory uninitialised";
+      draft.notes.emplace_back(
+          "Under use_deterministic_algorithms, torch fills such memory with NaN.");
+      if (birth.site.called.library.empty())
+        draft.help.emplace_back(
+            "give the tensor values before it is used, with torch.nn.init or torch.zeros");
       break;
     case BirthWay::Outside:
     case BirthWay::Unwatched:
@@ -144,7 +181,7 @@ void word_birth(Draft& draft, const Diagnosis& diagnosis) {
   }
   if (diagnosis.evidence.lacks_forward_trace) word_missing_trace(draft);
   if (birth.in_worker) draft.notes.emplace_back("This line ran in a DataLoader worker.");
-  if (birth.in_unselected_branch) {
+  if (birth.in_unselected_branch && birth.site.called.library.empty() && !birth.site.is_inner) {
     draft.help = {
         "where() and masks hide a bad value from the result but not from the gradient, as "
         "0 * inf is NaN; make the input safe first, as in f(torch.where(ok, x, 1.0))"};

@@ -6,8 +6,7 @@
 
 namespace torchblame::detail {
 
-/// "div", or "div in SqrtBackward0".
-std::string site_text(const OpSite& site);
+std::string underflow_label(const Underflow& underflow);
 
 /// "an overflow in exp". It completes "the loss is NaN, from ...".
 std::string birth_phrase(const Birth& birth);

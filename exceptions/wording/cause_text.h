@@ -11,6 +11,7 @@ struct CauseText {
   std::string help;
 };
 
+/// The help never advises an edit inside a function of torch's, or to a library's line.
 CauseText cause_text(Cause cause, const Birth& birth);
 
 }  // namespace torchblame::detail

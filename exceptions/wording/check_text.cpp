@@ -6,6 +6,7 @@
 #include "exceptions/text.h"
 #include "exceptions/wording/birth_text.h"
 #include "exceptions/wording/error_text.h"
+#include "exceptions/wording/offender_text.h"
 #include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {
@@ -63,6 +64,8 @@ void word_device_fault(Draft& draft, const Diagnosis& diagnosis) {
   if (const auto& failed = diagnosis.evidence.failed_op) {
     draft.message = fmt::format("an index was out of range in {} on {}", failed->op, device.name);
     draft.label = bad_index_text(failed->bad_index.value());
+    word_offenders(draft, diagnosis.evidence);
+    word_samples(draft, diagnosis);
   } else if (const auto& birth = diagnosis.evidence.birth) {
     draft.message =
         fmt::format("a kernel on {} rejected a {} from {}", device.name,

@@ -5,6 +5,9 @@
 
 #include "exceptions/text.h"
 #include "exceptions/wording/birth_text.h"
+#include "exceptions/wording/call_text.h"
+#include "exceptions/wording/growth_text.h"
+#include "exceptions/wording/offender_text.h"
 #include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {
@@ -27,30 +30,87 @@ std::string limit_text(const IndexLimit& limit) {
                      limit.size);
 }
 
-std::string mismatch_text(const Mismatch& mismatch, const OpFacts& facts) {
-  const TensorFacts& a = facts.operands.at(mismatch.left);
-  const TensorFacts& b = facts.operands.at(mismatch.right);
+std::string mismatch_text(const Mismatch& mismatch, const FailedOp& failed) {
+  const TensorFacts& a = failed.facts.operands.at(mismatch.left);
+  const TensorFacts& b = failed.facts.operands.at(mismatch.right);
+  const std::string left = argument_text(a.argument, failed.site, failed.facts);
+  const std::string right = argument_text(b.argument, failed.site, failed.facts);
   switch (mismatch.in) {
     case Mismatch::In::Device:
-      return fmt::format("{} is on {}, but {} is on {}", a.argument, a.device, b.argument,
-                         b.device);
+      return fmt::format("{} is on {}, but {} is on {}", left, a.device, right, b.device);
     case Mismatch::In::Dtype:
-      return fmt::format("{} is {}, but {} is {}", a.argument, a.dtype, b.argument, b.dtype);
+      return fmt::format("{} is {}, but {} is {}", left, a.dtype, right, b.dtype);
     case Mismatch::In::Size:
       break;
   }
-  return fmt::format("{} {} has {} in dimension {}, but {} {} needs {}", a.argument,
-                     list_text(a.shape), a.shape.at(static_cast<std::size_t>(mismatch.dim)),
-                     mismatch.dim, b.argument, list_text(b.shape), mismatch.needs);
+  return fmt::format("{} {} has {} in dimension {}, but {} {} needs {}", left, list_text(a.shape),
+                     a.shape.at(static_cast<std::size_t>(mismatch.dim)), mismatch.dim, right,
+                     list_text(b.shape), mismatch.needs);
 }
 
-void word_failed_op(Draft& draft, const FailedOp& failed) {
+void word_failed_op(Draft& draft, const Evidence& evidence) {
+  const FailedOp& failed = evidence.failed_op.value();
+  const bool is_about_rank =
+      !evidence.offenders.empty() && evidence.offenders[0].property == Property::Rank;
   if (failed.bad_index) {
     draft.label = bad_index_text(*failed.bad_index);
-  } else if (failed.mismatch) {
-    draft.label = mismatch_text(*failed.mismatch, failed.facts);
+  } else if (failed.mismatch && !is_about_rank) {
+    draft.label = mismatch_text(*failed.mismatch, failed);
+  } else {
+    draft.label = offence_text(evidence);
   }
-  draft.facts = operand_lines(failed.facts);
+  draft.facts = operand_lines(failed.facts, failed.site);
+}
+
+const char* refusal_help(Refusal refusal) {
+  switch (refusal) {
+    case Refusal::NotPositiveDefinite:
+      return "the matrix is not positive definite; if it is so in theory, add a small number to "
+             "its diagonal, as in A + 1e-4 * torch.eye(n)";
+    case Refusal::Singular:
+      return "the matrix is singular; add a small number to its diagonal, or use pinv or lstsq";
+    case Refusal::HalfGradients:
+      return "GradScaler needs float32 weights; leave those that are trained in float32, and let "
+             "autocast do the casting";
+    case Refusal::NoGradients:
+      break;
+  }
+  return "no parameter of this optimizer has a gradient; check that it holds those of the model "
+         "that ran, and that zero_grad() does not come between backward() and step()";
+}
+
+void word_setting(Draft& draft, const BadSetting& setting) {
+  draft.label = fmt::format("{} is {}, of type {}", setting.name, setting.value, setting.type);
+  draft.notes.push_back(fmt::format("Where {} was set is not known.", setting.name));
+  if (setting.type == "complex") {
+    draft.help.emplace_back(
+        "in Python a negative number to a fractional power is complex; see that a schedule does "
+        "not run past its last step");
+  } else if (setting.type == "str") {
+    draft.help.emplace_back(
+        "convert it with float(); PyYAML reads 1e-3 as a string, and 1.0e-3 as a number");
+  }
+}
+
+// These hold whatever the exception is about.
+void word_circumstances(Draft& draft, const Diagnosis& diagnosis) {
+  const Evidence& evidence = diagnosis.evidence;
+  const ErrorFacts& error = evidence.error.value();
+  if (error.bad_setting) word_setting(draft, *error.bad_setting);
+  if (!evidence.birth) {
+    word_offenders(draft, evidence);
+    const bool is_of_matrix =
+        error.refusal == Refusal::NotPositiveDefinite || error.refusal == Refusal::Singular;
+    if (error.refusal && (!is_of_matrix || evidence.called.library.empty()))
+      draft.help = {refusal_help(*error.refusal)};
+  }
+  word_samples(draft, diagnosis);
+  if (error.moment) {
+    draft.notes.push_back(fmt::format(
+        "Raised {} backward call {}, with {} done.", error.moment->in_backward ? "in" : "after",
+        error.moment->backward_calls, counted(error.moment->optimizer_steps, "optimizer step")));
+  }
+  word_growth(draft, evidence);
 }
 
 void word_module_stack(Draft& draft, const std::vector<ModuleCall>& calls) {
@@ -76,26 +136,29 @@ void word_exception(Draft& draft, const Diagnosis& diagnosis) {
   if (error.peer_has_stopped) {
     draft.message = "another rank has stopped, and its report has the cause";
   } else if (evidence.birth) {
-    draft.message = fmt::format("{}: torch rejected a {} from {}", error.type,
-                                kinds_text(error.rejected), birth_phrase(*evidence.birth));
+    draft.message =
+        fmt::format("{}{} a {} from {}", error.type, error.is_torchs ? ": torch rejected" : " over",
+                    kinds_text(error.rejected), birth_phrase(*evidence.birth));
     word_birth(draft, diagnosis);
   } else {
     draft.message = error.type;
     if (evidence.failed_op) {
-      word_failed_op(draft, *evidence.failed_op);
-      draft.message += " from " + evidence.failed_op->op;
+      word_failed_op(draft, evidence);
+      if (const std::string function = function_text(evidence.failed_op->site); !function.empty())
+        draft.message += " from " + function;
     }
+    if (!evidence.failed_op) draft.label = offence_text(evidence);
     if (const auto& module = diagnosis.blame.module; module && !module->empty())
-      draft.message += " in " + *module;
+      draft.message += " in " + module_text(*module);
   }
   draft.message += position_text(diagnosis.blame);
-  word_samples(draft, diagnosis);
+  if (!error.peer_has_stopped) word_circumstances(draft, diagnosis);
 }
 
 void word_backward_error(Draft& draft, const Diagnosis& diagnosis) {
   const Evidence& evidence = diagnosis.evidence;
   const ErrorFacts& error = evidence.error.value();
-  if (evidence.failed_op) word_failed_op(draft, *evidence.failed_op);
+  if (evidence.failed_op) word_failed_op(draft, evidence);
   draft.message =
       fmt::format("{} in the backward pass{}{}", error.type,
                   error.node.empty() ? "" : ", in " + error.node, position_text(diagnosis.blame));
@@ -103,6 +166,7 @@ void word_backward_error(Draft& draft, const Diagnosis& diagnosis) {
     draft.label = fmt::format("{} was made here", error.node);
   }
   if (evidence.lacks_forward_trace) word_missing_trace(draft);
+  word_circumstances(draft, diagnosis);
 }
 
 std::string bad_index_text(const BadIndex& index) {
@@ -115,7 +179,9 @@ std::string bad_index_text(const BadIndex& index) {
 void word_module_calls(Draft& draft, const Diagnosis& diagnosis) {
   const auto& native = diagnosis.evidence.native_calls;
   if ((native && native->empty()) || (diagnosis.modules && diagnosis.modules->empty())) {
-    draft.notes.emplace_back("No module was being called.");
+    if (!diagnosis.evidence.failed_op && !diagnosis.evidence.birth &&
+        diagnosis.evidence.offenders.empty())
+      draft.notes.emplace_back("No module was being called.");
   } else if (native) {
     draft.notes.push_back(fmt::format("modules: {}", fmt::join(*native, " > ")));
   } else if (diagnosis.modules) {

@@ -7,6 +7,8 @@
 
 #include "exceptions/text.h"
 #include "exceptions/wording/birth_text.h"
+#include "exceptions/wording/call_text.h"
+#include "exceptions/wording/growth_text.h"
 #include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {
@@ -36,24 +38,25 @@ void word_lost_fault(Draft& draft, const HarmFacts& harm, const Rerun& rerun) {
       "generator of your own; run under torchblame.detect_anomaly() to catch it as it happens");
 }
 
-void word_history(Draft& draft, const Evidence& evidence) {
-  if (evidence.divergence) {
-    draft.help = {fmt::format(
-        "the run has been diverging since backward call {}, so this line is only where it ended; "
-        "lower the learning rate, or clip the gradients",
-        evidence.backward_calls - evidence.divergence->steps_ago)};
-  }
-  if (const auto& moment = evidence.birth->moment) {
+void word_moment(Draft& draft, const Birth& birth) {
+  if (const auto& moment = birth.moment) {
     draft.notes.push_back(fmt::format("Born {} backward call {}, with {} done.",
                                       moment->in_backward ? "in" : "after", moment->backward_calls,
                                       counted(moment->optimizer_steps, "optimizer step")));
   }
 }
 
-std::string weights_text(const WeightsState& weights) {
+std::string weights_text(const WeightsState& weights, bool have_grown) {
+  // No training leaves a weight this large.
+  constexpr double kAbsurdSize = 1e6;
   if (weights.damaged > 0) {
     return fmt::format("The weights are damaged: {} of {} tensors, among them {}.", weights.damaged,
                        weights.total, name_or(weights.first_damaged, "one with no name"));
+  }
+  if (have_grown || weights.largest > kAbsurdSize) {
+    return fmt::format("The weights are finite, but as large as {}{}.",
+                       number_text(weights.largest),
+                       have_grown ? ": go back to a checkpoint from before they grew" : "");
   }
   if (weights.unreadable == 0) return "The weights are intact.";
   return fmt::format("{} of the weights could not be read; the others are intact.",
@@ -62,9 +65,24 @@ std::string weights_text(const WeightsState& weights) {
 
 std::string gradients_text(const GradientsState& gradients) {
   if (!gradients.are_computed) return "No gradient has been computed from this loss yet.";
+  if (gradients.total == 1) return "The gradient is not usable: clear it before you go on.";
+  const std::string which =
+      gradients.total == 0 ? "The" : fmt::format("{} of {}", gradients.spoiled, gradients.total);
+  return fmt::format("{} gradients {} not usable: clear them with zero_grad().", which,
+                     gradients.spoiled == 1 ? "is" : "are");
+}
+
+std::string lasting_damage_text(const HarmFacts& harm) {
+  const std::string count = counted(harm.damaged_tensors, "tensor");
+  if (harm.subject == Harmed::Buffer) {
+    const bool is_saved = harm.name && harm.name->is_in_checkpoints;
+    return fmt::format("The buffer keeps the value until something overwrites it{}.",
+                       is_saved ? ", and a checkpoint that is saved now has it too" : "");
+  }
   return fmt::format(
-      "{} gradients are not usable: clear them with zero_grad().",
-      gradients.total == 0 ? "The" : fmt::format("{} of {}", gradients.spoiled, gradients.total));
+      "{} damaged, in {}{}.",
+      harm.subject == Harmed::Parameter ? "The weights are" : "The optimizer's state is", count,
+      harm.has_stepped ? ": restore a checkpoint" : "");
 }
 
 // The result is null for an alarm that was not forgiven.
@@ -91,7 +109,8 @@ void word_ways_on(Draft& draft, const HarmFacts& harm) {
         "if your loop deals with bad steps itself, pass max_skips=\"auto\" (--max-skips auto)");
   }
   const bool is_using_it = harm.outcome == Outcome::ReachedOptimizer && harm.gradients;
-  if (is_using_it || (harm.damaged_tensors > 0 && harm.subject != Harmed::Buffer)) {
+  if (is_using_it ||
+      (harm.damaged_tensors > 0 && harm.subject != Harmed::Buffer && harm.has_stepped)) {
     draft.help.emplace_back(
         "if your program restores or drops bad weights itself, pass --on-anomaly warn "
         "(on_anomaly=\"warn\")");
@@ -99,7 +118,7 @@ void word_ways_on(Draft& draft, const HarmFacts& harm) {
 }
 
 // Says what state the run is in, and how it may go on.
-void word_aftermath(Draft& draft, const HarmFacts& harm) {
+void word_aftermath(Draft& draft, const HarmFacts& harm, bool have_weights_grown) {
   if (harm.skips && harm.skips->is_tolerated) {
     draft.notes.push_back(fmt::format("Tolerated, as max_skips is {}.", harm.skips->allowed));
     return;
@@ -114,14 +133,9 @@ void word_aftermath(Draft& draft, const HarmFacts& harm) {
     state.push_back(
         fmt::format("The run has not recovered in {} bad calls in a row.", harm.bad_calls));
   }
-  if (harm.weights) state.push_back(weights_text(*harm.weights));
+  if (harm.weights) state.push_back(weights_text(*harm.weights, have_weights_grown));
   if (harm.gradients) state.push_back(gradients_text(*harm.gradients));
-  if (harm.damaged_tensors > 0) {
-    state.push_back(fmt::format("{} The damage lasts, in {}: restore a checkpoint.",
-                                harm.subject == Harmed::Parameter ? "The weights are damaged."
-                                                                  : "The model's state is damaged.",
-                                counted(harm.damaged_tensors, "tensor")));
-  }
+  if (harm.damaged_tensors > 0) state.push_back(lasting_damage_text(harm));
   if (harm.checked)
     state.push_back(fmt::format("The checked tensor: {}.", tensor_text(*harm.checked)));
   if (harm.hopeless_scaled_steps) {
@@ -150,8 +164,9 @@ void word_non_finite(Draft& draft, const Diagnosis& diagnosis) {
     if (diagnosis.is_remote()) return;  // One line will do, since the rank at fault has the rest.
     word_birth(draft, diagnosis);
     word_samples(draft, diagnosis);
-    word_history(draft, evidence);
-    word_aftermath(draft, harm);
+    word_moment(draft, *evidence.birth);
+    word_growth(draft, evidence);
+    word_aftermath(draft, harm, evidence.growth.has_value());
     if (evidence.rerun)
       draft.notes.emplace_back("Found by running the step again, uncompiled and watched.");
   }
@@ -167,7 +182,7 @@ std::string harm_label(const HarmFacts& harm) {
     case FoundAt::BackwardEntry:
       return "the loss reached backward()";
     case FoundAt::Accumulation:
-      return "backward() accumulated it";
+      return "backward() put it into a gradient";
     case FoundAt::GradReturn:
       return "grad() returned it";
     case FoundAt::OptimizerEntry:
@@ -177,17 +192,17 @@ std::string harm_label(const HarmFacts& harm) {
     case FoundAt::StepReturn:
       return "the step returned it";
     case FoundAt::Audit:
-      return fmt::format("{} was found so", subject_text(harm.subject));
+      return fmt::format("{} was found to be bad here", subject_text(harm.subject));
     case FoundAt::Write:
       break;
   }
-  return fmt::format("{} wrote it into {}", harm.writer, subject_text(harm.subject));
+  return fmt::format("{} wrote it into {}", function_text(harm.writer), subject_text(harm.subject));
 }
 
 std::string deadline_label(const HarmFacts& harm) {
   if (harm.outcome != Outcome::ReachedOptimizer) return "the next backward pass began here";
   return harm.gradients ? "the optimizer was about to use it"
-                        : "the optimizer's step was not withheld";
+                        : "the optimizer was about to step all the same";
 }
 
 }  // namespace torchblame::detail

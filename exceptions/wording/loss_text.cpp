@@ -41,7 +41,21 @@ std::string sparkline(std::span<const double> losses) {
   return line;
 }
 
-std::string trend_text(std::span<const double> losses) {
+std::string trend_text(std::span<const double> losses, const Evidence& evidence) {
+  const auto run = without_bad_tail(losses);
+  if (run.empty() || losses.size() < 2) return {};
+  if (const auto rise = find_divergence(losses)) {
+    return fmt::format("rising for {}: from about {} to {}", counted(rise->steps_ago + 1, "step"),
+                       number_text(rise->baseline), number_text(rise->latest));
+  }
+  const auto since = static_cast<std::int64_t>(losses.size() - run.size());
+  if (since == 0) return fmt::format("the latest is {}", number_text(run.back()));
+  return fmt::format("{}it was {} {} earlier",
+                     evidence.knows_weights && !evidence.growth && since == 1 ? "sudden: " : "",
+                     number_text(run.back()), since == 1 ? "one step" : counted(since, "step"));
+}
+
+std::string stored_trend_text(std::span<const double> losses) {
   const auto run = without_bad_tail(losses);
   if (run.empty() || losses.size() < 2) return {};
   if (const auto growth = find_divergence(losses)) {
@@ -49,7 +63,7 @@ std::string trend_text(std::span<const double> losses) {
                        number_text(growth->baseline), number_text(growth->latest));
   }
   const auto since = static_cast<std::int64_t>(losses.size() - run.size());
-  if (since == 0) return fmt::format("sudden: still {}", number_text(run.back()));
+  if (since == 0) return fmt::format("the latest is {}", number_text(run.back()));
   return fmt::format("sudden: {} {} earlier", number_text(run.back()),
                      since == 1 ? "one step" : counted(since, "step"));
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include <numeric>
 #include "exceptions/text.h"
 #include "exceptions/wording/loss_text.h"
 #include "torchblame/report.h"
@@ -18,7 +19,8 @@ namespace {
 using detail::display_width;
 using detail::printable;
 
-constexpr std::size_t kMaxSourceBytes = 400;
+constexpr std::size_t kMaxSourceBytes = 160;
+constexpr std::size_t kBytesBeforeCarets = 40;
 constexpr std::size_t kMaxCallers = 6;
 constexpr std::size_t kCallersWidth = 86;
 constexpr std::size_t kWideLine = 110;
@@ -45,6 +47,51 @@ std::string join_wrapped(const std::vector<std::string>& calls) {
     width = (wraps ? 0 : width) + call.size() + 3;
   }
   return text;
+}
+
+// A part of a line that is short enough to read, and that holds the start of its expression.
+std::pair<std::size_t, std::size_t> window_in(std::string_view line, std::size_t indent,
+                                              std::size_t column) {
+  const auto at_character = [&](std::size_t offset) {
+    while (offset > indent && offset < line.size() &&
+           (static_cast<unsigned char>(line[offset]) & 0xc0) == 0x80)
+      --offset;
+    return offset;
+  };
+  if (line.size() - indent <= kMaxSourceBytes) return {indent, line.size()};
+  const std::size_t first = at_character(
+      column < indent + (2 * kBytesBeforeCarets) ? indent : column - kBytesBeforeCarets);
+  return {first, at_character(std::min(first + kMaxSourceBytes, line.size()))};
+}
+
+// One entry of `called from`.
+struct Caller {
+  std::string text;
+  int times = 1;
+  int worth = 0;
+  bool is_shown = true;
+};
+
+// A decorator's wrapper tells least, and the program's own line most.
+int worth_of(const Frame& frame) {
+  const std::string_view name =
+      std::string_view(frame.function).substr(frame.function.rfind('.') + 1);
+  const bool is_package = detail::path_in_package(frame.file).has_value();
+  if (detail::contains_any(name, {"wrap", "decorat"}) || name == "inner" ||
+      (is_package && (name == "__call__" || detail::contains(frame.function, "<locals>"))))
+    return 0;
+  return is_package ? 1 : 2;
+}
+
+// Among equals, those in the middle go first.
+void hide_surplus(std::vector<Caller>& callers) {
+  std::vector<std::size_t> order(callers.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](std::size_t i) {
+    return std::pair(-callers[i].worth, std::min(2 * i, callers.size() - 1 - i));
+  });
+  for (std::size_t rank = kMaxCallers; rank < order.size(); ++rank)
+    callers[order[rank]].is_shown = false;
 }
 
 class Renderer {
@@ -100,28 +147,36 @@ class Renderer {
     const std::string function = printable(without_outer_functions(place.function.value_or("")));
     const bool in_function = !function.empty() && function != "<module>";
     if (place.module && !place.module->empty()) {
-      return " in " + printable(*place.module) + (in_function ? " (" + function + ")" : "");
+      return " in " + printable(detail::module_text(*place.module)) +
+             (in_function ? " (" + function + ")" : "");
     }
     return in_function ? " in " + function : "";
   }
 
   std::string snippet(const Place& place, std::string_view label, std::string_view style) const {
     if (!place.source || !place.line) return label.empty() ? "" : row("   " + printable(label));
-    const std::string_view source = std::string_view(*place.source).substr(0, kMaxSourceBytes);
-    const std::size_t indent = std::min(source.find_first_not_of(" \t"), source.size());
-    const auto within = [&](std::optional<int> column, std::size_t otherwise) {
-      return column && *column >= 0
-                 ? std::clamp(static_cast<std::size_t>(*column), indent, source.size())
+    std::string_view source = *place.source;
+    const std::size_t margin = std::min(source.find_first_not_of(" \t"), source.size());
+    const auto column = static_cast<std::size_t>(std::max(place.column.value_or(0), 0));
+    const auto [first, last] = window_in(source, margin, std::min(column, source.size()));
+    const std::size_t indent = first;
+    const std::string lead = first > margin ? "... " : "";
+    source = source.substr(0, last);
+    const auto within = [&](std::optional<int> offset, std::size_t otherwise) {
+      return offset && *offset >= 0
+                 ? std::clamp(static_cast<std::size_t>(*offset), indent, source.size())
                  : otherwise;
     };
     const std::size_t begin = within(place.column, indent);
     const std::size_t end = std::max(begin, within(place.end_column, source.size()));
-    const std::size_t gap = display_width(printable(source.substr(indent, begin - indent)));
+    const std::size_t gap =
+        lead.size() + display_width(printable(source.substr(indent, begin - indent)));
     const std::size_t span = display_width(printable(source.substr(begin, end - begin)));
 
     const std::string number = std::to_string(*place.line);
     const std::string gutter = paint(kBlue, std::string(number.size(), ' ') + " |") + " ";
-    std::string text = row(paint(kBlue, number + " |") + " " + printable(source.substr(indent)));
+    std::string text =
+        row(paint(kBlue, number + " |") + " " + lead + printable(source.substr(indent)));
     if (source.size() < place.source->size()) text += " ...";
     const std::string carets(std::max<std::size_t>(span, 1), style == kRed ? '^' : '-');
     text += row(gutter + std::string(gap, ' ') + paint(style, carets));
@@ -161,27 +216,28 @@ class Renderer {
 
   std::string callers() const {
     const Blame& blame = report_.blame;
-    std::vector<std::pair<std::string, int>> calls;  // With how often each repeats.
+    std::vector<Caller> calls;
     for (std::size_t i = 0; i + 1 < blame.stack.size(); ++i) {
       const Frame& frame = blame.stack[i];
       std::string call = location(frame.file, frame.line);
       if (frame.function != "<module>")
         call += " " + printable(without_outer_functions(frame.function));
-      if (!calls.empty() && calls.back().first == call) {
-        ++calls.back().second;
+      if (!calls.empty() && calls.back().text == call) {
+        ++calls.back().times;
       } else {
-        calls.emplace_back(std::move(call), 1);
+        calls.push_back({.text = std::move(call), .worth = worth_of(frame)});
       }
     }
     if (calls.empty()) return {};
     std::vector<std::string> shown;
-    for (std::size_t i = 0; i < calls.size(); ++i) {
-      const auto& [call, times] = calls[i];
-      if (i < 2 || i + kMaxCallers - 2 >= calls.size()) {
-        shown.push_back(times > 1 ? fmt::format("{} (x{})", call, times) : call);
-      } else if (i == 2) {
-        shown.push_back(fmt::format("({} more)", calls.size() - kMaxCallers));
-      }
+    hide_surplus(calls);
+    for (auto call = calls.begin(); call != calls.end();) {
+      const auto next = std::ranges::find_if(call, calls.end(), &Caller::is_shown);
+      if (next != call) shown.push_back(fmt::format("({} more)", next - call));
+      if (next == calls.end()) break;
+      shown.push_back(next->times > 1 ? fmt::format("{} (x{})", next->text, next->times)
+                                      : next->text);
+      call = next + 1;
     }
     std::string text = "called from " + join_wrapped(shown);
     if (blame.hidden_frames > 0) {
@@ -192,7 +248,9 @@ class Renderer {
 
   std::string closing_lines() const {
     std::string text = callers();
-    if (const std::string trend = detail::trend_text(report_.losses); !trend.empty()) {
+    const std::string trend = report_.trend.empty() ? detail::stored_trend_text(report_.losses)
+                                                    : printable(report_.trend);
+    if (!trend.empty()) {
       text += row(fmt::format("loss {} {}", detail::sparkline(report_.losses), trend));
     }
     for (const std::string& note : report_.notes) text += row(printable(note));

@@ -10,14 +10,12 @@
 namespace torchblame::detail {
 namespace {
 
-constexpr std::size_t kMaxOperandLines = 6;
-
-std::string rows_text(const Census& census, std::int64_t total) {
-  if (census.row_count == 0 || total < 2) return {};
-  if (census.row_count == total) return ", in every row";
-  if (census.row_count == 1) return fmt::format(", all in row {}", census.rows.front());
-  const std::int64_t unlisted = census.row_count - std::ssize(census.rows);
-  return fmt::format(", in rows {}{}", fmt::join(census.rows, ", "),
+std::string rows_text(const Rows* rows, std::int64_t total) {
+  if (rows == nullptr || total < 2) return {};
+  if (rows->count == total) return ", in every row";
+  if (rows->count == 1) return fmt::format(", all in row {}", rows->first.front());
+  const std::int64_t unlisted = rows->count - std::ssize(rows->first);
+  return fmt::format(", in rows {}{}", fmt::join(rows->first, ", "),
                      unlisted > 0 ? fmt::format(" and {} more", unlisted) : "");
 }
 
@@ -61,8 +59,11 @@ std::string damage_text(const TensorFacts& tensor, Kinds kinds, std::string_view
   if (tensor.numel() == 1) return fmt::format("the value {} {}", verb, kinds_text(census.kinds()));
   // An Inf of the other sign beside the one meant is most often a mask.
   const Kinds shown = census.count(kinds) > 0 ? kinds & census.kinds() : census.kinds();
+  // The rows of a view are not those of the tensor whose name it goes by.
+  const bool has_rows = !tensor.name || tensor.viewing == Viewing::Whole;
   return fmt::format("{} of {} values {} {}{}", census.count(shown), tensor.numel(), verb,
-                     kinds_text(shown), rows_text(census, tensor.shape.front()));
+                     kinds_text(shown),
+                     has_rows ? rows_text(census.rows_with(shown), tensor.shape.front()) : "");
 }
 
 std::string path_text(const Name& name) {
@@ -71,28 +72,17 @@ std::string path_text(const Name& name) {
 }
 
 std::string name_or(const std::optional<Name>& name, std::string otherwise) {
-  static constexpr std::array kRoles{"parameter", "buffer", "optimizer state", "the step's"};
+  static constexpr std::array kRoles{"parameter ",  "buffer ",    "optimizer state ",
+                                     "the step's ", "attribute ", ""};
   if (!name) return otherwise;
-  return fmt::format("{} {}", kRoles.at(static_cast<std::size_t>(name->role)), path_text(*name));
+  return fmt::format("{}{}", kRoles.at(static_cast<std::size_t>(name->role)), path_text(*name));
 }
 
-std::vector<std::string> operand_lines(const OpFacts& facts) {
-  std::vector<std::string> lines;
-  for (const TensorFacts& operand : facts.operands) {
-    if (lines.size() == kMaxOperandLines) {
-      lines.push_back(fmt::format("and {} more", facts.operands.size() - kMaxOperandLines));
-      break;
-    }
-    const std::string name = name_or(operand.name, "");
-    const bool shows_witness = operand.witness && !operand.is_number &&
-                               (!operand.census || operand.census->min != operand.census->max ||
-                                operand.census->kinds() != 0);
-    lines.push_back(fmt::format(
-        "{}{}: {}{}", operand.argument == "self" ? "input" : operand.argument,
-        name.empty() ? "" : " (" + name + ")", tensor_text(operand),
-        shows_witness ? "; " + number_text(*operand.witness) + " at the first bad value" : ""));
-  }
-  return lines;
+std::string name_text(const TensorFacts& tensor) {
+  if (!tensor.name) return {};
+  const std::string name = name_or(tensor.name, "");
+  if (tensor.viewing == Viewing::Whole || tensor.name->role == TensorRole::Variable) return name;
+  return tensor.viewing == Viewing::Otherwise ? "a view of " + name : name + ", transposed";
 }
 
 }  // namespace torchblame::detail

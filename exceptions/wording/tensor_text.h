@@ -23,7 +23,7 @@ std::string path_text(const Name& name);
 /// "parameter fc.weight", or `otherwise`.
 std::string name_or(const std::optional<Name>& name, std::string otherwise);
 
-/// One line for each operand, with the names of parameters.
-std::vector<std::string> operand_lines(const OpFacts& facts);
+/// "parameter fc.weight, transposed", or nothing for a tensor that has no name.
+std::string name_text(const TensorFacts& tensor);
 
 }  // namespace torchblame::detail

@@ -7,9 +7,12 @@
 
 #include "exceptions/wording/autograd_text.h"
 #include "exceptions/wording/birth_text.h"
+#include "exceptions/wording/call_text.h"
 #include "exceptions/wording/check_text.h"
 #include "exceptions/wording/error_text.h"
 #include "exceptions/wording/harm_text.h"
+#include "exceptions/wording/loss_text.h"
+#include "exceptions/wording/offender_text.h"
 #include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {
@@ -58,7 +61,8 @@ std::string label_of(const Related& place, const Evidence& evidence) {
     case Relation::Deadline:
       return deadline_label(evidence.harm.value());
     case Relation::Rejection:
-      return "it was rejected here";
+      return evidence.error.value().is_torchs ? "it was rejected here"
+                                              : "the exception was raised here";
     case Relation::LivingNan:
       return "a NaN that is still alive comes from here: " + birth_phrase(place.birth.value());
     case Relation::Save:
@@ -79,6 +83,11 @@ std::string label_of(const Related& place, const Evidence& evidence) {
       return "the checked values were computed here";
     case Relation::Candidate:
       return "another candidate";
+    case Relation::Underflow:
+      return underflow_label(evidence.birth.value().underflow.value());
+    case Relation::OperandOrigin:
+    case Relation::OperandMaker:
+      return origin_label(place, evidence);
     case Relation::Callback:
       break;
   }
@@ -89,7 +98,8 @@ std::string label_of(const Related& place, const Evidence& evidence) {
 bool is_shown_without_source(Relation relation) {
   using enum Relation;
   return relation == Mask || relation == BecameNan || relation == Harm || relation == Deadline ||
-         relation == BackwardCall || relation == GradCall || relation == Surfacing;
+         relation == BackwardCall || relation == GradCall || relation == Surfacing ||
+         relation == OperandMaker;
 }
 
 }  // namespace
@@ -98,6 +108,9 @@ Report put_into_words(Diagnosis diagnosis) {
   Draft draft;
   word_by_kind(draft, diagnosis);
   word_module_calls(draft, diagnosis);
+  if (diagnosis.evidence.called.has_changed)
+    draft.notes.emplace_back(
+        "The blamed line is not quoted, as its file has changed since it was loaded.");
   if (const auto& batch = diagnosis.evidence.batch; batch && !batch->empty())
     draft.notes.push_back("batch: " + *batch);
   diagnosis.blame.label = std::move(draft.label);
@@ -110,6 +123,7 @@ Report put_into_words(Diagnosis diagnosis) {
       place.column = place.end_column = std::nullopt;
     }
   }
+  std::string trend = trend_text(diagnosis.losses, diagnosis.evidence);
   return {.kind = enum_name(diagnosis.kind),
           .message = std::move(draft.message),
           .blame = diagnosis.blame,
@@ -120,7 +134,8 @@ Report put_into_words(Diagnosis diagnosis) {
           .losses = diagnosis.losses,
           .samples = diagnosis.samples,
           .remote = diagnosis.is_remote(),
-          .diagnosis = std::make_shared<const Diagnosis>(std::move(diagnosis))};
+          .diagnosis = std::make_shared<const Diagnosis>(std::move(diagnosis)),
+          .trend = std::move(trend)};
 }
 
 std::string forward_call_text(const std::string& node, Frames forward) {

@@ -65,6 +65,8 @@ struct Report {
   bool remote = false;
   /// The sentences above were made from this record, whose type is private.
   std::shared_ptr<const detail::Diagnosis> diagnosis;
+  /// What the losses show, in words.
+  std::string trend;
 };
 
 /// The report as text. Control characters in the user's strings are escaped.

@@ -104,7 +104,7 @@ def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) 
         if second is not None and second["kind"] == "non_finite":
             outcome["has_reproduced"] = True
             diagnosis = {**second, "losses": first["losses"]}
-            for history in ("divergence", "backward_calls"):
+            for history in ("divergence", "growth", "knows_weights", "backward_calls"):
                 diagnosis["evidence"][history] = first["evidence"][history]
         else:
             outcome["error"] = type(error).__name__

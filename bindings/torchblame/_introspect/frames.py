@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import itertools
 import linecache
 import os
 import re
@@ -12,20 +11,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 
-import torch
 from torch.nn import Module
 
+from torchblame._introspect.callee import TORCH, callee_of
 from torchblame._introspect.modules import names_along
+from torchblame._introspect.source import Position, has_changed, position_at
 
 RawFrame = tuple[CodeType, int, Module | None]
 
 MODULE_CALL = Module._wrapped_call_impl.__code__
-TORCH = os.path.dirname(torch.__file__) + os.sep
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _CODE_GENERATORS = tuple(TORCH + name for name in ("_functorch", "_inductor", "fx", "export"))
-_MAX_SOURCE = 1000
+_MAX_SOURCE = 20_000
+# Inductor names a file by its hash, in a folder that is named by two letters of that.
+_INDUCTORS_FILE = re.compile(r"/([a-z2-7]{2})/c\1[a-z2-7]{49}\.py$")
 _TESTS = frozenset({"isnan", "isinf", "isfinite"})
 _SELF_COMPARISON = re.compile(r"(?<![\w.])([\w.]+(?:\(\))?) *!= *\1(?![\w.(\[])")
 
@@ -60,6 +61,8 @@ class Frame:
     column: int | None = None
     end_column: int | None = None
     tests_numbers: bool = False
+    callee: str | None = None
+    has_changed: bool = False
 
 
 @contextlib.contextmanager
@@ -77,8 +80,7 @@ def _is_generated(file: str, caller: str) -> bool:
         return file.startswith(("<frozen ", "<eval_with_key")) or caller.startswith(
             (*_CODE_GENERATORS, "<eval_with_key")
         )
-    inductor_cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # Inductor sets it if nobody has.
-    return os.path.dirname(os.path.dirname(file)) == inductor_cache
+    return _INDUCTORS_FILE.search(file) is not None
 
 
 def owner_of(file: str, caller: str) -> Owner:
@@ -103,10 +105,6 @@ def _role(code: CodeType, caller: str) -> Role:
     return Role.CHECKPOINT if file == TORCH + "utils/checkpoint.py" else Role.PLAIN
 
 
-def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
-    return next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
-
-
 def _tests_numbers(code: CodeType) -> bool:
     """True if the code names a test for NaN or Inf, or compares a variable with itself."""
     if not _TESTS.isdisjoint(code.co_names):
@@ -116,12 +114,14 @@ def _tests_numbers(code: CodeType) -> bool:
     return any("!=" in line and _SELF_COMPARISON.search(line) for line in lines)
 
 
-def describe_position(code: CodeType, position: tuple[int | None, ...], caller: str) -> Frame:
+def describe_position(code: CodeType, position: Position, caller: str) -> Frame:
     file = code.co_filename
     line, end_line, column, end_column = position
     frame = Frame(file, line or 0, code.co_qualname, owner_of(file, caller), _role(code, caller))
     if frame.owner != Owner.FRAMEWORK and line:
         frame.tests_numbers = _tests_numbers(code)
+        frame.has_changed = has_changed(code, position)
+    if frame.owner != Owner.FRAMEWORK and line and not frame.has_changed:
         linecache.checkcache(file)
         frame.source = linecache.getline(file, line).rstrip()[:_MAX_SOURCE] or None
         frame.column, frame.end_column = column, end_column if end_line == line else None
@@ -143,14 +143,25 @@ def _hide_compiled_frames(raw: Sequence[RawFrame], frames: list[Frame]) -> None:
             calls_graph = code.co_filename == TORCH + "_dynamo/eval_frame.py"
 
 
+def _name_callee(raw: Sequence[RawFrame], frames: list[Frame]) -> None:
+    blamable = [place for place, frame in enumerate(frames) if frame.owner != Owner.FRAMEWORK]
+    if not blamable:
+        return
+    line, *inside = (each[:2] for each in raw[blamable[-1] :])
+    inside = [site for site in inside if not site[0].co_filename.startswith(OURS)]
+    if inside or not frames[blamable[-1]].has_changed:
+        frames[blamable[-1]].callee = callee_of(line, inside)
+
+
 def describe(raw: Sequence[RawFrame], may_search: bool = True) -> list[Frame]:
     """Describes a stack, outermost first."""
     callers = ["", *(code.co_filename for code, _, _ in raw)]
     frames = [
-        describe_position(code, _position(code, offset), caller)
+        describe_position(code, position_at(code, offset), caller)
         for (code, offset, _), caller in zip(raw, callers, strict=False)
     ]
     _hide_compiled_frames(raw, frames)
+    _name_callee(raw, frames)
     calls = [
         (frame, module)
         for frame, (_, _, module) in zip(frames, raw, strict=True)

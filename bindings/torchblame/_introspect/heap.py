@@ -4,6 +4,8 @@ It takes tens of milliseconds for each million objects, so it is made at most on
 and only for what no earlier search has answered.
 """
 
+import sys
+import traceback
 import weakref
 from collections.abc import Hashable
 
@@ -35,6 +37,11 @@ def has_seen(module: Module) -> bool:
     return id(module) in _searches.found
 
 
+def _all_modules() -> list[Module]:
+    variables = [C.variables_of(frame) for frame, _ in traceback.walk_stack(sys._getframe())]
+    return C.instances_of(Module, [sys.modules, *variables])
+
+
 def search(missed: Hashable | None = None) -> bool:
     """Searches, unless that cannot help. ``missed`` is not looked for a second time."""
     # A worker describes a birth in each batch, long before anyone knows whether it does harm.
@@ -47,5 +54,5 @@ def search(missed: Hashable | None = None) -> bool:
     if _searches.made_for == C.reports_made():
         return False
     _searches.made_for = C.reports_made()
-    _searches.found.update({id(module): module for module in C.all_modules()})
+    _searches.found.update({id(module): module for module in _all_modules()})
     return True

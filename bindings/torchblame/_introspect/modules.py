@@ -114,21 +114,30 @@ def state_of(modules: Iterable[Module]) -> tuple[list[object], list[object]]:
     return parameters, buffers
 
 
+def _plain_attributes(module: Module) -> list[tuple[str, Tensor]]:
+    return [item for item in list(vars(module).items()) if issubclass(type(item[1]), Tensor)]
+
+
 def _owner_of(storage: int) -> tuple[Module, str, str] | None:
-    for module in _with_descendants([*heap.found_so_far(), *current_models()]):
-        for role, table in (("parameter", "_parameters"), ("buffer", "_buffers")):
-            for name, tensor in own_tensors(module, table):
+    modules = _with_descendants([*heap.found_so_far(), *current_models()])
+    for role, table in (("parameter", "_parameters"), ("buffer", "_buffers"), ("attribute", "")):
+        for module in modules:
+            for name, tensor in own_tensors(module, table) if table else _plain_attributes(module):
                 if C.storage_id(tensor) == storage:
                     return module, role, name
     return None
 
 
-def name_storage(storage: int, may_search: bool = True) -> tuple[str, str] | None:
-    """("parameter", "fc.weight") for the storage of a parameter or a buffer."""
+def name_storage(storage: int, may_search: bool = True) -> dict[str, object] | None:
+    """The `Name` of the storage of a module's parameter, buffer or plain attribute."""
     found = _owner_of(storage)
     if found is None and may_search and heap.search(storage):
         found = _owner_of(storage)
     if found is None:
         return None
     module, role, name = found
-    return role, ".".join((*_path_and_root(module)[0], name))
+    return {
+        "role": role,
+        "path": ".".join((*_path_and_root(module)[0], name)),
+        "is_in_checkpoints": name not in vars(module).get("_non_persistent_buffers_set", ()),
+    }

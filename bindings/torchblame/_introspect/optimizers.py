@@ -29,10 +29,14 @@ def parameters() -> list[object]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
+def state_of(optimizer: Optimizer) -> Iterator[tuple[object, str, Tensor]]:
+    """Each tensor of its state, after its parameter and its key."""
+    for parameter, entries in list(optimizer.state.items()):
+        for key, value in list(entries.items()) if isinstance(entries, dict) else ():
+            if isinstance(value, Tensor):
+                yield parameter, key, value
+
+
 def state() -> Iterator[tuple[object, str, Tensor]]:
-    """Each tensor of their state, after its parameter and its key."""
     for optimizer in list(_optimizers.values()):
-        for parameter, entries in list(optimizer.state.items()):
-            for key, value in list(entries.items()) if isinstance(entries, dict) else ():
-                if isinstance(value, Tensor):
-                    yield parameter, key, value
+        yield from state_of(optimizer)

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from torchblame._launch.program import hide_our_frames
 from torchblame._launch.report_file import ReportFile, is_specific
 from torchblame._launch.settings import Settings
-from torchblame._reports.attach import logger, note_text, stored_report
+from torchblame._reports.attach import adds_to_traceback, logger, note_text, stored_report
 from torchblame._reports.errors import AnomalyError, CheckError
 from torchblame._reports.report import render
 
@@ -127,6 +127,8 @@ class Run:
                 notes.remove(note_text(data))
             show(type(error), error, error.__traceback__)
             if had_report and isinstance(error, KeyError) and not logger.hasHandlers():
+                return
+            if shown is data and not adds_to_traceback(data):
                 return
             text = "\n" + note_text(shown, colour)
         print(text + "\n", end="", file=sys.stderr, flush=True)

@@ -121,8 +121,23 @@ def _announce(original: Function) -> Function:
     return _patch_step_function
 
 
+@wrapping
+def _load_state_dict(original: Function) -> Function:
+    @transparent
+    def load_state_dict(self: Any, *args: object, **kwargs: object) -> object:
+        result = original(self, *args, **kwargs)
+        if not torch.compiler.is_compiling() and C.is_scanning_ops():
+            C.note_loaded_state(value for _, _, value in optimizers.state_of(self))
+        return result
+
+    return load_state_dict
+
+
 PATCHES = [
-    Patch("torch.optim", "Optimizer._patch_step_function", _announce, "knowing of optimizers early")
+    Patch("torch.optim", "Optimizer.load_state_dict", _load_state_dict, "the origin of its state"),
+    Patch(
+        "torch.optim", "Optimizer._patch_step_function", _announce, "knowing of optimizers early"
+    ),
 ]
 
 

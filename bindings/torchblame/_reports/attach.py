@@ -50,9 +50,26 @@ def store_report(error: BaseException, data: dict[str, Any]) -> None:
         vars(error)[_ATTRIBUTE] = data  # Not setattr, which a frozen dataclass refuses.
 
 
+def adds_to_traceback(data: dict[str, Any]) -> bool:
+    """False for the report of an error such as a typo, which would only repeat its line."""
+    evidence, blame = data["evidence"], data["blame"]
+    error = evidence["error"] or {}
+    findings = (
+        *(evidence[name] for name in ("failed_op", "birth", "batch")),
+        *(error.get(name) for name in ("moment", "bad_setting", "refusal")),
+        *(data[name] for name in ("modules", "samples", "remote")),
+        [place for place in data["related"] if place["relation"] != "own_code"],
+        evidence["offenders"],
+    )
+    has_position = blame["step"] is not None or blame["rank"] is not None
+    return data["kind"] != "exception" or has_position or any(findings)
+
+
 def attach(error: BaseException, data: dict[str, Any]) -> None:
-    """Gives someone else's exception its report, and the one note."""
+    """Gives someone else's exception its report, and the one note if that says anything."""
     store_report(error, data)
+    if not adds_to_traceback(data):
+        return
     if isinstance(error, KeyError):
         logger.warning("%s", note_text(data))
     elif isinstance(notes := getattr(error, "__notes__", []), list):

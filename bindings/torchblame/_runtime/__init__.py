@@ -5,13 +5,11 @@ Importing this package connects the extension to the interpreter, so every layer
 
 import atexit
 
-from torch.nn import Module
-
 from torchblame._extension import C
 from torchblame._introspect.frames import MODULE_CALL
 from torchblame._introspect.native_frames import keep_if_requested
 from torchblame._runtime import answers, exiting
 
-C.install(answers, MODULE_CALL, Module)
+C.install(answers, MODULE_CALL)
 keep_if_requested()
 atexit.register(exiting.finish)

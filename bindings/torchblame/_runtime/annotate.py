@@ -5,21 +5,26 @@ from collections.abc import Iterator, Sequence
 from types import FrameType, TracebackType
 from typing import Any
 
+from torch import Tensor
+
 from torchblame._extension import C
 from torchblame._introspect.batch import summarise
+from torchblame._introspect.callee import TORCH
+from torchblame._introspect.expression import Expression
 from torchblame._introspect.frames import (
     MODULE_CALL,
     OURS,
-    TORCH,
     Frame,
+    Owner,
     RawFrame,
     describe,
     raw_frame,
     walk_traceback,
 )
-from torchblame._introspect.layer_call import layer_call, rejected_tensors
+from torchblame._introspect.layer_call import LayerCall, layer_call, rejected_tensors
 from torchblame._introspect.modules import own_tensors
 from torchblame._introspect.native_frames import splice_native_frames
+from torchblame._introspect.optimizer_faults import bad_setting, unfit_state
 from torchblame._introspect.samples import failing_samples
 from torchblame._reports.attach import attach, stored_report
 
@@ -66,6 +71,28 @@ def _message_of(error: BaseException) -> str:
     return first[:100_000] if type(first) is str else ""  # `str(error)` could run any code.
 
 
+def _read_call(
+    unwound: Sequence[tuple[FrameType, int]], frames: Sequence[Frame], error: BaseException
+) -> tuple[LayerCall | None, dict[str, Tensor]]:
+    """The call that has failed as far as frames show it, and the tensors that its line names."""
+    if not unwound:
+        return None, {}
+    message = _message_of(error)
+    finished = [frame for frame, _ in unwound]
+    call = unfit_state(finished, message) or layer_call(finished[-1], message)
+    pairs = zip(reversed(unwound), reversed(frames), strict=False)
+    stop, line = next((pair for pair in pairs if pair[1].owner != Owner.FRAMEWORK), (None, None))
+    if stop is None or line is None or line.callee is None:
+        return call, {}
+    expression = Expression(*stop)
+    named = expression.named_tensors()
+    # torch refuses some calls before any op runs.
+    if line is frames[-1] and type(error) in (RuntimeError, TypeError, IndexError, ValueError):
+        operands = named if "nference tensor" in message else expression.operands()
+        call = LayerCall(line.callee, operands) if operands else None
+    return call, named
+
+
 def diagnose(
     error: BaseException, traceback: TracebackType | None, backward_call: object = None
 ) -> dict[str, Any]:
@@ -84,13 +111,14 @@ def diagnose(
         message,
         frames,
         rejected_tensors(finished, message) if finished else [],
-        layer_call(finished[-1]) if finished else None,
+        *_read_call(unwound, frames, error),
         backward_call,
     )
     evidence = data["evidence"]
     if data["kind"] == "exception" and not evidence["error"]["peer_has_stopped"]:
         data["modules"] = list(_module_calls(raw, frames))
         evidence["failed_call"] = _failed_call(finished)
+        evidence["error"]["bad_setting"] = bad_setting(finished)
         if samples := failing_samples(finished):
             data["samples"], evidence["sample_basis"] = samples, "loading"
     if traceback is not None:

@@ -47,15 +47,16 @@ def state() -> tuple[list[object], ...]:
 
 
 @uncompiled
-def name_of(storage: int) -> dict[str, str] | None:
+def name_of(storage: int, may_search: bool) -> dict[str, object] | None:
     for parameter, key, value in optimizers.state():
         if C.storage_id(value) == storage:
             owner = name_storage(C.storage_id(parameter)) if isinstance(parameter, Tensor) else None
-            return {"role": "optimizer_state", "path": owner[1] if owner else "", "key": str(key)}
+            path = owner["path"] if owner else ""
+            return {"role": "optimizer_state", "path": path, "key": str(key)}
     entries = batch.tensors_in(current_batch())
     entry = next((path for path, tensor in entries if C.storage_id(tensor) == storage), None)
-    if name := name_storage(storage, may_search=entry is None):
-        return {"role": name[0], "path": name[1]}
+    if name := name_storage(storage, may_search and entry is None):
+        return name
     return None if entry is None else {"role": "batch_entry", "path": entry}
 
 

@@ -1,0 +1,123 @@
+#include "anomaly/explain/operands.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <unordered_set>
+#include "anomaly/autograd/graph.h"
+#include "anomaly/explain/make_report.h"
+#include "anomaly/explain/sites.h"
+#include "anomaly/makers/forms.h"
+#include "anomaly/makers/paths.h"
+#include "anomaly/makers/values.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kMaxUnusedInputs = 2;
+
+// Of two that disagree, a weight is mostly right, and what `.to()` has left behind is mostly wrong.
+int suspicion_of(const Rejected& rejected) {
+  const Offender& offender = rejected.offender;
+  const TensorFacts& tensor = offender.tensor;
+  const bool is_moved =
+      offender.property == Property::Dtype || offender.property == Property::Device;
+  if (tensor.name && (tensor.name->role == TensorRole::OptimizerState ||
+                      (tensor.name->role == TensorRole::Attribute && is_moved)))
+    return 4;
+  const bool is_unusual = offender.property == Property::Dtype
+                              ? tensor.dtype == "float64" || tensor.largest == 0
+                              : offender.property == Property::Device && tensor.device == "cpu";
+  return (is_unusual ? 2 : 0) + (tensor.is_parameter ? 0 : 1);
+}
+
+// What an op cannot tell of its making, the function around it may.
+Reach reach_of(const Lead& lead, const Offender& offender, const Called& called, Frames stack) {
+  if (offender.property == Property::Graph) return lead.reach;
+  const bool is_in_constructor = std::ranges::any_of(stack, [](const StackFrame& frame) {
+    return frame.owner == Owner::Framework && frame.function.ends_with(".__init__");
+  });
+  if (lead.reach == Reach::FirstFilled && is_in_constructor) return Reach::Introduced;
+  // These take their form from a tensor that no op reads.
+  const bool imitates = called.function.ends_with("_like") || called.function.starts_with("new_");
+  const bool is_of_form =
+      offender.property != Property::Value && offender.property != Property::Inference;
+  return lead.reach == Reach::Introduced && imitates && is_of_form ? Reach::Earliest : lead.reach;
+}
+
+void relate_to_offender(Diagnosis& diagnosis, Relation relation, Place place) {
+  const std::size_t before = diagnosis.related.size();
+  diagnosis.relate(relation, std::move(place));
+  if (diagnosis.related.size() > before)
+    diagnosis.related.back().offender = diagnosis.evidence.offenders.size() - 1;
+}
+
+void add_offender(Diagnosis& diagnosis, Offender offender, const std::optional<Lead>& lead) {
+  const Stack stack = lead ? lead->making->trace.resolve() : Stack();
+  Offender& added = diagnosis.evidence.offenders.emplace_back(std::move(offender));
+  if (!lead || !has_blamable_frame(stack)) return;
+  const Called called = called_at_origin(stack);
+  added.introduction = {reach_of(*lead, added, called, stack), called, lead->making->op->stem,
+                        std::nullopt, facts_of(lead->after)};
+  if (lead->before && lead->before->has_sizes() && lead->after.has_sizes())
+    added.introduction->before = facts_of(*lead->before);
+  relate_to_offender(diagnosis, Relation::OperandOrigin, place_of(stack));
+}
+
+void relate_maker(Diagnosis& diagnosis, const Making* maker) {
+  if (maker == nullptr || maker->act == Act::Fills || maker->act == Act::Adopts) return;
+  Place place = place_of(maker->trace.resolve());
+  const auto is_there = [&](const Place& other) {
+    return other.file == place.file && other.line == place.line;
+  };
+  if (!is_there(diagnosis.blame) && std::ranges::none_of(diagnosis.related, is_there))
+    relate_to_offender(diagnosis, Relation::OperandMaker, std::move(place));
+}
+
+}  // namespace
+
+void add_offenders(Diagnosis& diagnosis, std::vector<Rejected> rejected) {
+  if (rejected.empty()) return;
+  std::ranges::stable_sort(rejected, std::greater<>(), suspicion_of);
+  const History history;
+  const auto first_origin = std::ssize(diagnosis.related);
+  for (auto& [offender, sight] : rejected) {
+    const auto lead = offender.property == Property::Value ? follow_values(history, sight)
+                                                           : follow_form(history, sight, offender);
+    add_offender(diagnosis, std::move(offender), lead);
+    if (diagnosis.evidence.offenders.size() == 1) relate_maker(diagnosis, history.shaper_of(sight));
+  }
+  std::rotate(diagnosis.related.begin(), diagnosis.related.begin() + first_origin,
+              diagnosis.related.end());
+}
+
+void add_unused_inputs(Diagnosis& diagnosis, const BackwardRequest& request) {
+  if (request.inputs.size() != request.wanted.size()) return;
+  std::unordered_set<const Node*> reached;
+  each_node(request.roots, {}, [&](const NodePtr& node) { reached.insert(node.get()); });
+  const History history;
+  for (std::size_t i = 0;
+       i < request.inputs.size() && diagnosis.evidence.offenders.size() < kMaxUnusedInputs; ++i) {
+    if (reached.contains(request.wanted[i].function.get())) continue;
+    TensorFacts input =
+        facts_of(request.inputs[i],
+                 request.inputs.size() == 1 ? "input" : fmt::format("input at index {}", i), 0);
+    input.name = name_of(input.storage, input.is_parameter);
+    std::optional<Lead> cut;
+    for (const at::Tensor& output : request.outputs) {
+      if (!cut) cut = find_cut(history, sight_of(request.inputs[i]), sight_of(output));
+    }
+    add_offender(diagnosis, {std::move(input), Property::Graph}, cut);
+  }
+}
+
+void add_samples_of_index(Diagnosis& diagnosis, const Batch& batch,
+                          std::span<const std::int64_t> shape,
+                          std::span<const std::int64_t> position) {
+  const bool has_rows =
+      !position.empty() && !shape.empty() && shape[0] == std::ssize(batch.indices);
+  diagnosis.evidence.sample_basis = has_rows ? SampleBasis::Rows : SampleBasis::Batch;
+  diagnosis.samples =
+      has_rows ? std::vector{batch.indices[static_cast<std::size_t>(position[0])]} : batch.indices;
+}
+
+}  // namespace torchblame::detail

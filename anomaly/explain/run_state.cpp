@@ -1,0 +1,28 @@
+#include "anomaly/explain/run_state.h"
+
+#include "anomaly/base/progress.h"
+#include "anomaly/explain/make_report.h"
+#include "anomaly/growth/sizes.h"
+
+namespace torchblame::detail {
+
+void add_growth(Diagnosis& diagnosis, bool may_wait) {
+  Evidence& evidence = diagnosis.evidence;
+  const Sizes sizes = sizes_so_far(may_wait);
+  evidence.divergence = find_divergence(diagnosis.losses);
+  evidence.knows_weights = sizes.has_each_step;
+  evidence.growth = find_growth(sizes.histories, diagnosis.losses);
+  if (evidence.growth) evidence.growth->name = name_of(sizes.weights[evidence.growth->leader]);
+}
+
+void add_run_state(Diagnosis& diagnosis, bool in_backward, bool may_wait) {
+  const Progress progress = run_progress();
+  if (progress.backward_calls == 0) return;
+  diagnosis.evidence.error.value().moment = {in_backward, progress.backward_calls,
+                                             progress.optimizer_steps};
+  diagnosis.evidence.backward_calls = progress.backward_calls;
+  diagnosis.losses = latest_losses();
+  add_growth(diagnosis, may_wait);
+}
+
+}  // namespace torchblame::detail

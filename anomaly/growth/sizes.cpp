@@ -1,0 +1,211 @@
+#include "anomaly/growth/sizes.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <unordered_map>
+#include "anomaly/base/progress.h"
+#include "anomaly/inspection/torch_scan.h"
+#include "anomaly/tensors/weak_view.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kMaxWeights = 4096;
+constexpr std::size_t kSpareWeights = 64;
+constexpr std::size_t kLatestSamples = 32;
+constexpr std::int64_t kWholeBytes = 1024;
+constexpr std::int64_t kPieces = 4;
+constexpr std::int64_t kPieceBytes = 128;
+constexpr float kUnknown = std::numeric_limits<float>::quiet_NaN();
+
+struct Weight {
+  void add(const SizeSample& sample) {
+    if (count == 0) first = sample;
+    latest[count++ % kLatestSamples] = sample;
+  }
+
+  SizeHistory history() const {
+    SizeHistory samples;
+    if (count > kLatestSamples) samples.push_back(first);
+    for (std::size_t i = count - std::min(count, kLatestSamples); i < count; ++i)
+      samples.push_back(latest[i % kLatestSamples]);
+    return samples;
+  }
+
+  WeakView view;
+  std::size_t order;  // This many were seen before it.
+  std::size_t count = 0;
+  SizeSample first;
+  std::array<SizeSample, kLatestSamples> latest;
+};
+
+struct Weights {
+  Weight* find(const void* storage) {
+    const auto found = by_storage.find(storage);
+    return found == by_storage.end() ? nullptr : &found->second;
+  }
+
+  // The result is null if there is no room.
+  Weight* obtain(const Memory& memory) {
+    if (Weight* known = find(memory.region.storage)) {
+      // Weights that share one storage are represented by the first.
+      return known->view.region().begin == memory.region.begin ? known : nullptr;
+    }
+    if (++newcomers > by_storage.size() / 2 + kSpareWeights) {
+      newcomers = 0;
+      std::erase_if(by_storage,
+                    [](const auto& each) { return !each.second.view.storage().is_alive(); });
+    }
+    if (by_storage.size() == kMaxWeights) return nullptr;
+    return &by_storage.emplace(memory.region.storage, Weight{WeakView(memory), seen++})
+                .first->second;
+  }
+
+  std::unordered_map<const void*, Weight> by_storage;
+  std::size_t newcomers = 0;
+  std::size_t seen = 0;
+};
+
+float size_from(const Scan& scan, const Memory& memory) {
+  return scan.kinds != 0 || memory.layout.lanes != 1
+             ? kUnknown
+             : static_cast<float>(decode(memory.type, scan.peak));
+}
+
+bool is_on_host(const std::optional<Memory>& memory) {
+  return memory && memory->on_cpu() && memory->is_floating();
+}
+
+// The largest magnitude in a few pieces of a tensor, since reading all of it would cost too much.
+float sampled_size(const std::optional<Memory>& memory) {
+  if (!is_on_host(memory) || !memory->region.dense) return kUnknown;
+  const Encoding& encoding = *memory->layout.encoding;
+  const std::int64_t bytes = memory->region.end - memory->region.begin;
+  const std::byte* data = memory->layout.data;
+  if (bytes <= kWholeBytes)
+    return size_from(scan_dense(data, bytes / encoding.width, encoding), *memory);
+  std::array<std::byte, kPieces * kPieceBytes> pieces;
+  const std::int64_t gap = bytes / kPieces / kPieceBytes * kPieceBytes;
+  for (std::int64_t i = 0; i < kPieces; ++i)
+    std::copy_n(data + (i * gap), kPieceBytes, pieces.data() + (i * kPieceBytes));
+  return size_from(scan_dense(pieces.data(), std::ssize(pieces) / encoding.width, encoding),
+                   *memory);
+}
+
+// The result is empty if the device has died.
+std::vector<Scanned> peaks_on_device(std::span<const at::Tensor> tensors) {
+  std::vector<Scanned> peaks;
+  if (tensors.empty() || accelerator().is_capturing(tensors.front().device())) return peaks;
+  try {
+    accelerator().beside_captures([&] { peaks = scan_with_torch(tensors); });
+  } catch (const c10::Error&) {
+    peaks.clear();
+  }
+  return peaks;
+}
+
+float size_from(const Scanned& peak) {
+  return peak.kinds != 0 ? kUnknown : static_cast<float>(std::abs(peak.first_value));
+}
+
+void note_first_sizes_on_device(std::span<const at::Tensor> weights, float rate) {
+  const std::vector<Scanned> peaks = peaks_on_device(weights);
+  const Locked<Weights> known;
+  for (std::size_t i = 0; i < peaks.size(); ++i) {
+    if (Weight* weight = known->find(storage_of(weights[i])))
+      weight->add({run_progress().backward_calls, size_from(peaks[i]), kUnknown, rate});
+  }
+}
+
+}  // namespace
+
+void note_sizes(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients) {
+  const std::int64_t call = run_progress().backward_calls;
+  const Locked<Weights> known;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const auto memory =
+        weights[i].defined() && weights[i].is_cpu() ? memory_of(weights[i]) : std::nullopt;
+    if (Weight* weight = is_on_host(memory) ? known->obtain(*memory) : nullptr) {
+      weight->add({call, sampled_size(memory),
+                   i < gradients.size() ? sampled_size(memory_of(gradients[i])) : kUnknown,
+                   kUnknown});
+    }
+  }
+}
+
+void note_rate(std::span<const at::Tensor> weights, double rate) {
+  std::vector<at::Tensor> new_on_device;
+  {
+    const Locked<Weights> known;
+    for (const at::Tensor& tensor : weights) {
+      if (Weight* weight = known->find(storage_of(tensor))) {
+        if (weight->count == 0) continue;
+        weight->latest[(weight->count - 1) % kLatestSamples].rate = static_cast<float>(rate);
+        if (weight->count == 1) weight->first.rate = static_cast<float>(rate);
+      } else if (!tensor.is_cpu()) {
+        const auto memory = memory_of(tensor);
+        if (memory && memory->is_floating() && known->obtain(*memory) != nullptr)
+          new_on_device.push_back(tensor);
+      }
+    }
+  }
+  note_first_sizes_on_device(new_on_device, static_cast<float>(rate));
+}
+
+void forget_sizes() {
+  *Locked<Weights>() = {};
+}
+
+Sizes sizes_so_far(bool may_wait) {
+  std::vector<Weight> weights;
+  {
+    const Locked<Weights> known;
+    for (const auto& [storage, weight] : known->by_storage) weights.push_back(weight);
+  }
+  std::ranges::sort(weights, {}, &Weight::order);
+  Sizes sizes;
+  std::vector<at::Tensor> on_device;
+  std::vector<std::size_t> positions;
+  const std::int64_t next_call = run_progress().backward_calls + 1;
+  for (const Weight& weight : weights) {
+    at::Tensor tensor = weight.view.lock();
+    if (weight.count == 0 || !memory_of(tensor)) continue;
+    sizes.weights.push_back(weight.view.storage());
+    sizes.histories.push_back(weight.history());
+    if (tensor.is_cpu()) {
+      sizes.histories.back().push_back(
+          {next_call, sampled_size(memory_of(tensor)), kUnknown, kUnknown});
+      sizes.has_each_step = true;
+    } else if (may_wait) {
+      on_device.push_back(std::move(tensor));
+      positions.push_back(sizes.histories.size() - 1);
+    }
+  }
+  const std::vector<Scanned> peaks = peaks_on_device(on_device);
+  for (std::size_t i = 0; i < peaks.size(); ++i)
+    sizes.histories[positions[i]].push_back({next_call, size_from(peaks[i]), kUnknown, kUnknown});
+  return sizes;
+}
+
+double largest_in(std::span<const at::Tensor> tensors) {
+  double largest = 0;
+  std::vector<at::Tensor> on_device;
+  for (const at::Tensor& tensor : tensors) {
+    const auto memory = memory_of(tensor);
+    if (is_on_host(memory)) {
+      const Scan scan = scan_memory(*memory);
+      if (scan.kinds == 0 && memory->layout.lanes == 1)
+        largest = std::max(largest, decode(memory->type, scan.peak));
+    } else if (memory && memory->is_floating()) {
+      on_device.push_back(tensor);
+    }
+  }
+  for (const Scanned& peak : peaks_on_device(on_device))
+    largest = std::fmax(largest, size_from(peak));
+  return largest;
+}
+
+}  // namespace torchblame::detail

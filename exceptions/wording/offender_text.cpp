@@ -1,0 +1,190 @@
+#include "exceptions/wording/offender_text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include "exceptions/text.h"
+#include "exceptions/wording/call_text.h"
+#include "exceptions/wording/tensor_text.h"
+
+namespace torchblame::detail {
+namespace {
+
+std::string subject_of(const Offender& offender, const Evidence& evidence) {
+  const auto& name = offender.tensor.name;
+  // A view need not have the shape of the tensor that has the name.
+  if (name && (offender.tensor.viewing == Viewing::Whole || name->role == TensorRole::Variable ||
+               !is_of_shape(offender.property)))
+    return path_text(*name);
+  const auto& failed = evidence.failed_op;
+  const std::string argument =
+      failed ? argument_text(offender.tensor.argument, failed->site, failed->facts)
+             : offender.tensor.argument;
+  return argument.ends_with(']') ? argument : "the " + argument;
+}
+
+std::string size_text(const Offender& offender) {
+  return std::to_string(offender.tensor.shape.at(static_cast<std::size_t>(offender.dim)));
+}
+
+std::string predicate_of(const Offender& offender) {
+  const TensorFacts& tensor = offender.tensor;
+  switch (offender.property) {
+    case Property::Dtype:
+      return "is " + tensor.dtype;
+    case Property::Device:
+      return "is on " + tensor.device;
+    case Property::Rank:
+      return "has " + counted(std::ssize(tensor.shape), "dimension");
+    case Property::Size:
+    case Property::Shape:
+      return "has the shape " + list_text(tensor.shape);
+    case Property::Value:
+      return "has values that were refused";
+    case Property::Inference:
+      return "is an inference tensor";
+    case Property::Graph:
+      break;
+  }
+  return "is not in the graph of the output";
+}
+
+// "the dtype float64 of the input".
+std::string property_text(const Offender& offender, const std::string& subject) {
+  switch (offender.property) {
+    case Property::Dtype:
+      return fmt::format("the dtype {} of {}", offender.tensor.dtype, subject);
+    case Property::Device:
+      return fmt::format("the device {} of {}", offender.tensor.device, subject);
+    case Property::Rank:
+      return "the number of dimensions of " + subject;
+    case Property::Size:
+      return fmt::format("the size {} of {}", size_text(offender), subject);
+    case Property::Shape:
+      return "the shape of " + subject;
+    case Property::Value:
+      return "the content of " + subject;
+    default:
+      return subject;
+  }
+}
+
+std::string maker_of(const Introduction& origin) {
+  return origin.called.function.empty() ? origin.op : origin.called.function;
+}
+
+std::string change_text(const Offender& offender, const Introduction& origin) {
+  if (!origin.before) return {};
+  const auto change = [&](const std::string& before, const std::string& after) {
+    return before == after ? ""
+                           : fmt::format(": {} turned {} into {}", maker_of(origin), before, after);
+  };
+  if (offender.property == Property::Dtype) return change(origin.before->dtype, origin.after.dtype);
+  if (offender.property == Property::Device)
+    return change(origin.before->device, origin.after.device);
+  return change(list_text(origin.before->shape), list_text(origin.after.shape));
+}
+
+std::string cut_text(const Introduction& origin, const std::string& subject) {
+  if (origin.reach == Reach::Earliest)
+    return fmt::format("this used {} before that required grad", subject);
+  if (origin.reach == Reach::FirstFilled) return subject + " was made here, after the output";
+  const bool is_discrete = origin.after.largest == 0;
+  return fmt::format("the graph of {} was cut here{}", subject,
+                     is_discrete ? fmt::format(", as {} has no gradient", origin.after.dtype) : "");
+}
+
+std::string introduced_text(const Offender& offender, const std::string& subject) {
+  const Introduction& origin = *offender.introduction;
+  if (offender.property == Property::Inference)
+    return subject + " comes from here, which ran under inference_mode()";
+  if (offender.property == Property::Value)
+    return fmt::format("the values of {} come from {} here", subject, maker_of(origin));
+  return fmt::format("{} comes from here{}", property_text(offender, subject),
+                     change_text(offender, origin));
+}
+
+// The result is empty unless the origin shows a mistake that has one known remedy.
+std::string help_for(const Offender& offender) {
+  const TensorFacts& tensor = offender.tensor;
+  const bool is_moved =
+      offender.property == Property::Dtype || offender.property == Property::Device;
+  if (tensor.name && tensor.name->role == TensorRole::Attribute && is_moved)
+    return fmt::format(
+        "{} is a plain attribute, which .to() leaves behind; make it a buffer with "
+        "register_buffer()",
+        tensor.name->path);
+  if (offender.property == Property::Inference)
+    return "make what is kept for training under torch.no_grad() instead, or clone() it outside "
+           "inference_mode()";
+  const auto& origin = offender.introduction;
+  if (!origin || origin->reach != Reach::Introduced || !origin->called.library.empty()) return {};
+  const std::string maker = maker_of(*origin);
+  if (tensor.name && tensor.name->role == TensorRole::OptimizerState &&
+      contains(maker, "load_state_dict") && !is_moved)
+    return "an optimizer's state is matched to its parameters by position; give it the same ones, "
+           "in the same order, as when it was saved";
+  if (offender.property == Property::Dtype && tensor.dtype == "float64" &&
+      is_one_of(maker, {"from_numpy", "as_tensor", "tensor"}))
+    return "NumPy computes in float64; convert the tensor there, with .float()";
+  if (offender.property == Property::Rank && maker == "squeeze" && origin->before &&
+      std::ranges::count(origin->before->shape, 1) > 1 &&
+      std::ranges::count(origin->after.shape, 1) == 0 && origin->before->shape[0] == 1)
+    return "squeeze() also drops a first dimension of size 1, such as a batch of one; name the "
+           "dimensions to drop";
+  if (offender.property == Property::Value && tensor.largest == 0 && maker == "interpolate" &&
+      !contains(origin->op, "nearest"))
+    return "interpolation blends labels into values between them; resize labels with "
+           "mode=\"nearest\"";
+  return {};
+}
+
+}  // namespace
+
+std::string offence_text(const Evidence& evidence) {
+  std::vector<std::string> parts;
+  for (const Offender& offender : evidence.offenders)
+    parts.push_back(subject_of(offender, evidence) + " " + predicate_of(offender));
+  return fmt::format("{}", fmt::join(parts, ", and "));
+}
+
+std::string origin_label(const Related& place, const Evidence& evidence) {
+  const Offender& offender = evidence.offenders.at(place.offender.value());
+  const std::string subject = subject_of(offender, evidence);
+  if (place.relation == Relation::OperandMaker) return subject + " was made here";
+  const Introduction& origin = offender.introduction.value();
+  if (offender.property == Property::Graph) return cut_text(origin, subject);
+  switch (origin.reach) {
+    case Reach::Introduced:
+      return introduced_text(offender, subject);
+    case Reach::FirstFilled:
+      return fmt::format(
+          "{} goes back to a tensor that was filled here, and whose making was not seen",
+          property_text(offender, subject));
+    case Reach::LastWritten:
+      return fmt::format("the memory behind {} was last written to here", subject);
+    case Reach::Joined:
+      return fmt::format("the values of {} were put together here", subject);
+    case Reach::Earliest:
+      break;
+  }
+  return fmt::format("{} can be followed back to here, and no further",
+                     property_text(offender, subject));
+}
+
+void word_offenders(Draft& draft, const Evidence& evidence) {
+  for (const Offender& offender : evidence.offenders) {
+    const std::string subject = subject_of(offender, evidence);
+    if (std::string help = help_for(offender); !help.empty() && draft.help.empty())
+      draft.help.push_back(std::move(help));
+    if (offender.introduction) continue;
+    draft.notes.push_back(
+        offender.property == Property::Graph
+            ? fmt::format("No cut between {} and the output was seen.", subject)
+            : fmt::format("Where {} comes from is not known.", property_text(offender, subject)));
+  }
+  if (!evidence.offenders.empty() && !evidence.ops_were_watched && draft.help.empty())
+    draft.help.emplace_back(
+        "run this under torchblame.detect_anomaly() to find where an operand comes from");
+}
+
+}  // namespace torchblame::detail
