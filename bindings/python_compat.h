@@ -84,12 +84,9 @@ inline detail::RawFrame raw_frame(const _PyInterpreterFrame* frame) {
 #endif
 }
 
-/// It stops after a frame whose code `is_last`. It needs no GIL, since a thread's frames change
-/// only when that thread runs Python.
-template <class IsLast>
+/// Needs no GIL: a thread's frames change only when that thread runs Python.
 inline std::size_t walk_own_frames(const PyThreadState* thread, const void* module_call,
-                                   std::span<detail::RawFrame, detail::kMaxFrames> frames,
-                                   IsLast is_last) {
+                                   std::span<detail::RawFrame, detail::kMaxFrames> frames) {
   std::size_t count = 0;
   for (const auto* frame = innermost_frame(thread); frame != nullptr && count < frames.size();
        frame = frame->previous) {
@@ -97,9 +94,25 @@ inline std::size_t walk_own_frames(const PyThreadState* thread, const void* modu
     detail::RawFrame raw = raw_frame(frame);
     if (raw.code == module_call) raw.module = untagged(frame->localsplus[0]);
     frames[count++] = raw;
-    if (is_last(raw.code)) break;
   }
   return count;
+}
+
+/// Does the same up to the first frame whose code `is_last`.
+template <class IsLast>
+detail::ShortWalk walk_own_frames_until(const PyThreadState* thread, const void* module_call,
+                                        std::span<detail::RawFrame, detail::kMaxFrames> frames,
+                                        IsLast is_last) {
+  detail::ShortWalk walk;
+  for (const auto* frame = innermost_frame(thread); frame != nullptr && walk.count < frames.size();
+       frame = frame->previous) {
+    if (!runs_code(frame)) continue;
+    const detail::RawFrame raw = frames[walk.count++] = raw_frame(frame);
+    if (raw.code == module_call && walk.innermost_module == nullptr)
+      walk.innermost_module = untagged(frame->localsplus[0]);
+    if (is_last(raw.code)) break;
+  }
+  return walk;
 }
 
 #endif

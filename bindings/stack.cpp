@@ -121,24 +121,26 @@ class PythonFrames final : public detail::FrameSource {
     if (thread == nullptr) return 0;
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
     if (!public_walk_forced.load(std::memory_order_relaxed)) {
-      return walk_own_frames(thread, module_call_code, frames, [](const void*) { return false; });
+      return walk_own_frames(thread, module_call_code, frames);
     }
 #endif
     if (!may_wait && would_wait()) return std::nullopt;
     return walk_public(frames);
   }
 
-  [[gnu::hot, gnu::flatten]] std::size_t walk_to_caller(
+  [[gnu::hot, gnu::flatten]] detail::ShortWalk walk_to_caller(
       std::span<RawFrame, kMaxFrames> frames) override {
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
     if (!public_walk_forced.load(std::memory_order_relaxed)) {
       const PyThreadState* thread = is_shut_down() ? nullptr : PyGILState_GetThisThreadState();
-      return thread == nullptr
-                 ? 0
-                 : walk_own_frames(thread, module_call_code, frames, is_known_to_be_blamable);
+      if (thread == nullptr) return {};
+      return walk_own_frames_until(thread, module_call_code, frames,
+                                   [](const void* code) { return is_known_to_be_blamable(code); });
     }
 #endif
-    return walk(frames, false).value_or(0);
+    const std::size_t count = walk(frames, false).value_or(0);
+    for (RawFrame& frame : frames.first(count)) frame.module = nullptr;
+    return {count};
   }
 
   void keep(std::span<const KeptFrame> frames) override {

@@ -14,3 +14,10 @@ def seeded():
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_run():
+    from torchblame._extension import C
+
+    C.start_afresh()

@@ -69,7 +69,13 @@ std::optional<Diagnosis> explain_remote_cause(const Raised& raised) {
 const OpFailure* failure_behind(const Raised& raised) {
   const auto& last = last_op_failure();
   // Python's bindings respell a few type names, but never in a message's first words.
-  if (last && contains(raised.message, std::string_view(last->message).substr(0, 12)) &&
+  const auto has_start_of = [](std::string_view text, std::string_view other) {
+    return !other.empty() && contains(text, other.substr(0, 12));
+  };
+  // The message of a kernel that is written in Python has the error's type in front.
+  if (last &&
+      (last->message.empty() || has_start_of(raised.message, last->message) ||
+       has_start_of(last->message, raised.message)) &&
       is_same_line(last->trace, raised.stack)) {
     return &*last;
   }
@@ -95,7 +101,12 @@ OriginPtr rejected_value(const Raised& raised, const OpFailure* failure) {
   const bool is_linalg = failure != nullptr && failure->op->family == Family::StatusCheck;
   if (is_linalg || mentions_non_finite(raised.message)) {
     for (const Sighting& sighting : recent_sightings()) {
-      if (sighting.trace && is_same_line(sighting.trace, raised.stack)) return sighting.origin;
+      // What the factorization has made of a finite matrix is not what it has refused.
+      const OpInfo* maker = sighting.origin->blamed().op;
+      const bool is_own_result = is_linalg && sighting.origin->blamed().how == HowBorn::Computed &&
+                                 maker->family == Family::Factorization;
+      if (sighting.trace && !is_own_result && is_same_line(sighting.trace, raised.stack))
+        return sighting.origin;
     }
   }
   return nullptr;

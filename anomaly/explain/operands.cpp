@@ -30,18 +30,13 @@ int suspicion_of(const Rejected& rejected) {
   return (is_unusual ? 2 : 0) + (tensor.is_parameter ? 0 : 1);
 }
 
-// What an op cannot tell of its making, the function around it may.
-Reach reach_of(const Lead& lead, const Offender& offender, const Called& called, Frames stack) {
+// A layer makes its weights with `empty`, which is not seen, and fills them in the same call.
+Reach reach_of(const Lead& lead, const Offender& offender, Frames stack) {
   if (offender.property == Property::Graph) return lead.reach;
   const bool is_in_constructor = std::ranges::any_of(stack, [](const StackFrame& frame) {
     return frame.owner == Owner::Framework && frame.function.ends_with(".__init__");
   });
-  if (lead.reach == Reach::FirstFilled && is_in_constructor) return Reach::Introduced;
-  // These take their form from a tensor that no op reads.
-  const bool imitates = called.function.ends_with("_like") || called.function.starts_with("new_");
-  const bool is_of_form =
-      offender.property != Property::Value && offender.property != Property::Inference;
-  return lead.reach == Reach::Introduced && imitates && is_of_form ? Reach::Earliest : lead.reach;
+  return lead.reach == Reach::FirstFilled && is_in_constructor ? Reach::Introduced : lead.reach;
 }
 
 void relate_to_offender(Diagnosis& diagnosis, Relation relation, Place place) {
@@ -56,8 +51,8 @@ void add_offender(Diagnosis& diagnosis, Offender offender, const std::optional<L
   Offender& added = diagnosis.evidence.offenders.emplace_back(std::move(offender));
   if (!lead || !has_blamable_frame(stack)) return;
   const Called called = called_at_origin(stack);
-  added.introduction = {reach_of(*lead, added, called, stack), called, lead->making->op->stem,
-                        std::nullopt, facts_of(lead->after)};
+  added.introduction = {reach_of(*lead, added, stack), called, lead->making->op->stem, std::nullopt,
+                        facts_of(lead->after)};
   if (lead->before && lead->before->has_sizes() && lead->after.has_sizes())
     added.introduction->before = facts_of(*lead->before);
   relate_to_offender(diagnosis, Relation::OperandOrigin, place_of(stack));

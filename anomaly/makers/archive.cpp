@@ -45,6 +45,11 @@ void Archive::add_view(const WeakStorage& storage, const Making& view) {
   ++size_;
 }
 
+bool Archive::knows(const Sight& read) const {
+  const auto found = entries_.find(read.tensor.storage);
+  return found != entries_.end() && found->second.since < read.before;
+}
+
 void Archive::extend(std::vector<Making>& lineage, const Sight& read) const {
   const auto found = entries_.find(read.tensor.storage);
   if (found == entries_.end()) return;
@@ -73,6 +78,7 @@ Archive::Entry& Archive::entry_for(const WeakStorage& storage, const Making& mak
   Entry& entry = place->second;
   if (is_new) {
     entry.storage = storage;
+    entry.since = making.number;
     entry.line = making.trace.hash();
     ++storages_by_line_[entry.line];
   }

@@ -20,6 +20,8 @@ class Archive {
   void add(const WeakStorage& storage, std::vector<Making> lineage);
   void add_view(const WeakStorage& storage, const Making& view);
 
+  bool knows(const Sight& read) const;
+
   /// Adds to `lineage` what is kept of a tensor that one of its makings has read, as far as that
   /// fits.
   void extend(std::vector<Making>& lineage, const Sight& read) const;
@@ -31,6 +33,7 @@ class Archive {
     std::size_t size() const { return first.size() + last_write.size() + views.size(); }
 
     WeakStorage storage;
+    std::uint64_t since = 0;
     std::uint64_t line = 0;
     std::uint64_t dead_since = 0;
     std::vector<Making> first;

@@ -14,8 +14,9 @@ namespace {
 constexpr std::uint64_t kRingSize = 1024;
 // A dead storage that stays pinned splits the heap, and most are dead by this age.
 constexpr std::uint64_t kReleaseAge = 16;
-// The rest of the ring holds the ancestors of a making that is archived.
-constexpr std::uint64_t kArchiveAge = kRingSize - 128;
+// A tensor that is read at a greater age has been archived, and a younger one is still in the ring
+// when its reader is.
+constexpr std::uint64_t kArchiveAge = kRingSize / 2;
 constexpr std::size_t kMaxResults = 4;
 constexpr std::int64_t kMaxTestedCast = 65536;
 
@@ -82,12 +83,15 @@ class Makings {
   [[gnu::noinline]] std::vector<Making> lineage_of(const Making& heir, std::uint64_t now) {
     std::vector<Making> lineage;
     c10::SmallVector<Sight, 16> wanted;
+    c10::SmallVector<Sight, 16> archived;
     const auto keep = [&](const Making& making) {
       lineage.push_back(making);
       for (const Glimpse& operand : making.operands()) {
         // The archive has the earlier makings of the heir's own storage.
-        if (operand.storage != heir.result.storage && operand.storage != making.result.storage)
-          wanted.push_back(making.sight_of(operand));
+        if (operand.storage == heir.result.storage || operand.storage == making.result.storage)
+          continue;
+        (archive_.knows(making.sight_of(operand)) ? archived : wanted)
+            .push_back(making.sight_of(operand));
       }
     };
     keep(heir);
@@ -105,7 +109,7 @@ class Makings {
     // The archive pins the heir's storage alone.
     for (Making& ancestor : std::span(lineage).subspan(1))
       ancestor.held_until = std::min(ancestor.held_until, heir.number);
-    for (const Sight& read : wanted) archive_.extend(lineage, read);
+    for (const Sight& read : archived) archive_.extend(lineage, read);
     return lineage;
   }
 

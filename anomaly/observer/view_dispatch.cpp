@@ -57,10 +57,10 @@ class ViewKernel<Result(Base, Args...)> final : public c10::OperatorKernel {
 using ViewOps =
     OpList<ViewKernel, at::_ops::view, at::_ops::_unsafe_view, at::_ops::_reshape_alias,
            at::_ops::squeeze, at::_ops::squeeze_dim, at::_ops::squeeze_dims, at::_ops::unsqueeze,
-           at::_ops::permute, at::_ops::transpose_int, at::_ops::t, at::_ops::select_int,
-           at::_ops::slice_Tensor, at::_ops::expand, at::_ops::split_Tensor,
-           at::_ops::split_with_sizes, at::_ops::unsafe_split_Tensor, at::_ops::unbind_int,
-           at::_ops::unfold, at::_ops::diagonal, at::_ops::set__source_Storage_storage_offset>;
+           at::_ops::permute, at::_ops::transpose_int, at::_ops::select_int, at::_ops::slice_Tensor,
+           at::_ops::expand, at::_ops::split_Tensor, at::_ops::split_with_sizes,
+           at::_ops::unsafe_split_Tensor, at::_ops::unbind_int, at::_ops::unfold,
+           at::_ops::diagonal, at::_ops::set__source_Storage_storage_offset>;
 
 }  // namespace
 

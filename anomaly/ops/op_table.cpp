@@ -287,10 +287,7 @@ constexpr auto kRows = std::to_array<OpRow>({
 
     // Ops that change no value.
     {.stem = "squeeze", .traits = kCopies, .growth = Growth::NoLarger, .watch = Watch::InPlace},
-    {.stem = "t",
-     .traits = kCopies | kPermutes,
-     .growth = Growth::NoLarger,
-     .watch = Watch::InPlace},
+    {.stem = "t", .traits = kCopies, .growth = Growth::NoLarger, .watch = Watch::InPlace},
     {.stem = "transpose",
      .traits = kCopies | kPermutes,
      .growth = Growth::NoLarger,

@@ -67,7 +67,9 @@ void close_scope(ScopeId id) {
   }
   if (is_tracing_nodes()) return;
   prune_marks();
-  thread_state().batch = nullptr;
+  ThreadState& thread = thread_state();
+  thread.batch = nullptr;
+  thread.is_updating = thread.backward_depth > 0;  // A step may have ended in an exception.
 }
 
 void start_afresh() {

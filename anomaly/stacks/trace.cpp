@@ -332,15 +332,12 @@ bool has_frame_source() {
 [[gnu::hot, gnu::flatten]] Trace::OfCall Trace::capture_call() {
   FrameSource* source = frame_source.load(std::memory_order_acquire);
   std::array<RawFrame, kMaxFrames> buffer;
-  const auto frames =
-      std::span(buffer).first(source == nullptr ? 0 : source->walk_to_caller(buffer));
-  if (frames.empty()) return {};
-  RawFrame call = frames.back();
-  for (RawFrame& frame : frames) {
-    const void* module = std::exchange(frame.module, nullptr);
-    if (call.module == nullptr) call.module = module;
-  }
-  return {trace_of(frames, *source, false), static_cast<std::uint32_t>(extend_hash(0, call) >> 32)};
+  const ShortWalk walk = source == nullptr ? ShortWalk() : source->walk_to_caller(buffer);
+  if (walk.count == 0) return {};
+  const std::uint64_t key =
+      extend_hash(0, {buffer[walk.count - 1].position, nullptr, walk.innermost_module});
+  return {trace_of(std::span(buffer).first(walk.count), *source, false),
+          static_cast<std::uint32_t>(key >> 32)};
 }
 
 Trace Trace::placeholder() {

@@ -31,6 +31,12 @@ struct KeptFrame {
   const void* const* module_witness = nullptr;
 };
 
+/// How far a walk to the caller has gone. Its frames have no modules.
+struct ShortWalk {
+  std::size_t count = 0;
+  const void* innermost_module = nullptr;
+};
+
 /// Where stacks come from: the Python interpreter, or the native unwinder.
 ///
 /// torch may hold a mutex while it makes a node, and the holder of the GIL may be waiting for that.
@@ -46,7 +52,7 @@ class FrameSource {
                                           bool may_wait) = 0;
   /// Does the same as far as the first frame that may be blamed, and never waits. A source for
   /// which that is too slow to be done for each op writes none.
-  virtual std::size_t walk_to_caller(std::span<RawFrame, kMaxFrames> /*frames*/) { return 0; }
+  virtual ShortWalk walk_to_caller(std::span<RawFrame, kMaxFrames> /*frames*/) { return {}; }
 
   /// Makes the code of frames that were just walked outlive their calls.
   virtual void keep(std::span<const KeptFrame> frames) = 0;

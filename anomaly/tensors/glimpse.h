@@ -34,20 +34,22 @@ struct Glimpse {
   /// The result is false, and `storage` is null, unless this is an ordinary strided tensor.
   bool take(const at::Tensor& seen) {
     const c10::TensorImpl& impl = *seen.unsafeGetTensorImpl();
-    const c10::DispatchKeySet keys = impl.key_set();
-    const bool is_ordinary = keys.has(c10::DispatchKey::Dense) &&
-                             !keys.has(c10::DispatchKey::Python) &&
-                             !impl.has_symbolic_sizes_strides();
-    storage = is_ordinary ? storage_of(seen) : nullptr;
-    if (storage == nullptr) return false;
+    // Only these, and tensors with symbolic sizes, answer `sizes()` with code of their own.
+    constexpr c10::DispatchKeySet kUnusual(
+        {c10::DispatchKey::Python, c10::DispatchKey::NestedTensor});
+    const bool is_ordinary =
+        !impl.key_set().has_any(kUnusual) && !impl.has_symbolic_sizes_strides();
+    const c10::StorageImpl* own = is_ordinary ? storage_of(seen) : nullptr;
+    storage = own;
+    if (own == nullptr) return false;
     const c10::IntArrayRef shape = impl.sizes();
-    const c10::Device device = impl.device();
-    form = {.rank = static_cast<std::uint8_t>(shape.size()),
-            .type = impl.dtype().toScalarType(),
-            .device_type = device.type(),
-            .device_index = device.index()};
-    for (std::size_t dim = 0; dim < Form::kMaxRank && dim < shape.size(); ++dim)
-      form.sizes[dim] = static_cast<std::int32_t>(shape[dim]);
+    const c10::Device device = own->device();
+    form.sizes = {};
+    std::copy_n(shape.data(), std::min(shape.size(), Form::kMaxRank), form.sizes.data());
+    form.rank = static_cast<std::uint8_t>(shape.size());
+    form.type = impl.dtype().toScalarType();
+    form.device_type = device.type();
+    form.device_index = device.index();
     tensor = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(&impl));
     const c10::VariableVersion& counter = impl.version_counter();
     version = counter.enabled() ? static_cast<std::uint16_t>(counter.current_version()) : 0;

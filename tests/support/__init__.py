@@ -27,6 +27,16 @@ def report_of(error):
     return torchblame.report_of(error).to_dict()
 
 
+def text_of(report):
+    import torchblame
+
+    return str(torchblame.Report.from_dict(report))
+
+
+def marks_of(report, relation):
+    return [mark_at(place) for place in report["related"] if place["relation"] == relation]
+
+
 def failure_of(program, *args, raises=Exception, **options):
     """The report of the error that ``program`` ends in under ``detect_anomaly``."""
     import pytest

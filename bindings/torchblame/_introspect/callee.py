@@ -45,6 +45,7 @@ _RUNNERS = (
     "utils/checkpoint",
 )
 _PASSING_FILES = ("_jit_internal.py", "overrides.py", "utils/_", "_compile.py", "_ops.py", "amp/au")
+_PYTHON_KERNELS = ("_prims", "_refs/", "_decomp/", "_meta_registrations.py", "_library/")
 _PASSING_NAMES = {"_wrapped_call_impl", "_call_impl", "inner", "wrapped", "wrapper", "_use_grad"}
 
 
@@ -79,6 +80,8 @@ def callee_of(line: Site, inside: Sequence[Site]) -> str | None:
     for word, feature in _FEATURES.items():
         if any(word in code.co_qualname for code, _ in own):
             return feature
+    if files and files[0].startswith(_PYTHON_KERNELS):
+        return _from_source(*line)
     telling = [
         (code, offset)
         for (code, offset), file in zip(own, files, strict=True)

@@ -79,7 +79,7 @@ def _tensor_behind(value: object) -> object:
 
 
 def rejected_tensors(finished: Sequence[FrameType], message: str) -> list[object]:
-    """The tensors whose values a check in the Python code of torch or of a library may have refused."""
+    """The tensors whose values a check in Python code, torch's or not, may have refused."""
     file = finished[-1].f_code.co_filename
     if file.startswith(TORCH + "distributions/") and "invalid values" in message:
         return [finished[-1].f_locals.get("value")]

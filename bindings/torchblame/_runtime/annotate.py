@@ -22,7 +22,7 @@ from torchblame._introspect.frames import (
     walk_traceback,
 )
 from torchblame._introspect.layer_call import LayerCall, layer_call, rejected_tensors
-from torchblame._introspect.modules import own_tensors
+from torchblame._introspect.modules import count_trainable, own_tensors
 from torchblame._introspect.native_frames import splice_native_frames
 from torchblame._introspect.optimizer_faults import bad_setting, unfit_state
 from torchblame._introspect.samples import failing_samples
@@ -121,6 +121,8 @@ def diagnose(
         evidence["error"]["bad_setting"] = bad_setting(finished)
         if samples := failing_samples(finished):
             data["samples"], evidence["sample_basis"] = samples, "loading"
+    if evidence["trainable"] and not evidence["trainable"]["total"]:
+        evidence["trainable"] = count_trainable()
     if traceback is not None:
         splice_native_frames(traceback, frames)
     return data

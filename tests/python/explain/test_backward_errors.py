@@ -242,7 +242,8 @@ def test_no_graph_says_when_nothing_was_trainable():
     def program():
         layer = nn.Linear(2, 2)
         layer(torch.ones(2)).detach().sum()
-        layer.requires_grad_(False)(torch.ones(2)).sum().backward()
+        layer.requires_grad_(False)(torch.ones(2)).sum().backward()  # <- blame
 
     report = failure_of(program)
-    assert "nothing in it was trainable" in report["message"] and report["blame"]["line"] is None
+    assert report["evidence"]["cuts"] == [] and mark_at(report["blame"]) == "blame"
+    assert report["blame"]["label"] == "nothing that this is computed from requires grad"

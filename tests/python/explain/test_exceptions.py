@@ -194,10 +194,10 @@ def test_a_handled_error_keeps_no_tensor_alive(model):
         (lambda x: x.scatter(0, torch.tensor([[7]]), 1.0), "index[0, 0] is 7"),
         (
             lambda x: x + torch.ones(2, 4),
-            "self [2, 3] has 3 in dimension 1, but other [2, 4] needs 4",
+            "left operand [2, 3] has 3 in dimension 1, but right operand [2, 4] needs 4",
         ),
         (lambda x: torch.cat([x, torch.ones(5, 4)]), "tensors[0] [2, 3] has 3 in dimension 1"),
-        (lambda x: x @ x.T.double(), "self is float32, but mat2 is float64"),
+        (lambda x: x @ x.T.double(), "left operand is float32, but right operand is float64"),
         (
             lambda x: nn.Conv1d(4, 4, 1, groups=2)(x),
             "input [2, 3] has 2 in dimension 0, but weight [4, 2, 1] needs 4",

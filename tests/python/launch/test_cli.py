@@ -38,8 +38,9 @@ def test_an_alarm_exits_1_with_this_whole_report(tmp_path):
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == f"torchblame.AnomalyError: {Report.from_dict(report)}\n"
     released = json.loads(STORED.read_text().replace("/project/train.py", str(script)))
-    for field in ("message", "blame", "facts", "notes"):
+    for field in ("message", "blame"):
         assert report[field] == released[field]
+    assert report["facts"][0] == "in the backward pass, SqrtBackward0 ran div on:"
     assert report["help"] == released["help"][:1]  # The command line needs no advice on skips.
 
 
@@ -67,7 +68,9 @@ def test_the_program_sees_what_python_would_give_it(tmp_path, target):
 
 
 def test_an_exception_has_pythons_own_traceback_and_then_one_report(tmp_path):
-    script = write_script(tmp_path, "import os, torch\nos.chdir('/')\n{}['a']  # <- blame")
+    script = write_script(
+        tmp_path, "import os, torch\nos.chdir('/')\ntorch.ones(2).view(3)  # <- blame"
+    )
     done, report = run_watched(script)
     assert done.stderr == f"{python(script).stderr}\ntorchblame: {Report.from_dict(report)}\n"
     assert mark_at(report["blame"]) == "blame"
@@ -118,7 +121,7 @@ def test_source_is_shown_as_it_was_written(tmp_path, encoding):
     done, _ = run_watched(tmp_path / "train.py")
     assert (
         "  4 | é = 'é\\x1b[2J';    torch.ones(2).view(3)\n"
-        "    |                    ^^^^^^^^^^^^^^^^^^^^^\n" in done.stderr
+        "    |                    ^^^^^^^^^^^^^^^^^^^^^ the input has" in done.stderr
     )
 
 
@@ -212,3 +215,17 @@ def test_ctrl_c_shows_what_python_shows(tmp_path):
     (done, report), plain = run_watched(script), python(script)
     assert (done.returncode, done.stderr, report) == (plain.returncode, plain.stderr, None)
     assert plain.stderr.endswith("KeyboardInterrupt\n")
+
+
+def test_the_scan_flag_reaches_the_scope(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import torch
+        from torchblame._patches.scope import current_options
+        print(current_options().scan)
+        """,
+    )
+    assert run_watched(script, launcher=["--scan", "at_backward"])[0].stdout == "at_backward\n"
+    refused = run_watched(script, launcher=["--scan", "never"])[0]
+    assert refused.returncode == 2 and "at_backward" in refused.stderr

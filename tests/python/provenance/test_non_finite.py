@@ -9,15 +9,11 @@ import torch
 from torch import nn
 
 import torchblame
-from support import alarms_of, failure_of, mark_at, related_marks
+from support import alarms_of, failure_of, mark_at, related_marks, text_of
 from support.faults import FAULTS, HEALTHY
-from torchblame import AnomalyError, Report
+from torchblame import AnomalyError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-
-
-def text_of(report):
-    return str(Report.from_dict(report))
 
 
 def blamed(program, *args):
@@ -170,7 +166,7 @@ def test_divergence_is_told_from_a_sudden_fault():
             w.data -= rate * w.grad
 
     diverging, sudden = (text_of(failure_of(train, *args)) for args in ((3, -1), (0.01, 9)))
-    assert "diverging" in diverging and "lower the learning rate" in diverging
+    assert "diverging" in diverging and "look at what updates the weights" in diverging
     assert "sudden" in sudden and "diverging" not in sudden and "▁×" in sudden
 
 

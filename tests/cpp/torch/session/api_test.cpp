@@ -148,7 +148,8 @@ TEST(Step, NamesTheModuleAndTheMismatchWhileWatching) {
   const DetectAnomaly guard;
   const Report report = fail_in_step().report;
   EXPECT_EQ(report.blame.module, "second");
-  EXPECT_EQ(report.blame.label, "mat1 [2, 3] has 3 in dimension 1, but mat2 [5, 1] needs 5");
+  EXPECT_EQ(report.blame.label,
+            "left operand [2, 3] has 3 in dimension 1, but right operand [5, 1] needs 5");
 }
 
 TEST(Step, LeavesAnErrorThatIsHandledInsideAlone) {
