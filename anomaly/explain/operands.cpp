@@ -24,6 +24,7 @@ int suspicion_of(const Rejected& rejected) {
   if (tensor.name && (tensor.name->role == TensorRole::OptimizerState ||
                       (tensor.name->role == TensorRole::Attribute && is_moved)))
     return 4;
+  if (offender.property == Property::Device && tensor.device == "meta") return 4;
   const bool is_unusual = offender.property == Property::Dtype
                               ? tensor.dtype == "float64" || tensor.largest == 0
                               : offender.property == Property::Device && tensor.device == "cpu";

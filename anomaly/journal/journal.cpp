@@ -176,6 +176,22 @@ bool is_written_down(const Call& call) {
   return is_cpu_journaled() && !tensors.empty() && tensors[0].tensor->is_cpu();
 }
 
+std::vector<at::Tensor> living_results(const auto& in_order, const EntryTest& matches) {
+  std::vector<at::Tensor> living;
+  if (!has_entries()) return living;
+  at_desk([&](Journal& journal) {
+    for (const auto& entry : journal.entries | in_order) {
+      if (entry->purpose != Purpose::Op || !matches(*entry)) continue;
+      for (const Use& result : entry->results()) {
+        if (at::Tensor tensor = result.view.lock(); tensor.defined())
+          living.push_back(std::move(tensor));
+      }
+      return;
+    }
+  });
+  return living;
+}
+
 }  // namespace
 
 void prepare_entry(const Call& call) {
@@ -242,20 +258,12 @@ void end_journal(std::span<const at::Tensor> gradients) {
     at_desk([&](Journal& journal) { journal.end(gradients); });
 }
 
-std::vector<at::Tensor> latest_results(const std::function<bool(const Entry&)>& matches) {
-  std::vector<at::Tensor> living;
-  if (!has_entries()) return living;
-  at_desk([&](Journal& journal) {
-    for (const auto& entry : journal.entries | std::views::reverse) {
-      if (entry->purpose != Purpose::Op || !matches(*entry)) continue;
-      for (const Use& result : entry->results()) {
-        if (at::Tensor tensor = result.view.lock(); tensor.defined())
-          living.push_back(std::move(tensor));
-      }
-      return;
-    }
-  });
-  return living;
+std::vector<at::Tensor> first_results(const EntryTest& matches) {
+  return living_results(std::views::all, matches);
+}
+
+std::vector<at::Tensor> latest_results(const EntryTest& matches) {
+  return living_results(std::views::reverse, matches);
 }
 
 std::optional<Rejection> find_rejection() {

@@ -47,8 +47,11 @@ void trace_now(std::span<const at::Tensor> tensors, Purpose purpose);
 /// includes `gradients` that an op has written since their last scan.
 void end_journal(std::span<const at::Tensor> gradients = {});
 
-/// The living results of the latest entry that `matches`.
-std::vector<at::Tensor> latest_results(const std::function<bool(const Entry&)>& matches);
+using EntryTest = std::function<bool(const Entry&)>;
+
+/// The living results of the first op of the journal that `matches`, and those of the latest.
+std::vector<at::Tensor> first_results(const EntryTest& matches);
+std::vector<at::Tensor> latest_results(const EntryTest& matches);
 
 /// A non-finite value that has reached a kernel which asserts against it.
 struct Rejection {

@@ -174,7 +174,8 @@ void Verdict::find_loss_of_native_call() {
       return root.function && root.function->sequence_nr() == sequence;
     });
   };
-  losses_ = latest_results(
+  // Later ops that make no node, such as the `ones_like` of `backward`, have the same number.
+  losses_ = first_results(
       [&](const Entry& entry) { return entry.node_sequence && is_root(*entry.node_sequence); });
   std::erase_if(losses_, [](const at::Tensor& each) { return !is_scalar(each); });
   for (const Sighting& sighting : recent_sightings()) {

@@ -69,7 +69,8 @@ std::string property_text(const Offender& offender, const std::string& subject) 
 }
 
 std::string maker_of(const Introduction& origin) {
-  return origin.called.function.empty() ? origin.op : origin.called.function;
+  const std::string& name = origin.called.function.empty() ? origin.op : origin.called.function;
+  return name == "to" ? ".to()" : name;
 }
 
 std::string change_text(const Offender& offender, const Introduction& origin) {
@@ -125,7 +126,9 @@ std::string help_for(const Offender& offender) {
            "in the same order, as when it was saved";
   if (offender.property == Property::Dtype && tensor.dtype == "float64" &&
       is_one_of(maker, {"from_numpy", "as_tensor", "tensor"}))
-    return "NumPy computes in float64; convert the tensor there, with .float()";
+    return maker == "from_numpy"
+               ? "NumPy's default is float64; convert the tensor there, with .float()"
+               : "pass dtype=torch.float32 there";
   if (offender.property == Property::Rank && maker == "squeeze" && origin->before &&
       std::ranges::count(origin->before->shape, 1) > 1 &&
       std::ranges::count(origin->after.shape, 1) == 0 && origin->before->shape[0] == 1)

@@ -1,6 +1,8 @@
 """Checks and predicates, which do not wait."""
 
+import ctypes
 import os
+import threading
 import warnings
 
 import pytest
@@ -134,6 +136,26 @@ def test_a_forked_child_leaves_driver_and_mailbox_alone():
         os._exit(0)
     assert os.wait()[1] == 0
     assert len(failures()) == 1
+
+
+@needs_stub
+def test_a_hung_card_is_waited_for_once_and_again_when_it_has_come_back(capfd):
+    _, bad = warm()
+    has_come_back = threading.Event()
+    hang = ctypes.CFUNCTYPE(None, ctypes.c_long)(lambda _: has_come_back.wait())
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    stub.library.stub_enqueue(stream, hang, ctypes.c_long(0))
+    check(bad)
+    wait_briefly = torchblame._C.wait_briefly
+    assert not wait_briefly() and not wait_briefly()
+    assert capfd.readouterr().err.count("the GPU is still busy") == 1
+    has_come_back.set()
+    assert len(failures()) == 1
+    for _ in range(200):
+        check(bad)
+        while not wait_briefly():  # The thread of the first wait may not have ended yet.
+            assert not capfd.readouterr().err
+        assert not is_busy() and len(failures()) == 1
 
 
 @needs_stub

@@ -75,6 +75,7 @@ def without_line_numbers_of_torch(text):
     ("example", "page"),
     [
         ("overflow.py", "README.md"),
+        ("float64_features.py", "docs/errors/exception.md"),
         *(
             (f"errors/{path.name}", f"docs/errors/{path.stem}.md")
             for path in sorted(EXAMPLES.glob("errors/*.py"))

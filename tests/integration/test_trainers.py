@@ -90,3 +90,20 @@ def test_lightnings_rate_finder_may_diverge_even_under_the_strict_default(tmp_pa
         with pytest.raises(torchblame.AnomalyError):
             torchblame.check_finite(torch.stack(model.losses))
     assert model.fc.weight.isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_callback_gives_the_batch_of_a_prediction(tmp_path):
+    import lightning
+
+    from torchblame.lightning import StepCallback
+
+    class Predictor(lightning.LightningModule):
+        def predict_step(self, batch):
+            return batch["x"] @ torch.ones(3)
+
+    batches = [{"x": torch.ones(2, 3)}, {"x": torch.ones(2, 5)}]
+    trainer = lightning.Trainer(default_root_dir=tmp_path, logger=False, callbacks=StepCallback())
+    with pytest.raises(RuntimeError) as caught:
+        trainer.predict(Predictor(), torch.utils.data.DataLoader(batches, None))
+    assert "batch: {'x': float32[2, 5] cpu}" in str(torchblame.report_of(caught.value))

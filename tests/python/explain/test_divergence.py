@@ -85,7 +85,7 @@ def test_a_rejected_value_has_the_history_too():
         optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
         for _ in range(30):
             mean, raw = model(x).unbind(1)
-            torch.distributions.Normal(mean, F.softplus(raw))
+            torch.distributions.Normal(mean, F.softplus(raw), validate_args=True)
             optimizer.zero_grad()
             (model(x) - 20 * x[:, :2]).square().mean().backward()
             optimizer.step()

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -201,7 +200,7 @@ def test_a_layers_op_is_not_blamed_outside_its_forward(call):
 
 def test_a_typo_gets_no_note_but_has_a_report(tmp_path):
     with pytest.raises(AttributeError) as caught, torchblame.detect_anomaly():
-        np.lenght  # noqa: B018  # <- blame
+        [].lenght  # noqa: B018  # <- blame
     assert not hasattr(caught.value, "__notes__")
     assert mark_at(report_of(caught.value)["blame"]) == "blame"
     script = write_script(tmp_path, "import torch\nprint(lenght)")
@@ -211,7 +210,7 @@ def test_a_typo_gets_no_note_but_has_a_report(tmp_path):
 
 def test_a_typo_in_a_step_gets_its_note():
     with pytest.raises(AttributeError) as caught, torchblame.step(index=3):
-        np.lenght  # noqa: B018
+        [].lenght  # noqa: B018
     assert "(step 3)" in caught.value.__notes__[0]
 
 

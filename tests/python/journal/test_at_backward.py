@@ -126,7 +126,7 @@ def test_a_bad_sample_is_named():
     "reject",
     [
         lambda p: F.binary_cross_entropy(p, torch.ones(2)),
-        lambda p: torch.distributions.Normal(p, 1.0),
+        lambda p: torch.distributions.Normal(p, 1.0, validate_args=True),
         lambda p: torch.linalg.cholesky(p.diag()),
         lambda p: int(p.sum()),
     ],

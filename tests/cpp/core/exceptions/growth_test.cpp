@@ -12,11 +12,11 @@ SizeHistory history_of(std::initializer_list<float> weights) {
 }
 
 TEST(WeightGrowth, IsNotAWeightThatLeavesZero) {
-  EXPECT_FALSE(find_growth(std::vector{history_of({0, 1e-6F, 1e-3F, 0.5F, 2})}, {}));
+  EXPECT_FALSE(find_growth(std::vector<SizeHistory>{history_of({0, 1e-6F, 1e-3F, 0.5F, 2})}, {}));
 }
 
 TEST(WeightGrowth, CountsForLessWhileTheLossFalls) {
-  const std::vector weights{history_of({1, 10, 100, 1000})};
+  const std::vector<SizeHistory> weights{history_of({1, 10, 100, 1000})};
   EXPECT_TRUE(find_growth(weights, std::vector{5.0, 5.0, 5.0, 5.0}));
   EXPECT_FALSE(find_growth(weights, std::vector{5.0, 3.0, 2.0, 1.0}));
 }

@@ -61,6 +61,17 @@ TEST(Guard, BlamesTheBirthOfABadLossWhoseGradientIsFinite) {
   EXPECT_FALSE(weight.grad().defined());
 }
 
+TEST(Guard, BlamesTheSameLineWhenOnlyABadStepIsScanned) {
+  const DetectAnomaly guard({.scan = torchblame::ScanMode::AtBackward});
+  for (int step = 0; step < 3; ++step) leaf(1).log().sum().backward();
+  const auto weight = leaf(-1);
+  const auto loss = (weight.log() * 2).sum();
+  const int line = __LINE__ - 1;
+  const Report report = catch_report<torchblame::AnomalyError>([&] { loss.backward(); }).report;
+  EXPECT_EQ(report.message, "the loss is NaN, from the log of a negative number");
+  EXPECT_EQ(report.blame.line, line);
+}
+
 TEST(Guard, ShowsTheWriteAndTheSaveOfAnInPlaceError) {
   const DetectAnomaly guard;
   const auto saved = leaf(1).exp();
