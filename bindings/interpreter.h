@@ -31,7 +31,7 @@ void shut_down();
 
 /// Runs `work` without the GIL. Unlike a destructor, this lets a daemon thread be unwound.
 template <class Work>
-void without_gil(Work work) {
+void without_gil(const Work& work) {
   PyThreadState* thread = PyEval_SaveThread();
   std::exception_ptr error;
   try {

@@ -152,8 +152,10 @@ struct HarmFacts {
   std::optional<Outcome> outcome;
   int bad_calls = 0;         ///< If the run never recovered, it had this many in a row.
   bool has_stepped = false;  ///< The run had called `backward` before the harm.
+  bool has_changed = false;  ///< The program has since rewritten the gradient, as clipping does.
   TORCHBLAME_FIELDS(subject, found_at, kinds, name, writer, weights, gradients, damaged_tensors,
-                    checked, skips, hopeless_scaled_steps, outcome, bad_calls, has_stepped)
+                    checked, skips, hopeless_scaled_steps, outcome, bad_calls, has_stepped,
+                    has_changed)
 };
 
 /// How the report's `samples` are known.

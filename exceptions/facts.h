@@ -34,7 +34,8 @@ struct Rows {
   Kinds kinds = 0;
   std::vector<std::int64_t> first;
   std::int64_t count = 0;
-  TORCHBLAME_FIELDS(kinds, first, count)
+  std::optional<std::int64_t> column;  ///< All of the values have this index in the last dimension.
+  TORCHBLAME_FIELDS(kinds, first, count, column)
 };
 
 /// What one pass over a tensor's values found.

@@ -44,7 +44,8 @@ std::optional<Divergence> find_divergence(std::span<const double> losses) {
     };
     if (baseline > 0 && std::abs(run.back()) > kDivergedFactor * baseline &&
         std::ranges::all_of(run.subspan(onset), stays_high)) {
-      return Divergence{static_cast<std::int64_t>(losses.size() - 1 - onset), baseline, run.back()};
+      return Divergence{static_cast<std::int64_t>(losses.size() - 1 - onset), baseline, run.back(),
+                        run[onset - 1], static_cast<std::int64_t>(run.size() - onset)};
     }
   }
   return std::nullopt;

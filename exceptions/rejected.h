@@ -106,6 +106,12 @@ struct BadSetting {
 };
 
 /// Why torch has refused, where its message tells and a remedy is known.
-enum class Refusal : std::uint8_t { NotPositiveDefinite, Singular, HalfGradients, NoGradients };
+enum class Refusal : std::uint8_t {
+  NotPositiveDefinite,
+  Singular,
+  HalfGradients,
+  NoGradients,
+  FunctionsGradient
+};
 
 }  // namespace torchblame::detail

@@ -140,6 +140,11 @@ std::optional<Refusal> refusal_in(std::string_view message) {
   if (contains(message, "matrix is singular")) return Refusal::Singular;
   if (contains(message, "unscale FP16 gradients")) return Refusal::HalfGradients;
   if (contains(message, "No inf checks were recorded for this")) return Refusal::NoGradients;
+  // The nodes of torch's own ops have a number at the end of their names.
+  if (!contains(message, "CompiledFunction") &&
+      contains_any(message, {"Backward returned an invalid gradient",
+                             "Backward returned an incorrect number of gradients"}))
+    return Refusal::FunctionsGradient;
   return std::nullopt;
 }
 

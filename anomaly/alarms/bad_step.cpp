@@ -161,8 +161,11 @@ Harm BadStep::harm_with(Outcome outcome) const {
     now.weights.clear();
   } else if (is_of_backward()) {
     const std::vector<at::Tensor> gradients = lock_living(gradients_);
-    const auto spoiled = std::ssize(inspect(gradients, backward_reader()).bad);
-    if (spoiled > 0) now.facts.gradients = GradientsState{true, spoiled, std::ssize(gradients)};
+    const std::vector<BadTensor> spoiled = inspect(gradients, backward_reader()).bad;
+    if (!spoiled.empty())
+      now.facts.gradients = GradientsState{true, std::ssize(spoiled), std::ssize(gradients)};
+    now.facts.has_changed = now.facts.subject == Harmed::Gradient &&
+                            std::ranges::count(spoiled, now.facts.kinds, &BadTensor::kinds) == 0;
   }
   return now;
 }

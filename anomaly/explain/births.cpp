@@ -244,7 +244,10 @@ Diagnosis explain_birth(const Origin& origin, const GraphClues& clues) {
   }
   Birth& birth = *diagnosis.evidence.birth;
   birth.in_unselected_branch = clues.in_unselected_branch;
-  if (const Context& context = blamed.context; context.backward_calls > 0 && !blamed.doubt) {
+  if (birth.in_worker) {
+    birth.moment
+        .reset();  // A worker runs ahead of the loop, and does not know how far that has come.
+  } else if (const Context& context = blamed.context; context.backward_calls > 0 && !blamed.doubt) {
     birth.moment = {context.in_backward, context.backward_calls, context.optimizer_steps};
   }
   if (&blamed != &origin) {

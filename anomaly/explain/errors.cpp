@@ -141,13 +141,11 @@ std::vector<Accused> accused_of(const OpFailure& failure, const FailedOp& failed
 }
 
 // A layer's own terms, input and weight, read better than those of the op that it comes down to.
-const OpFailure& clearest_of(const OpFailure& failure, const Raised& raised) {
-  if (!raised.reconstructed) return failure;
+bool is_clearer_as_layer(const Raised& raised) {
+  if (!raised.reconstructed) return false;
   const FailedOp layer = describe_op_call(*raised.reconstructed, raised.message);
   const bool is_plain_function = raised.reconstructed->op->is_pseudo && !raised.disagreement;
-  return !is_plain_function && (raised.disagreement || layer.mismatch || layer.bad_index)
-             ? *raised.reconstructed
-             : failure;
+  return !is_plain_function && (raised.disagreement || layer.mismatch || layer.bad_index);
 }
 
 void add_samples(Diagnosis& diagnosis, const OpFailure& failure) {
@@ -162,7 +160,7 @@ void add_samples(Diagnosis& diagnosis, const OpFailure& failure) {
 }
 
 void add_failed_op(Diagnosis& diagnosis, const Raised& raised, const OpFailure& thrower) {
-  const OpFailure& failure = clearest_of(thrower, raised);
+  const OpFailure& failure = is_clearer_as_layer(raised) ? *raised.reconstructed : thrower;
   Evidence& evidence = diagnosis.evidence;
   FailedOp& failed = evidence.failed_op.emplace(describe_op_call(failure, raised.message));
   failed.op = thrower.op->stem;

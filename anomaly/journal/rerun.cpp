@@ -99,7 +99,7 @@ std::vector<at::Tensor> run_again(Entry& entry, std::span<const at::Tensor> oper
     } else if (type->kind() == c10::TypeKind::ListType && stack.at(i).isInt()) {
       c10::impl::GenericList list(type->containedType(0));
       list.resize(static_cast<std::size_t>(stack[i].toInt()));
-      stack[i] = std::move(list);
+      stack[i] = list;
     } else if (schema[i].name() == "generator" && generator) {
       stack.at(i) = std::exchange(generator, std::nullopt)->clone();
     } else if (schema[i].name() == "non_blocking") {

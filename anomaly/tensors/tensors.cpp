@@ -111,9 +111,11 @@ TypeFacts facts_of_type(c10::ScalarType type) {
 // It counts the rows that hold each kind, and those that hold either Inf.
 class RowCounter {
  public:
-  void add(Kinds kind, std::int64_t row) {
+  void add(Kinds kind, std::int64_t row, std::int64_t column) {
     for (auto& [rows, last] : counts_) {
-      if ((rows.kinds & kind) == 0 || std::exchange(last, row) == row) continue;
+      if ((rows.kinds & kind) == 0) continue;
+      rows.column = rows.count == 0 || rows.column == column ? std::optional(column) : std::nullopt;
+      if (std::exchange(last, row) == row) continue;
       ++rows.count;
       if (rows.first.size() < Rows::kMaxListed) rows.first.push_back(row);
     }
@@ -153,7 +155,7 @@ Census take_census(const Memory& memory, bool has_rows) {
       census.nans += kind == kNaN ? 1 : 0;
       census.pos_infs += kind == kPosInf ? 1 : 0;
       census.neg_infs += kind == kNegInf ? 1 : 0;
-      if (has_rows) rows.add(kind, index / row_length);
+      if (has_rows) rows.add(kind, index / row_length, index % memory.impl->sizes().back());
     }
     ++index;
     return true;

@@ -10,10 +10,11 @@ namespace {
 constexpr std::string_view kNeedsWatchedOps =
     "run this under torchblame.detect_anomaly(), with check_nan=True, to find that line";
 
-std::string overwrite_help(const Diagnosis& diagnosis) {
+std::string overwrite_help(const Overwrite& write, const Diagnosis& diagnosis) {
   const Called& called = diagnosis.evidence.called;
   if (diagnosis.phase == Phase::Optimizer)
-    return "call every backward() before this step(), or run the forward pass again after it";
+    return "run the forward pass again after this step(), or, if both losses are to train these "
+           "weights, call every backward() before it";
   if (!called.library.empty())
     return fmt::format(
         "this line belongs to {}; if the tensor is one that you pass in, pass a clone()",
@@ -21,12 +22,19 @@ std::string overwrite_help(const Diagnosis& diagnosis) {
   if (is_one_of(called.function,
                 {"relu", "leaky_relu", "elu", "silu", "hardtanh", "relu6", "dropout"}))
     return "pass inplace=False, or clone() the tensor first";
+  // An op that is not in place would leave the module's own tensor as it is.
+  if (const auto& tensor = write.tensor;
+      tensor &&
+      (tensor->is_parameter || (tensor->name && tensor->name->role == TensorRole::Buffer)))
+    return "make this write after backward(), or let the line that saved the tensor use a clone() "
+           "of it";
   return "use the out-of-place form of this op, or clone() the tensor before writing to it";
 }
 
 void word_write(Draft& draft, const Overwrite& write, const Diagnosis& diagnosis) {
   if (write.tensor) {
-    draft.facts.push_back(fmt::format("{}: {}", name_or(write.tensor->name, "the tensor"),
+    draft.facts.push_back(fmt::format("{}: {}",
+                                      write.tensor->name ? name_text(*write.tensor) : "the tensor",
                                       tensor_text(*write.tensor)));
   }
   if (write.op) {
@@ -35,7 +43,7 @@ void word_write(Draft& draft, const Overwrite& write, const Diagnosis& diagnosis
     const std::string writer = is_own_op ? *write.op : called.function;
     draft.label = fmt::format("{} overwrote it here", writer);
     draft.message += " by " + writer;
-    draft.help.push_back(overwrite_help(diagnosis));
+    draft.help.push_back(overwrite_help(write, diagnosis));
   } else if (diagnosis.evidence.ops_were_watched) {
     draft.notes.emplace_back(
         "The write was not seen: no watched op made it, or it was too long ago.");
@@ -113,9 +121,11 @@ void word_inplace(Draft& draft, const Diagnosis& diagnosis) {
 void word_freed_graph(Draft& draft, const Diagnosis& diagnosis) {
   draft.message =
       "an earlier backward pass has freed this part of the graph" + position_text(diagnosis.blame);
-  draft.help.emplace_back(
-      "add the losses and call backward() once; detach() or recompute what is kept from an "
-      "earlier step; or pass retain_graph=True to the earlier call");
+  draft.help = {
+      "if this result is kept from an earlier step, compute it again in each step, or detach() it "
+      "if nothing is to learn through it",
+      "if both calls belong to one step, add their losses and call backward() once, or pass "
+      "retain_graph=True to the earlier call"};
   if (const std::string& node = diagnosis.evidence.error.value().node; !node.empty()) {
     draft.label = fmt::format("{} was made here, and needs what it saved", node);
   }

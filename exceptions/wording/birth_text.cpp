@@ -38,6 +38,8 @@ void word_computed(Draft& draft, const Birth& birth) {
   });
   draft.label = damage_text(birth.facts.result, both_signs ? kInfs : birth.kind,
                             is_mixed ? "came out as" : "became");
+  if (!birth.site.called.is_derivative && !speaks_for_function(birth.site))
+    draft.label = "on the way to its result, " + draft.label;
   if (birth.underflow && birth.site.called.library.empty()) {
     if (std::string help = underflow_help(birth); !help.empty())
       draft.help.push_back(std::move(help));

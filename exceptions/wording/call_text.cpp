@@ -40,6 +40,8 @@ const char* in_family(std::string_view argument, const OpSite& site, const OpFac
       return is_self ? "numerator" : "divisor";
     case Family::DivideAndAdd:
       return is_self ? "input" : (argument == "tensor1" ? "numerator" : "divisor");
+    case Family::Reciprocal:
+      return site.called.function == "reciprocal" ? nullptr : "divisor";
     case Family::Power:
       return is_self ? "base" : nullptr;
     case Family::MatrixProduct:
@@ -66,15 +68,27 @@ std::string node_text(const OpSite& site) {
   return contains(site.node, "torch::jit::") ? "TorchScript" : site.node;
 }
 
-// The operands of these ops are those of the function around them.
+// Says what the function has made of its argument before it gave that to the op.
+std::string detour_text(const TensorFacts& operand, const std::string& argument,
+                        const OpSite& site) {
+  if (is_linear_layer(site) && argument == "weight" && operand.viewing == Viewing::Transposed)
+    return "transposed";
+  if (site.called.is_derivative)
+    return site.forward_op == "sqrt" && argument == "divisor" ? "twice the root" : "";
+  const bool is_of_logits = site.called.function == "cross_entropy" && site.is_inner;
+  return is_of_logits && site.family == Family::ClassLoss && operand.argument == "self"
+             ? "after log_softmax"
+             : "";
+}
+
+}  // namespace
+
 bool speaks_for_function(const OpSite& site) {
   const std::string& function = site.called.function;
   return !site.is_inner || is_linear_layer(site) || function == "matmul" ||
          contains(site.op, function) || site.family == Family::Convolution ||
          site.family == Family::ClassLoss || site.family == Family::Copy;
 }
-
-}  // namespace
 
 std::string function_text(const OpSite& site) {
   if (!site.called.function.empty()) return site.called.function;
@@ -109,7 +123,8 @@ std::vector<std::string> operand_lines(const OpFacts& facts, const OpSite& site)
       break;
     }
     const std::string argument = argument_text(operand.argument, site, facts);
-    const std::string name = name_text(operand);
+    const std::string name =
+        operand.name ? name_text(operand) : detour_text(operand, argument, site);
     const bool shows_witness = operand.witness && !operand.is_number &&
                                (!operand.census || operand.census->min != operand.census->max ||
                                 operand.census->kinds() != 0);

@@ -14,6 +14,9 @@ std::string function_text(const OpSite& site);
 /// "kl_div", or "the gradient of kl_div".
 std::string site_text(const OpSite& site);
 
+/// True if the op's operands and its result are those of the function around it.
+bool speaks_for_function(const OpSite& site);
+
 /// What the caller would call an argument of the op: "divisor" for the `other` of `div`.
 std::string argument_text(const std::string& argument, const OpSite& site, const OpFacts& facts);
 

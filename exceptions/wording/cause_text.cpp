@@ -80,7 +80,8 @@ Advice advice_for(Cause cause, const Birth& birth) {
     case Cause::FractionalPower:
       return {"a negative base with a fractional exponent",
               "a fractional power needs a base that is not negative",
-              "clamp it, or use x.sign() * x.abs() ** p"};
+              birth.facts.value("exponent") > 0 ? "clamp it, or use x.sign() * x.abs() ** p"
+                                                : "clamp it to a small eps"};
     case Cause::MaskedSoftmaxRow:
       return {.phrase = "a fully masked softmax row",
               .why = "softmax of a row that is all -inf is NaN",
@@ -105,7 +106,8 @@ Advice advice_for(Cause cause, const Birth& birth) {
     case Cause::ExpOverflow:
       return {"an overflow in exp",
               fmt::format("exp overflows {} above {:.2f}", result.dtype, std::log(result.largest)),
-              "subtract the maximum first, or use logsumexp, softmax or softplus"};
+              "subtract the maximum first, or use logsumexp, softmax, sigmoid or softplus where "
+              "one fits"};
     case Cause::CastOverflow:
       return overflow_advice("an overflow in a cast to " + result.dtype, result);
     case Cause::Overflow:

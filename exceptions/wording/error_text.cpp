@@ -65,8 +65,11 @@ void word_failed_op(Draft& draft, const Evidence& evidence) {
 const char* refusal_help(Refusal refusal) {
   switch (refusal) {
     case Refusal::NotPositiveDefinite:
-      return "the matrix is not positive definite; if it is so in theory, add a small number to "
-             "its diagonal, as in A + 1e-4 * torch.eye(n)";
+      return "the matrix is not positive definite; if only rounding or a repeated row keeps it "
+             "from that, add a small number to its diagonal, as in A + 1e-4 * torch.eye(n)";
+    case Refusal::FunctionsGradient:
+      return "look at the return of this Function's backward: it needs one gradient for each "
+             "argument of forward, in that order and with that argument's shape";
     case Refusal::Singular:
       return "the matrix is singular; add a small number to its diagonal, or use pinv or lstsq";
     case Refusal::HalfGradients:
@@ -99,9 +102,9 @@ void word_circumstances(Draft& draft, const Diagnosis& diagnosis) {
   if (error.bad_setting) word_setting(draft, *error.bad_setting);
   if (!evidence.birth) {
     word_offenders(draft, evidence);
-    const bool is_of_matrix =
-        error.refusal == Refusal::NotPositiveDefinite || error.refusal == Refusal::Singular;
-    if (error.refusal && (!is_of_matrix || evidence.called.library.empty()))
+    const bool is_of_setup =
+        error.refusal == Refusal::HalfGradients || error.refusal == Refusal::NoGradients;
+    if (error.refusal && (is_of_setup || evidence.called.library.empty()))
       draft.help = {refusal_help(*error.refusal)};
   }
   word_samples(draft, diagnosis);
@@ -136,9 +139,9 @@ void word_exception(Draft& draft, const Diagnosis& diagnosis) {
   if (error.peer_has_stopped) {
     draft.message = "another rank has stopped, and its report has the cause";
   } else if (evidence.birth) {
-    draft.message =
-        fmt::format("{}{} a {} from {}", error.type, error.is_torchs ? ": torch rejected" : " over",
-                    kinds_text(error.rejected), birth_phrase(*evidence.birth));
+    draft.message = fmt::format("{}{} a {} from {}", error.type,
+                                error.is_torchs ? ": torch rejected" : " in code that was given",
+                                kinds_text(error.rejected), birth_phrase(*evidence.birth));
     word_birth(draft, diagnosis);
   } else {
     draft.message = error.type;

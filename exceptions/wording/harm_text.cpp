@@ -24,8 +24,9 @@ const char* subject_text(Harmed subject) {
 // "the gradient of fc.weight is NaN".
 std::string harm_phrase(const HarmFacts& harm) {
   const char* joint = harm.subject == Harmed::Gradient ? " of " : " ";
-  return fmt::format("{}{} is {}", subject_text(harm.subject),
-                     harm.name ? joint + path_text(*harm.name) : "", kinds_text(harm.kinds));
+  return fmt::format("{}{} {} {}", subject_text(harm.subject),
+                     harm.name ? joint + path_text(*harm.name) : "",
+                     harm.has_changed ? "was" : "is", kinds_text(harm.kinds));
 }
 
 void word_lost_fault(Draft& draft, const HarmFacts& harm, const Rerun& rerun) {
@@ -50,8 +51,9 @@ std::string weights_text(const WeightsState& weights, bool have_grown) {
   // No training leaves a weight this large.
   constexpr double kAbsurdSize = 1e6;
   if (weights.damaged > 0) {
-    return fmt::format("The weights are damaged: {} of {} tensors, among them {}.", weights.damaged,
-                       weights.total, name_or(weights.first_damaged, "one with no name"));
+    return fmt::format("The weights are damaged: {} of {} tensors, {} {}.", weights.damaged,
+                       weights.total, weights.damaged == 1 ? "namely" : "among them",
+                       name_or(weights.first_damaged, "one with no name"));
   }
   if (have_grown || weights.largest > kAbsurdSize) {
     return fmt::format("The weights are finite, but as large as {}{}.",
@@ -65,11 +67,12 @@ std::string weights_text(const WeightsState& weights, bool have_grown) {
 
 std::string gradients_text(const GradientsState& gradients) {
   if (!gradients.are_computed) return "No gradient has been computed from this loss yet.";
-  if (gradients.total == 1) return "The gradient is not usable: clear it before you go on.";
+  if (gradients.total == 1) return "The gradient is not usable until it is cleared.";
   const std::string which =
       gradients.total == 0 ? "The" : fmt::format("{} of {}", gradients.spoiled, gradients.total);
-  return fmt::format("{} gradients {} not usable: clear them with zero_grad().", which,
-                     gradients.spoiled == 1 ? "is" : "are");
+  const bool is_one = gradients.spoiled == 1;
+  return fmt::format("{} gradients {} not usable until zero_grad() clears {}.", which,
+                     is_one ? "is" : "are", is_one ? "it" : "them");
 }
 
 std::string lasting_damage_text(const HarmFacts& harm) {
@@ -112,8 +115,14 @@ void word_ways_on(Draft& draft, const HarmFacts& harm) {
   if (is_using_it ||
       (harm.damaged_tensors > 0 && harm.subject != Harmed::Buffer && harm.has_stepped)) {
     draft.help.emplace_back(
-        "if your program restores or drops bad weights itself, pass --on-anomaly warn "
+        "if your program itself restores or drops bad weights and their optimizer state, pass "
+        "--on-anomaly warn "
         "(on_anomaly=\"warn\")");
+  }
+  if (harm.subject == Harmed::Buffer && harm.writer.family == Family::ChannelNorm) {
+    draft.help.emplace_back(
+        "the layer's mean and variance come from the same values; reset_running_stats() resets "
+        "both");
   }
 }
 
@@ -125,7 +134,7 @@ void word_aftermath(Draft& draft, const HarmFacts& harm, bool have_weights_grown
   }
   if (const char* pardon = harm.outcome ? pardon_text(*harm.outcome) : nullptr) {
     draft.notes.push_back(
-        fmt::format("The run goes on, as {}. This line is logged only once.", pardon));
+        fmt::format("The run goes on, as {}. This line will not be logged again.", pardon));
     return;
   }
   std::vector<std::string> state;
@@ -133,6 +142,9 @@ void word_aftermath(Draft& draft, const HarmFacts& harm, bool have_weights_grown
     state.push_back(
         fmt::format("The run has not recovered in {} bad calls in a row.", harm.bad_calls));
   }
+  if (harm.outcome == Outcome::End)
+    state.emplace_back(
+        "This is raised only now, as the program was not seen to deal with it by the end.");
   if (harm.weights) state.push_back(weights_text(*harm.weights, have_weights_grown));
   if (harm.gradients) state.push_back(gradients_text(*harm.gradients));
   if (harm.damaged_tensors > 0) state.push_back(lasting_damage_text(harm));

@@ -45,14 +45,16 @@ std::string trend_text(std::span<const double> losses, const Evidence& evidence)
   const auto run = without_bad_tail(losses);
   if (run.empty() || losses.size() < 2) return {};
   if (const auto rise = find_divergence(losses)) {
-    return fmt::format("rising for {}: from about {} to {}", counted(rise->steps_ago + 1, "step"),
-                       number_text(rise->baseline), number_text(rise->latest));
+    return fmt::format("{} from {} to {} in {}", rise->latest > 0 ? "rose" : "fell",
+                       number_text(rise->before), number_text(rise->latest),
+                       counted(rise->steps, "step"));
   }
   const auto since = static_cast<std::int64_t>(losses.size() - run.size());
   if (since == 0) return fmt::format("the latest is {}", number_text(run.back()));
-  return fmt::format("{}it was {} {} earlier",
-                     evidence.knows_weights && !evidence.growth && since == 1 ? "sudden: " : "",
-                     number_text(run.back()), since == 1 ? "one step" : counted(since, "step"));
+  if (since > 1) return fmt::format("{} steps earlier it was {}", since, number_text(run.back()));
+  return fmt::format("{}it was {} one step earlier",
+                     evidence.knows_weights && !evidence.growth ? "sudden: " : "",
+                     number_text(run.back()));
 }
 
 std::string stored_trend_text(std::span<const double> losses) {

@@ -99,7 +99,8 @@ std::string introduced_text(const Offender& offender, const std::string& subject
   if (offender.property == Property::Inference)
     return subject + " comes from here, which ran under inference_mode()";
   if (offender.property == Property::Value)
-    return fmt::format("the values of {} come from {} here", subject, maker_of(origin));
+    return fmt::format("the values of {} come from {} here", subject,
+                       maker_of(origin) == "tensor" ? "the data given" : maker_of(origin));
   return fmt::format("{} comes from here{}", property_text(offender, subject),
                      change_text(offender, origin));
 }
@@ -115,7 +116,8 @@ std::string help_for(const Offender& offender) {
         "register_buffer()",
         tensor.name->path);
   if (offender.property == Property::Inference)
-    return "make what is kept for training under torch.no_grad() instead, or clone() it outside "
+    return "training cannot use such a tensor; make it under torch.no_grad() instead, or clone() "
+           "it outside "
            "inference_mode()";
   const auto& origin = offender.introduction;
   if (!origin || origin->reach != Reach::Introduced || !origin->called.library.empty()) return {};

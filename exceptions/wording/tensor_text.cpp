@@ -10,8 +10,14 @@
 namespace torchblame::detail {
 namespace {
 
-std::string rows_text(const Rows* rows, std::int64_t total) {
+std::string rows_text(const Rows* rows, const std::vector<std::int64_t>& shape) {
+  const std::int64_t total = shape.front();
   if (rows == nullptr || total < 2) return {};
+  if (rows->count == total && rows->column && shape.size() > 1 && shape.back() > 1) {
+    return shape.size() == 2
+               ? fmt::format(", all in column {}", *rows->column)
+               : fmt::format(", all at index {} of the last dimension", *rows->column);
+  }
   if (rows->count == total) return ", in every row";
   if (rows->count == 1) return fmt::format(", all in row {}", rows->first.front());
   const std::int64_t unlisted = rows->count - std::ssize(rows->first);
@@ -41,14 +47,15 @@ std::string tensor_text(const TensorFacts& tensor) {
       text += fmt::format(", {} {}", census.count(kind), kinds_text(kind));
   }
   if (!census.min || !census.max) return text;
+  const char* measure = tensor.is_complex ? "of magnitude " : "";
   if (*census.min == *census.max) {
     const char* which = census.kinds() != 0 ? "the rest " : (tensor.numel() > 1 ? "all " : "");
-    return text + fmt::format(", {}{}", which, number_text(*census.min));
+    return text + fmt::format(", {}{}{}", which, measure, number_text(*census.min));
   }
   if (tensor.largest > 0) text += census.kinds() == 0 ? ", all finite" : ", the rest";
   const std::string_view comma = census.kinds() == 0 ? "," : "";
-  return text +
-         fmt::format("{} {} .. {}", comma, number_text(*census.min), number_text(*census.max));
+  return text + fmt::format("{} {}{} .. {}", comma, measure, number_text(*census.min),
+                            number_text(*census.max));
 }
 
 std::string damage_text(const TensorFacts& tensor, Kinds kinds, std::string_view verb) {
@@ -63,7 +70,7 @@ std::string damage_text(const TensorFacts& tensor, Kinds kinds, std::string_view
   const bool has_rows = !tensor.name || tensor.viewing == Viewing::Whole;
   return fmt::format("{} of {} values {} {}{}", census.count(shown), tensor.numel(), verb,
                      kinds_text(shown),
-                     has_rows ? rows_text(census.rows_with(shown), tensor.shape.front()) : "");
+                     has_rows ? rows_text(census.rows_with(shown), tensor.shape) : "");
 }
 
 std::string path_text(const Name& name) {
@@ -80,7 +87,7 @@ std::string name_or(const std::optional<Name>& name, std::string otherwise) {
 
 std::string name_text(const TensorFacts& tensor) {
   if (!tensor.name) return {};
-  const std::string name = name_or(tensor.name, "");
+  std::string name = name_or(tensor.name, "");
   if (tensor.viewing == Viewing::Whole || tensor.name->role == TensorRole::Variable) return name;
   return tensor.viewing == Viewing::Otherwise ? "a view of " + name : name + ", transposed";
 }

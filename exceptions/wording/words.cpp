@@ -44,7 +44,7 @@ std::string label_of(const Related& place, const Evidence& evidence) {
     case Relation::OwnCode:
       return "the innermost line of your own code";
     case Relation::ForwardCall:
-      return "the forward call that this ran for";
+      return "that ran in the backward pass of this call";
     case Relation::GradientGraph:
       return "this call built the graph of its gradient";
     case Relation::ParentNode:
@@ -64,7 +64,8 @@ std::string label_of(const Related& place, const Evidence& evidence) {
       return evidence.error.value().is_torchs ? "it was rejected here"
                                               : "the exception was raised here";
     case Relation::LivingNan:
-      return "a NaN that is still alive comes from here: " + birth_phrase(place.birth.value());
+      return "a tensor still holds a NaN that was born here, from " +
+             birth_phrase(place.birth.value());
     case Relation::Save:
       return evidence.error.value().node + " saved it here";
     case Relation::EarlierBackward:
@@ -76,7 +77,7 @@ std::string label_of(const Related& place, const Evidence& evidence) {
     case Relation::CheckpointCall:
       return "checkpoint() was called here";
     case Relation::OtherCut:
-      return "another part of the loss: " + cut_label(evidence.cuts.at(1));
+      return "another cut: " + cut_label(evidence.cuts.at(1));
     case Relation::Surfacing:
       return "the error surfaced here; this line may be innocent";
     case Relation::CheckedValues:

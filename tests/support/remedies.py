@@ -105,6 +105,18 @@ def fractional_power(fix):
     return x.sign() * x.abs() ** 1.5 if "sign" in fix else (x.clamp(min=0) if fix else x) ** 1.5
 
 
+@cured_by("clamp it to a small eps", says="a negative base")
+def negative_fractional_power(fix):
+    x = leaf(-1.0, 0.0, 1.0)
+    return (x.clamp(min=1e-6) if fix else x[::2]) ** -0.5
+
+
+@cured_by("sigmoid", says="an overflow in exp")
+def logistic_by_hand(fix):
+    x = leaf(100.0, 1.0)
+    return x.sigmoid() if fix else x.exp() / (1 + x.exp())
+
+
 @cured_by("leave one position unmasked", "torch.finfo(dtype).min", says="a fully masked softmax")
 def masked_row(fix):
     mask = torch.tensor(["leave" not in fix, True])

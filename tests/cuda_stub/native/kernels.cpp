@@ -54,8 +54,8 @@ fs::path build_for_host(const fs::path& source) {
   const std::string command =
       "c++ -std=c++17 -O1 -fno-strict-aliasing -shared -fPIC -fno-gnu-unique -include '" +
       emulation.string() + "' '" + draft + ".cpp' -o '" + draft + "'";
-  if (std::system(command.c_str()) == 0)
-    fs::rename(draft, library);  // NOLINT(bugprone-command-processor)
+  // NOLINTNEXTLINE(bugprone-command-processor)
+  if (std::system(command.c_str()) == 0) fs::rename(draft, library);
   return library;
 }
 

@@ -76,7 +76,7 @@ def test_a_rising_loss_alone_is_no_divergence():
         return 100.0**step
 
     text = text_of(failure_of(regression, harder, 20, 1e-30))
-    assert "rising for" in text and "diverging" not in text and "learning rate" not in text
+    assert "rose from" in text and "diverging" not in text and "learning rate" not in text
 
 
 def test_a_rejected_value_has_the_history_too():

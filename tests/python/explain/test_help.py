@@ -127,6 +127,43 @@ def in_place_relu(fix):
     return F.relu(leaf(1.0).exp(), inplace=not fix)
 
 
+def clamped_parameter(fix):
+    layer = nn.Linear(1, 1)
+    loss = layer(leaf(1.0)) / (layer.bias.clone() if "clone" in fix else layer.bias)
+    if "after" in fix:
+        loss.backward()
+        loss = leaf(1.0)
+    with torch.no_grad():
+        layer.bias.clamp_(0.01, 1.0)
+    return loss
+
+
+def stepped_between_losses(fix):
+    layer, x = nn.Linear(1, 1), leaf(1.0)
+    optimizer = torch.optim.SGD(layer.parameters())
+    first, second = layer(x), layer(x)
+    first.backward()
+    if "before" in fix:
+        second.backward()
+    optimizer.step()
+    return x if "before" in fix else layer(x) if fix else second
+
+
+def kept_table(fix):
+    weight = leaf(1.0)
+    table = weight.sin()
+    (table * weight).backward()
+    return weight * (table.detach() if "detach" in fix else weight.sin() if fix else table)
+
+
+def transposed_gradient(fix):
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, grad: 2 * (grad if fix else grad.t()))
+
+    return Twice.apply(leaf([1.0, 2.0, 3.0], [4.0, 5.0, 6.0]))
+
+
 @pytest.mark.parametrize(
     ("program", "remedies"),
     [
@@ -144,10 +181,36 @@ def in_place_relu(fix):
         (constant_loss, ["0 * output.sum()"]),
         (through_numpy, ["with torch's ops"]),
         (in_place_relu, ["inplace=False"]),
+        (clamped_parameter, ["after backward()", "a clone() of it"]),
+        (stepped_between_losses, ["forward pass again", "every backward() before"]),
+        (kept_table, ["compute it again", "detach() it"]),
+        (transposed_gradient, ["that argument's shape"]),
     ],
 )
 def test_the_advice_removes_an_exception(program, remedies):
     verify(program, "", remedies)
+
+
+def test_two_calls_of_one_step_can_be_joined_or_keep_their_graph():
+    def program(fix):
+        shared = leaf(1.0).sin()
+        if "add" in fix:
+            return shared.exp() + shared.cos()
+        shared.exp().backward(retain_graph=bool(fix))
+        return shared.cos()
+
+    advice = failure_of(train, program, "")["help"][1]
+    for remedy in ("add their losses", "retain_graph=True"):
+        assert remedy in advice and alarms_of(train, program, remedy) == []
+
+
+def test_a_norm_layer_is_reset_as_a_whole():
+    layer = nn.BatchNorm1d(1)
+    report = failure_of(lambda: layer(torch.tensor([[100.0], [1.0]]).exp()))
+    assert "reset_running_stats()" in report["help"][-1]
+    assert not layer.running_mean.isfinite().any()
+    layer.reset_running_stats()
+    assert alarms_of(lambda: layer.eval()(torch.ones(2, 1)).sum().backward()) == []
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def said(program, *args):
     [
         (1.0, "The weights are intact."),
         (3e25, "finite, but as large as 3e+25"),
-        (math.nan, "tensors, among them parameter 0.weight"),
+        (math.nan, "tensors, namely parameter 0.weight"),
     ],
 )
 def test_the_state_of_the_weights_counts_frozen_ones(value, sentence):
@@ -109,7 +109,9 @@ def test_operands_go_by_the_words_of_their_function():
     facts = failure_of(lambda: (leaf(1.0) / torch.zeros(1)).backward())["facts"]
     assert [fact.partition(":")[0] for fact in facts] == ["numerator", "divisor"]
     facts = failure_of(lambda: leaf(0.0).sqrt().backward())["facts"]
-    assert facts[1].startswith("incoming gradient:") and facts[2].startswith("divisor:")
+    assert facts[1].startswith("incoming gradient:") and facts[2].startswith(
+        "divisor (twice the root):"
+    )
     text = said(lambda: torch.linalg.cholesky(torch.zeros(2, 2)))
     assert "from cholesky" in text and "check_errors" not in text and "info" not in text
 
@@ -227,7 +229,7 @@ def test_nothing_carries_over_between_tests(tmp_path):
     script = write_script(tmp_path, source, "test_two.py")
     output = python("-m", "pytest", "--torchblame", "-p", "no:cacheprovider", script, cwd=tmp_path)
     assert "from matmul" in output.stdout
-    assert "still alive" not in output.stdout and "backward call" not in output.stdout
+    assert "still holds" not in output.stdout and "backward call" not in output.stdout
 
 
 def test_an_optimizer_that_calls_its_parent_counts_once():
