@@ -134,6 +134,16 @@ std::vector<at::Tensor> living_tensors(std::span<const std::unique_ptr<Entry>> e
   return living;
 }
 
+std::vector<at::Tensor> without_large_tables(std::span<const at::Tensor> weights) {
+  std::vector<at::Tensor> rest(weights.begin(), weights.end());
+  // A sparse gradient has been scanned, and only in float16 does a step on a finite one often fail.
+  std::erase_if(rest, [](const at::Tensor& weight) {
+    return weight.grad().defined() && weight.grad().is_sparse() && !weight.is_sparse() &&
+           weight.scalar_type() != c10::kHalf && std::cmp_greater(weight.nbytes(), kSmallBytes);
+  });
+  return rest;
+}
+
 Survivors find_survivors(const Entries& entries, std::span<const at::Tensor> gradients) {
   Locked<ScannedStorages>()->clear();
   std::unordered_set<const void*> of_gradients;

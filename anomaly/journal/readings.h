@@ -21,6 +21,9 @@ void scan_with_op(Entry& entry, const Call& call);
 /// The tensors that `entries` have used and that are still alive, apart from the weights.
 std::vector<at::Tensor> living_tensors(std::span<const std::unique_ptr<Entry>> entries);
 
+/// The weights to scan after an optimizer's step.
+std::vector<at::Tensor> without_large_tables(std::span<const at::Tensor> weights);
+
 /// What the ops of a journal have written, and what will outlive it without having been scanned.
 struct Survivors {
   std::vector<at::Tensor> gradients;

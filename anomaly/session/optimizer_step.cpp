@@ -14,6 +14,7 @@
 #include "anomaly/base/thread_state.h"
 #include "anomaly/journal/inbox.h"
 #include "anomaly/journal/journal.h"
+#include "anomaly/journal/readings.h"
 #include "anomaly/session/gradients.h"
 
 namespace torchblame::detail {
@@ -100,7 +101,10 @@ void after_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind 
   if (!policy) return;
   if (has_entries() && !scans_each_result()) {
     static const OpInfo& reader = pseudo_op("the optimizer");
-    PendingInspection weights(parameters, reader);
+    const std::vector<at::Tensor> scanned = is_any_alarm_held()
+                                                ? std::vector(parameters.begin(), parameters.end())
+                                                : without_large_tables(parameters);
+    PendingInspection weights(scanned, reader);
     if (!weights.is_waiting_for_device()) weights.finish();
   }
   if (is_any_alarm_held()) end_journal();  // Only then is it known what the step has written.

@@ -159,6 +159,28 @@ def test_a_long_run_without_backward_keeps_its_early_births():
     assert mark_at(late_failure_of(program)["blame"]) == "blame"
 
 
+@pytest.mark.parametrize(("rows", "is_read"), [(100, True), (10_000, False)])
+def test_a_large_sparse_table_is_not_read_after_its_step(rows, is_read):
+    def program():
+        table = nn.Embedding(rows, 64, sparse=True)
+        table.weight.detach().numpy()[50] = math.nan
+        table(torch.tensor([3])).sum().backward()
+        torch.optim.SGD(table.parameters()).step()
+
+    assert bool(alarms_of(program, scan="at_backward")) == is_read
+
+
+def test_a_row_that_a_step_has_spoiled_is_found_by_the_loss_that_reads_it():
+    def program():
+        table = nn.Embedding(10_000, 64, sparse=True)
+        for _ in range(2):
+            (table(torch.tensor([3])) * 1e30).sum().backward()
+            torch.optim.SGD(table.parameters(), lr=1e30).step()  # <- blame
+
+    report = late_failure_of(program)
+    assert "blame" in {mark_at(report["blame"]), *related_marks(report)}
+
+
 def test_an_unknown_scan_is_refused():
     with pytest.raises(ValueError, match=r'"at_backward", got \'never\''):
         torchblame.detect_anomaly(scan="never")
