@@ -121,7 +121,10 @@ class Cuda final : public Accelerator {
       *latest = {done, false};
       std::thread(std::move(task)).detach();
     }
-    if (done.wait_for(kBriefWait) == std::future_status::ready) return true;
+    bool is_done = false;
+    frontend().run_unlocked(
+        [&] { is_done = done.wait_for(kBriefWait) == std::future_status::ready; });
+    if (is_done) return true;
     *Locked<BriefWait>() = {done, true};
     std::fputs("torchblame: warning: the GPU is still busy, so some checks have not run.\n",
                stderr);
