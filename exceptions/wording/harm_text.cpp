@@ -115,9 +115,8 @@ void word_ways_on(Draft& draft, const HarmFacts& harm) {
   if (is_using_it ||
       (harm.damaged_tensors > 0 && harm.subject != Harmed::Buffer && harm.has_stepped)) {
     draft.help.emplace_back(
-        "if your program itself restores or drops bad weights and their optimizer state, pass "
-        "--on-anomaly warn "
-        "(on_anomaly=\"warn\")");
+        "if your program rolls back or drops its model and its optimizer after a bad step, pass "
+        "--on-anomaly warn (on_anomaly=\"warn\")");
   }
   if (harm.subject == Harmed::Buffer && harm.writer.family == Family::ChannelNorm) {
     draft.help.emplace_back(
