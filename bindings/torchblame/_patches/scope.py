@@ -10,6 +10,7 @@ from torchblame._patches import (
     loader,
     lr_finder,
     optimizer,
+    profiler,
     scaler,
     switch,
     worker_errors,
@@ -27,6 +28,7 @@ def current_options() -> Options:
 
 def _alarm_patches() -> C.PatchGroup:
     optimizer.install_hooks()
+    profiler.finish_lazy_import()
     scaler.add_to(_FOR_ALARMS)
     return _FOR_ALARMS.group()
 

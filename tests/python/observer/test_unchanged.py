@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import torchblame
-from support import pass_scanned_steps
+from support import pass_scanned_steps, run_watched, write_script
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -103,6 +103,22 @@ def peak_tensor_bytes(scope):
 def test_peak_tensor_memory_is_the_same_to_the_byte():
     plain = peak_tensor_bytes(contextlib.nullcontext())
     assert peak_tensor_bytes(torchblame.detect_anomaly()) == plain > 100_000
+
+
+def test_a_profile_with_stacks_reads_no_freed_code(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        from torch.profiler import profile, record_function
+        with profile(with_stack=True) as recorded, record_function("step"):
+            pass
+        print(*(event.name for event in recorded.events()), sep="\\n")
+        """,
+    )
+    done, _ = run_watched(script)
+    assert done.returncode == 0, done.stderr
+    assert "step" in done.stdout.splitlines()
+    assert "_cupti_monitor.py(0)" not in done.stdout  # Line 0 is the code of a module itself.
 
 
 def test_a_parameter_that_was_given_an_inf_can_still_be_swapped():
