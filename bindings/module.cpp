@@ -89,6 +89,7 @@ PYBIND11_MODULE(_C, module) {
   bind_training(module);
   bind_loader(module);
   bind_errors(module);
+  bind_findings(module);
   bind_checks(module);
 }
 

@@ -33,6 +33,7 @@ void each_stored_field(Record& record, Visit visit) {
     visit("samples", record.samples);
     visit("remote", record.remote);
     visit("trend", record.trend);
+    visit("code", record.code);
   } else if constexpr (std::is_same_v<Type, detail::ModuleCall>) {
     visit("name", record.name);
     visit("class", record.module_class);

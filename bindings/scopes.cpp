@@ -10,6 +10,7 @@
 #include "anomaly/explain/make_report.h"
 #include "anomaly/journal/journal.h"
 #include "anomaly/session/scope.h"
+#include "anomaly/session/surveys.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
 #include "torchblame/anomaly.h"
@@ -45,6 +46,13 @@ std::shared_ptr<Policy> make_policy(py::handle chosen) {
   options.max_skips = is_auto ? 0 : max_skips.cast<int>();
   const std::string scan = to_utf8(chosen.attr("scan"));
   if (scan != "auto") options.scan = scan == "every_op" ? ScanMode::EveryOp : ScanMode::AtBackward;
+  const py::object on_finding = chosen.attr("on_finding");
+  if (PyCallable_Check(on_finding.ptr()) != 0) {
+    options.finding_handler = to_handler(on_finding);
+  } else if (const std::string name = to_utf8(on_finding); name != "log") {
+    options.on_finding = name == "raise" ? OnFinding::Raise : OnFinding::Off;
+  }
+  options.ignore = chosen.attr("ignore").cast<std::vector<std::string>>();
   auto policy = std::make_shared<Policy>(std::move(options));
   policy->holds_alarms = is_auto;
   return policy;
@@ -76,10 +84,16 @@ void bind_scopes(py::module_& module) {
   module.def("end_journal", [] { detail::end_journal(); });
   module.def("flush", [] { without_gil(flush); });
   module.def("settle", [](const std::shared_ptr<Policy>& policy) {
-    without_gil([&] { detail::settle(policy.get()); });
+    without_gil([&] {
+      detail::settle(policy.get());
+      if (policy) detail::conclude_findings();
+    });
   });
   module.def("settle_all", [](bool has_failed) {
-    without_gil([&] { detail::review_held(detail::Deadline::End, nullptr, has_failed); });
+    without_gil([&] {
+      detail::review_held(detail::Deadline::End, nullptr, has_failed);
+      if (!has_failed) detail::conclude_findings();
+    });
   });
   module.def("log_queued", [](const std::shared_ptr<Policy>& policy) {
     without_gil([&] { detail::log_queued(policy.get()); });

@@ -134,11 +134,7 @@ double rate_of(py::handle group) {
              : std::numeric_limits<double>::quiet_NaN();
 }
 
-// Each group's parameters end at this position among those of all groups.
-struct GroupEnd {
-  std::size_t position;
-  double rate;
-};
+using detail::GroupEnd;
 
 std::vector<at::Tensor> parameters_of(py::handle groups, std::vector<GroupEnd>* ends = nullptr) {
   std::vector<at::Tensor> parameters;
@@ -151,11 +147,14 @@ std::vector<at::Tensor> parameters_of(py::handle groups, std::vector<GroupEnd>* 
 }
 
 // This is not written in Python, so that the closure's caller is still the optimizer.
-py::object run_closure(const py::object& closure, py::handle groups, int kind, const py::args& args,
-                       const py::kwargs& kwargs) {
+py::object run_closure(const py::object& closure, detail::OptimizerId optimizer, py::handle groups,
+                       int kind, const py::args& args, const py::kwargs& kwargs) {
   py::object loss = closure(*args, **kwargs);
-  const std::vector<at::Tensor> parameters = parameters_of(groups);
-  without_gil([&] { detail::before_update(parameters, static_cast<detail::OptimizerKind>(kind)); });
+  std::vector<GroupEnd> ends;
+  const std::vector<at::Tensor> parameters = parameters_of(groups, &ends);
+  without_gil([&] {
+    detail::after_closure({optimizer, parameters, ends}, static_cast<detail::OptimizerKind>(kind));
+  });
   return loss;
 }
 
@@ -175,7 +174,8 @@ void bind_training(py::module_& module) {
   module.def("run_backward", run_backward);
   module.def("run_compiled", run_compiled);
   module.def("run_closure", run_closure);
-  module.def("before_optimizer_step", [](py::handle groups, int kind, bool has_closure) {
+  module.def("before_optimizer_step", [](detail::OptimizerId optimizer, py::handle groups, int kind,
+                                         bool has_closure) {
     std::vector<GroupEnd> ends;
     const std::vector<at::Tensor> parameters = parameters_of(groups, &ends);
     without_gil([&] {
@@ -184,8 +184,8 @@ void bind_training(py::module_& module) {
         detail::note_rate(std::span(parameters).subspan(first, end - first), rate);
         first = end;
       }
-      detail::before_optimizer_step(parameters, static_cast<detail::OptimizerKind>(kind),
-                                    has_closure);
+      detail::before_optimizer_step({optimizer, parameters, ends},
+                                    static_cast<detail::OptimizerKind>(kind), has_closure);
     });
   });
   module.def("after_optimizer_step", [](py::handle groups, int kind) {

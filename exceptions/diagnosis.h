@@ -20,7 +20,8 @@ enum class ReportKind : std::uint8_t {
   NoGraph,
   Exception,
   Check,
-  DeviceFault
+  DeviceFault,
+  Finding,
 };
 
 /// What a related line has to do with the failure.
@@ -48,6 +49,7 @@ enum class Relation : std::uint8_t {
   Underflow,
   OperandOrigin,  ///< An operand got the property here for which it was rejected.
   OperandMaker,
+  Effect,  ///< The fault of a finding takes effect here.
 };
 
 struct Related : Place {

@@ -8,6 +8,7 @@
 #include "exceptions/cause.h"
 #include "exceptions/facts.h"
 #include "exceptions/fields.h"
+#include "exceptions/finding.h"
 #include "exceptions/growth.h"
 #include "exceptions/history.h"
 #include "exceptions/rejected.h"
@@ -288,10 +289,11 @@ struct Evidence {
   std::vector<Offender> offenders;  ///< The likeliest to be at fault comes first.
   std::optional<Trainable> trainable;
   bool is_loss_constant = false;
+  std::optional<FindingFacts> finding;
   TORCHBLAME_FIELDS(harm, birth, divergence, growth, knows_weights, backward_calls, sample_basis,
                     error, failed_op, failed_call, native_calls, overwrite, cuts, check, device,
                     rerun, batch, ops_were_watched, lacks_forward_trace, called, offenders,
-                    trainable, is_loss_constant)
+                    trainable, is_loss_constant, finding)
 };
 
 }  // namespace torchblame::detail

@@ -21,17 +21,17 @@ constexpr std::size_t kMaxAnnounced = 65536;
 
 struct Announcements {};  // Its lock guards `Policy::announced`.
 
-bool is_news(Policy& policy, Channel channel, const std::string& key) {
-  const Locked<Announcements> lock;
-  if (policy.announced.size() >= kMaxAnnounced) policy.announced.clear();
-  return policy.announced.insert(fmt::format("{} {}", static_cast<int>(channel), key)).second;
-}
-
 LogLevel level_of(Channel channel) {
   return channel == Channel::LogInfo ? LogLevel::Info : LogLevel::Warning;
 }
 
 }  // namespace
+
+bool is_news(Policy& policy, Channel channel, const std::string& key) {
+  const Locked<Announcements> lock;
+  if (policy.announced.size() >= kMaxAnnounced) policy.announced.clear();
+  return policy.announced.insert(fmt::format("{} {}", static_cast<int>(channel), key)).second;
+}
 
 Channel alarm_channel(const Options& options) {
   if (options.handler) return Channel::Handler;

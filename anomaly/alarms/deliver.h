@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 
 #include "anomaly/alarms/policy.h"
 #include "torchblame/report.h"
@@ -14,6 +15,9 @@ enum class Channel : std::uint8_t { Raise, Warn, Handler, LogWarning, LogInfo };
 
 /// The channel that a scope's options choose for an alarm.
 Channel alarm_channel(const Options& options);
+
+/// True the first time that a policy is asked about this key for this channel.
+bool is_news(Policy& policy, Channel channel, const std::string& key);
 
 /// Gives the program a report of any kind. `Raise` throws `CheckError` for a check and
 /// `AnomalyError` for the rest. Whatever code of the program's this runs is not watched.

@@ -1,7 +1,9 @@
 #include "anomaly/autograd/node_trace.h"
 
 #include <ATen/SequenceNumber.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/Exception.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <typeinfo>
@@ -48,6 +50,14 @@ struct Placeholder {
   return latest.trace;
 }
 
+// A custom Function makes its node before it switches gradients off for its own `forward`.
+[[gnu::noinline, gnu::cold]] void survey_node(ThreadState& thread) {
+  thread.was_grad_on_at_node = c10::GradMode::is_enabled();
+  if (thread.surveying == Surveying::AtNextNode && thread.was_grad_on_at_node &&
+      is_seeking_findings() && torch::autograd::get_current_graph_task_id() == -1)
+    thread.surveying = Surveying::Ops;
+}
+
 struct OwnFailure {
   std::optional<NodeFailure> failure;
 };
@@ -91,6 +101,8 @@ struct EngineThreadFailure : OwnFailure {};
   step = current_step();
   thread.is_updating = thread.backward_depth > 0;  // Even if a step has ended in an exception.
   writes_before = write_count();
+  if (thread.surveying >= Surveying::AtNextNode) [[unlikely]]
+    survey_node(thread);
   if (torch_switch().enabled) frontend().mirror_stack(slots);
 }
 

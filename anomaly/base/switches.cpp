@@ -10,6 +10,7 @@ namespace {
 using torch::autograd::AnomalyMode;
 
 std::atomic<bool> tracing_nodes{false};
+std::atomic<bool> seeking_findings{false};
 std::atomic<TorchSwitch> program_switch{{false, true}};
 
 // Whoever changes either of the two above holds this, so that torch's flags agree with them.
@@ -37,6 +38,14 @@ void set_tracing_nodes(bool on) {
   }
   tracing_nodes = on;
   flags->write();
+}
+
+bool is_seeking_findings() {
+  return seeking_findings.load(std::memory_order_relaxed);
+}
+
+void set_seeking_findings(bool on) {
+  seeking_findings = on;
 }
 
 TorchSwitch torch_switch() {

@@ -42,6 +42,10 @@ inline void count_unfinished_trace(int change) {
   OpGate::reasons_ += change * OpGate::kOneUnfinishedTrace;
 }
 
+/// Findings are looked for while the newest scope watches ops, and has not switched them off.
+bool is_seeking_findings();
+void set_seeking_findings(bool on);
+
 /// torch's anomaly flags as the program has set them. While we trace nodes, the real flag stays on.
 struct TorchSwitch {
   bool enabled;

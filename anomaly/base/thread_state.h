@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -9,6 +10,15 @@
 #include "anomaly/base/switches.h"
 
 namespace torchblame::detail {
+
+/// How much a thread writes down for the detectors of findings. Each value is more than the last.
+enum class Surveying : std::uint8_t {
+  Off,
+  Paused,      ///< The tape was full, and begins anew with the next backward pass.
+  AtNextNode,  ///< A program that makes no node trains nothing, and is never surveyed.
+  Weights,     ///< Writes to weights and gradients are noted.
+  Ops,         ///< Every op of a forward pass goes onto the tape too.
+};
 
 struct ThreadState {
   ThreadState() = default;
@@ -28,6 +38,8 @@ struct ThreadState {
   int backward_depth = 0;
   bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
   bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.
+  Surveying surveying = Surveying::AtNextNode;
+  bool was_grad_on_at_node = false;  ///< It is kept only while ops are taped.
   /// An optimizer's step has begun, and must wait for a GPU's verdict before it writes anything.
   std::function<void()> before_next_write;
   std::shared_ptr<const Batch> batch;  ///< An op read this batch last.

@@ -5,6 +5,7 @@
 #include "anomaly/journal/journal.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/looks.h"
+#include "anomaly/survey/escapes.h"
 
 namespace torchblame::detail {
 namespace {
@@ -42,7 +43,9 @@ void observe_look(const Call& call) {
     }
     // Without our kernels a GPU's tensor has no marks yet.
     note_look(call.op, *memory, tensor.is_cpu() || accelerator().can_scan(tensor.device()));
-    if (call.op.special == Special::Item) note_item(tensor, call.item);
+    if (call.op.special != Special::Item) continue;
+    note_item(tensor, call.item);
+    note_exit(tensor, FindingForm::Item, std::isnan(call.item));
   }
 }
 

@@ -22,6 +22,7 @@
 #include "anomaly/ops/bounds.h"
 #include "anomaly/provenance/collectives.h"
 #include "anomaly/provenance/marks.h"
+#include "anomaly/survey/records.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {
@@ -165,6 +166,8 @@ void run_after_next_op(void (*work)()) {
     if (thread_.has_unfinished_trace) [[unlikely]]
       finish_node_trace(has_node(call_));
     if (!is_scanning_ops()) return;
+    if (thread_.surveying >= Surveying::Weights) [[unlikely]]
+      survey_call(call_, thread_, may_make_operands(thread_));
     const Special special = call_.op.special;
     if (special == Special::Collective) {
       is_for_journal = prepare_collective_entry(call_);

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include "anomaly/makers/record.h"
 #include "anomaly/observer/observer.h"
+#include "anomaly/survey/records.h"
 
 namespace torchblame::detail {
 namespace {
@@ -16,6 +17,13 @@ namespace {
   Call call(op);
   call.add(0, base);
   Observation(call, thread).fail(error);
+}
+
+void note_views(const OpInfo& op, const at::Tensor& base, std::span<const at::Tensor> views,
+                const ThreadState& thread) {
+  note_view(op, base, views);
+  if (thread.surveying == Surveying::Ops) [[unlikely]]
+    survey_views(op, base, views);
 }
 
 template <class Signature>
@@ -37,9 +45,9 @@ class ViewKernel<Result(Base, Args...)> final : public c10::OperatorKernel {
       if constexpr (std::is_reference_v<Result>) {
         note_source(op_, result, Act::Adopts);
       } else if constexpr (std::is_same_v<Result, at::Tensor>) {
-        note_view(op_, base, {&result, 1});
+        note_views(op_, base, {&result, 1}, *thread);
       } else {
-        note_view(op_, base, result);
+        note_views(op_, base, result, *thread);
       }
       return result;
     } catch (const std::exception& error) {

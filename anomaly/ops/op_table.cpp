@@ -279,6 +279,8 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "lt", .special = Special::Test},
     {.stem = "ne", .special = Special::Test},
     {.stem = "nan_to_num", .special = Special::Repair},
+    {.stem = "nanmedian", .special = Special::Repair},
+    {.stem = "nansum", .special = Special::Repair},
 
     // Ops by which a value enters or leaves a graph.
     {.stem = "detach", .special = Special::Detach, .watch = Watch::OutOfPlace},

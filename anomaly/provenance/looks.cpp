@@ -6,6 +6,7 @@
 #include "anomaly/base/progress.h"
 #include "anomaly/provenance/marks.h"
 #include "exceptions/shared_state.h"
+#include "exceptions/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -23,7 +24,8 @@ Look::Way way_of(const OpInfo& op) {
 
 void remember(std::vector<Look>& looks, const Look& look) {
   std::erase_if(looks, [&](const Look& each) {
-    return each.trace == look.trace && each.way == look.way && each.at_scalar == look.at_scalar;
+    return each.trace == look.trace && each.way == look.way && each.at_scalar == look.at_scalar &&
+           each.tells_nan == look.tells_nan;
   });
   if (looks.size() == kMaxLooks) looks.erase(looks.begin());
   looks.push_back(look);
@@ -34,12 +36,14 @@ void remember(std::vector<Look>& looks, const Look& look) {
 void note_look(const OpInfo& op, const Memory& memory, bool is_known) {
   const Origins marked = marks_in(memory.region);
   if (is_known && marked.kinds() == 0) return;
-  const Look look{way_of(op), memory.impl->numel() == 1, Trace::capture(), next_tick()};
+  const bool tells_nan = op.special == Special::Repair || is_one_of(op.stem, {"isnan", "eq", "ne"});
+  Look look{way_of(op), memory.impl->numel() == 1, Trace::capture(), next_tick(), tells_nan};
   const Locked<Looks> looks;
-  if (!is_known) remember(looks->at_unscanned, look);
   for (const NonFinite kind : kEachKind) {
     if (marked[kind]) remember(marked[kind]->blamed().looks, look);
   }
+  look.is_at_marks = false;
+  if (!is_known) remember(looks->at_unscanned, look);
 }
 
 std::vector<Look> looks_at(std::span<const OriginPtr> origins) {

@@ -42,6 +42,8 @@ struct Look {
   bool at_scalar;
   Trace trace;
   std::uint64_t tick;
+  bool tells_nan;  ///< Unlike `x < best`, the op is there to find NaNs or to leave them out.
+  bool is_at_marks = true;  ///< If not, its values had not been scanned, and may have been any.
 };
 
 /// What a loader knows about a value in its batch.
@@ -89,6 +91,8 @@ struct Origin : BirthRecord {
 
   /// The process had begun this many backward calls at the latest alarm about the value.
   mutable std::atomic<std::int64_t> reported_in{kNeverReported};
+  /// It was in a loss or a gradient, so that the alarms decide about it.
+  mutable std::atomic<bool> has_reached_backward{false};
   /// The value reached this storage of lasting state first. Only the audit touches it, under its
   /// lock.
   mutable WeakStorage first_damaged;

@@ -11,6 +11,7 @@
 #include "anomaly/observer/cuts.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/session/nested_leaves.h"
+#include "anomaly/session/surveys.h"
 #include "anomaly/stacks/backward_caller.h"
 
 namespace torchblame::detail {
@@ -31,6 +32,8 @@ void BackwardCall::enter() {
     }
   }
   walk_graph();
+  if (verdict_ && request_.accumulates)
+    survey([&](Surveyor& surveyor) { surveyor.before_pass(leaves_); });
   running_.emplace(thread_state().backward_depth);
   thread_state().is_updating = true;
 }
@@ -50,11 +53,16 @@ void BackwardCall::leave(std::span<const at::Tensor> results) {
     return;
   }
   if (verdict_) {
-    verdict_->after_pass(leaves_, results);
+    Gradients gradients = gather_gradients(leaves_, results);
+    survey([&](Surveyor& surveyor) {
+      surveyor.after_pass(request_, trace_, gradients.weights, gradients.values);
+    });
+    verdict_->after_pass(leaves_, std::move(gradients));
     prune_marks();
     if (request_.accumulates) thread_state().batch = nullptr;
   }
   deliver_queued(false);
+  deliver_surveyed();
 }
 
 void BackwardCall::walk_graph() {

@@ -14,12 +14,15 @@
 #include "anomaly/session/native_frontend.h"
 #include "anomaly/session/scope.h"
 #include "anomaly/stacks/native_frames.h"
+#include "exceptions/silencing.h"
 #include "torchblame/anomaly.h"
 
 namespace torchblame {
 
 DetectAnomaly::DetectAnomaly(Options options) : id_(detail::next_tick()) {
   TORCH_CHECK_VALUE(options.max_skips >= 0, "max_skips must not be negative");
+  const auto unknown = detail::first_unknown_code(options.ignore);
+  TORCH_CHECK_VALUE(!unknown, detail::unknown_code_text(unknown.value_or("")));
   TORCH_CHECK(!detail::frontend().is_native() || !detail::engine_belongs_to_python(),
               "in a Python process, import torchblame before using its C++ guards");
   detail::trace_native_errors();

@@ -16,6 +16,7 @@
 #include "anomaly/journal/journal.h"
 #include "anomaly/journal/readings.h"
 #include "anomaly/session/gradients.h"
+#include "anomaly/session/surveys.h"
 
 namespace torchblame::detail {
 
@@ -35,8 +36,6 @@ Gradients gradients_of(std::span<const at::Tensor> weights) {
   }
   return all;
 }
-
-}  // namespace
 
 void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind) {
   const auto policy = active_policy();
@@ -70,10 +69,23 @@ void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind) {
   sound_alarm(*policy, harm);
 }
 
-void before_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind kind,
-                           bool has_closure) {
+void survey_update(const Update& update, OptimizerKind kind) {
+  survey([&](Surveyor& surveyor) { surveyor.before_update(update, kind == OptimizerKind::Plain); });
+  deliver_surveyed();
+}
+
+}  // namespace
+
+void after_closure(const Update& update, OptimizerKind kind) {
+  before_update(update.weights, kind);
+  survey_update(update, kind);
+}
+
+void before_optimizer_step(const Update& update, OptimizerKind kind, bool has_closure) {
+  const std::span<const at::Tensor> parameters = update.weights;
   deliver_failed_checks(false);
   if (const auto policy = active_policy()) deliver_damage(*policy);
+  if (!has_closure) survey_update(update, kind);
   ThreadState& thread = thread_state();
   if (!has_closure && kind == OptimizerKind::Plain && count_put_off() > 0 &&
       !is_inside_backward()) {
@@ -110,6 +122,8 @@ void after_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind 
   if (is_any_alarm_held()) end_journal();  // Only then is it known what the step has written.
   deliver_damage(*policy);
   if (kind != OptimizerKind::Scaled) note_finite_step(parameters, kind == OptimizerKind::Searching);
+  survey([](Surveyor& surveyor) { surveyor.after_update(); });
+  deliver_surveyed();
 }
 
 }  // namespace torchblame::detail

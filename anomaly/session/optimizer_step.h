@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <span>
 
+#include "anomaly/findings/surveyor.h"
+
 namespace torchblame::detail {
 
 /// What an optimizer does with a bad gradient, as far as is known. `_patches/optimizer.py` mirrors
@@ -16,12 +18,11 @@ enum class OptimizerKind : std::uint8_t {
   Scaled,     ///< A `GradScaler` has told it whether to skip the step.
 };
 
-/// The gradients are final: the step is about to begin, or its closure has returned.
-void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind);
+/// The closure of a step has returned, so the gradients are final.
+void after_closure(const Update& update, OptimizerKind kind);
 
 /// The step begins. `has_closure` says that its gradients are still to come.
-void before_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind kind,
-                           bool has_closure);
+void before_optimizer_step(const Update& update, OptimizerKind kind, bool has_closure);
 
 /// False if `after_optimizer_step` may be given no parameters.
 bool needs_weights_after_step();

@@ -12,6 +12,7 @@
 #include "anomaly/ops/bounds.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/session/engine.h"
+#include "anomaly/session/surveys.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -44,6 +45,8 @@ struct Scopes {
     set_scope_policy(newest);
     if (newest) set_scan_mode(newest->options.scan);
     const bool scans = newest && newest->options.check_nan;
+    set_seeking_findings(
+        scans && (newest->options.finding_handler || newest->options.on_finding != OnFinding::Off));
     if (exchange_scanning_ops(scans) != scans) forget_bounds();
   }
 };
@@ -52,6 +55,7 @@ struct Scopes {
 
 void open_scope(ScopeId id, std::shared_ptr<Policy> policy) {
   if (policy) register_kernels();
+  surveyor().renew_allowance();
   const Locked<Scopes> scopes;
   scopes->open.emplace(id, std::move(policy));
   scopes->apply();
@@ -76,6 +80,7 @@ void start_afresh() {
   end_run();
   forget_sizes();
   forget_births();
+  forget_surveys();
   thread_state().batch = nullptr;
 }
 

@@ -80,9 +80,9 @@ void Verdict::before_pass(const BackwardRequest& request) {
   if (!has_peers()) deliver_queued(false);
 }
 
-void Verdict::after_pass(std::span<const at::Tensor> leaves, std::span<const at::Tensor> results) {
+void Verdict::after_pass(std::span<const at::Tensor> leaves, Gradients gradients) {
   left_at_ = next_tick();
-  gradients_ = gather_gradients(leaves, results);
+  gradients_ = std::move(gradients);
   if (accumulates_)
     note_sizes(
         gradients_.weights,
@@ -189,6 +189,8 @@ void Verdict::find_loss_of_native_call() {
 }
 
 void Verdict::judge_losses(const Inspection& inspection, std::size_t count) {
+  for (const BadTensor& bad : inspection.bad)
+    bad.origins.best()->blamed().has_reached_backward = true;
   if (const auto value = count == 0 ? std::nullopt : inspection.scalars[0])
     record_loss(call_site_, *value);
   const BadTensor* worst = inspection.worst(0, count);

@@ -22,7 +22,7 @@ class Verdict : public std::enable_shared_from_this<Verdict> {
 
   void before_pass(const BackwardRequest& request);
   /// On a GPU this only starts the scans, if an optimizer is going to wait for them.
-  void after_pass(std::span<const at::Tensor> leaves, std::span<const at::Tensor> results);
+  void after_pass(std::span<const at::Tensor> leaves, Gradients gradients);
 
  private:
   void find_losses(const BackwardRequest& request, std::vector<at::Tensor> unscaled);

@@ -152,4 +152,8 @@ std::string cut_label(const CutFacts& cut) {
   return text_of(cut).label;
 }
 
+std::string cut_help(const CutFacts& cut) {
+  return text_of(cut).help;
+}
+
 }  // namespace torchblame::detail

@@ -12,5 +12,6 @@ void word_freed_graph(Draft& draft, const Diagnosis& diagnosis);
 void word_no_graph(Draft& draft, const Diagnosis& diagnosis);
 
 std::string cut_label(const CutFacts& cut);
+std::string cut_help(const CutFacts& cut);
 
 }  // namespace torchblame::detail

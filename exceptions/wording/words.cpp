@@ -10,6 +10,7 @@
 #include "exceptions/wording/call_text.h"
 #include "exceptions/wording/check_text.h"
 #include "exceptions/wording/error_text.h"
+#include "exceptions/wording/finding_text.h"
 #include "exceptions/wording/harm_text.h"
 #include "exceptions/wording/loss_text.h"
 #include "exceptions/wording/offender_text.h"
@@ -36,6 +37,8 @@ void word_by_kind(Draft& draft, const Diagnosis& diagnosis) {
       return word_check(draft, diagnosis);
     case ReportKind::DeviceFault:
       return word_device_fault(draft, diagnosis);
+    case ReportKind::Finding:
+      return word_finding(draft, diagnosis);
   }
 }
 
@@ -89,6 +92,8 @@ std::string label_of(const Related& place, const Evidence& evidence) {
     case Relation::OperandOrigin:
     case Relation::OperandMaker:
       return origin_label(place, evidence);
+    case Relation::Effect:
+      return effect_label(evidence.finding.value());
     case Relation::Callback:
       break;
   }
@@ -100,7 +105,7 @@ bool is_shown_without_source(Relation relation) {
   using enum Relation;
   return relation == Mask || relation == BecameNan || relation == Harm || relation == Deadline ||
          relation == BackwardCall || relation == GradCall || relation == Surfacing ||
-         relation == OperandMaker;
+         relation == OperandMaker || relation == Effect;
 }
 
 }  // namespace
@@ -125,6 +130,9 @@ Report put_into_words(Diagnosis diagnosis) {
     }
   }
   std::string trend = trend_text(diagnosis.losses, diagnosis.evidence);
+  const auto& finding = diagnosis.evidence.finding;
+  std::optional<std::string> code =
+      finding ? std::optional(code_text(finding->code)) : std::nullopt;
   return {.kind = enum_name(diagnosis.kind),
           .message = std::move(draft.message),
           .blame = diagnosis.blame,
@@ -136,7 +144,8 @@ Report put_into_words(Diagnosis diagnosis) {
           .samples = diagnosis.samples,
           .remote = diagnosis.is_remote(),
           .diagnosis = std::make_shared<const Diagnosis>(std::move(diagnosis)),
-          .trend = std::move(trend)};
+          .trend = std::move(trend),
+          .code = std::move(code)};
 }
 
 std::string forward_call_text(const std::string& node, Frames forward) {

@@ -17,7 +17,7 @@ class Error : public std::runtime_error {
   std::shared_ptr<const Report> report_;  // Shared, so that copying the error cannot throw.
 };
 
-/// A NaN or Inf did harm.
+/// A NaN or Inf did harm, or a finding was raised.
 class AnomalyError : public Error {
  public:
   using Error::Error;

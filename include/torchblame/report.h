@@ -67,6 +67,8 @@ struct Report {
   std::shared_ptr<const detail::Diagnosis> diagnosis;
   /// What the losses show, in words.
   std::string trend;
+  /// A finding has a stable code, such as "unregistered-parameter".
+  std::optional<std::string> code;
 };
 
 /// The report as text. Control characters in the user's strings are escaped.

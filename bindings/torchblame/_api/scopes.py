@@ -50,6 +50,10 @@ class detect_anomaly(Decorator):
         scan: ``"every_op"`` reads each result as it is made. ``"at_backward"`` reads losses,
             gradients and weights, and other results only in a bad step. ``"auto"`` is the first on
             the CPU and the second on a GPU.
+        on_finding: What to do about a fault that raises nothing, such as a weight that does not
+            learn: ``"log"`` it once, ``"raise"`` an `AnomalyError`, look for none (``"off"``), or
+            call a callable with its `Report`.
+        ignore: The codes of findings that are not wanted, such as ``["broadcast"]``.
     """
 
     __module__ = "torchblame"

@@ -30,7 +30,7 @@ def _children(module: Module) -> Iterator[tuple[Path, Module]]:
             yield () if name in _WRAPPED or (is_wrapper and name == "module") else (name,), child
 
 
-def _descendants(root: Module) -> dict[int, tuple[Path, Module]]:
+def descendants(root: Module) -> dict[int, tuple[Path, Module]]:
     """By id, each with its first path, which is the one that `named_modules` gives."""
     found: dict[int, tuple[Path, Module]] = {}
     pending: list[tuple[Path, Module]] = [((), root)]
@@ -42,7 +42,7 @@ def _descendants(root: Module) -> dict[int, tuple[Path, Module]]:
     return found
 
 
-def _with_descendants(modules: Iterable[Module]) -> list[Module]:
+def with_descendants(modules: Iterable[Module]) -> list[Module]:
     found: dict[int, Module] = {}
     pending: list[object] = list(modules)
     while pending:
@@ -65,17 +65,17 @@ def _path_in_outermost_owner(module: Module, candidates: Iterable[Module]) -> tu
             owners[id(owner)] = owner
             pending += parents.get(id(owner), [])
     roots = [owner for owner in owners.values() if id(owner) not in parents] or [module]
-    root, tree = max(((root, _descendants(root)) for root in roots), key=lambda each: len(each[1]))
+    root, tree = max(((root, descendants(root)) for root in roots), key=lambda each: len(each[1]))
     return tree[id(module)][0], root
 
 
-def _path_and_root(module: Module, may_search: bool = True) -> tuple[Path, Module]:
+def path_and_root(module: Module, may_search: bool = True) -> tuple[Path, Module]:
     for model in current_models():  # The program has said what the root is.
-        if within := _descendants(model).get(id(module)):
+        if within := descendants(model).get(id(module)):
             return within[0], model
     if may_search and not heap.has_seen(module):
         heap.search()
-    return _path_in_outermost_owner(module, _with_descendants(heap.found_so_far()))
+    return _path_in_outermost_owner(module, with_descendants(heap.found_so_far()))
 
 
 def names_along(calls: Sequence[Module], may_search: bool = True) -> list[str | None]:
@@ -85,11 +85,11 @@ def names_along(calls: Sequence[Module], may_search: bool = True) -> list[str | 
     for module in calls:
         # A module that is registered twice has the name under which its caller knows it.
         for outer_path, outer in reversed(named):
-            if within := _descendants(outer).get(id(module)):
+            if within := descendants(outer).get(id(module)):
                 path = outer_path + within[0]
                 break
         else:
-            path, root = _path_and_root(module, may_search)
+            path, root = path_and_root(module, may_search)
             if root is module and named and not vars(module).get("_modules"):
                 names.append(None)  # Made on the spot, or kept in a plain list.
                 continue
@@ -97,6 +97,10 @@ def names_along(calls: Sequence[Module], may_search: bool = True) -> list[str | 
         named.append((path, module))
         names.append(".".join(path))
     return names
+
+
+def class_names(module: Module) -> list[str]:
+    return [cls.__qualname__ for cls in type(module).__mro__ if cls not in Module.__mro__]
 
 
 def own_tensors(module: Module, table: str) -> list[tuple[str, Tensor]]:
@@ -108,7 +112,7 @@ def state_of(modules: Iterable[Module]) -> tuple[list[object], list[object]]:
     """The parameters and the buffers of some modules and all that they own."""
     parameters: list[object] = []
     buffers: list[object] = []
-    for module in _with_descendants(modules):
+    for module in with_descendants(modules):
         parameters += module._parameters.values()
         buffers += module._buffers.values()
     return parameters, buffers
@@ -127,7 +131,7 @@ def _plain_attributes(module: Module) -> list[tuple[str, Tensor]]:
 
 
 def _owner_of(storage: int) -> tuple[Module, str, str] | None:
-    modules = _with_descendants([*heap.found_so_far(), *current_models()])
+    modules = with_descendants([*heap.found_so_far(), *current_models()])
     for role, table in (("parameter", "_parameters"), ("buffer", "_buffers"), ("attribute", "")):
         for module in modules:
             for name, tensor in own_tensors(module, table) if table else _plain_attributes(module):
@@ -146,6 +150,6 @@ def name_storage(storage: int, may_search: bool = True) -> dict[str, object] | N
     module, role, name = found
     return {
         "role": role,
-        "path": ".".join((*_path_and_root(module)[0], name)),
+        "path": ".".join((*path_and_root(module)[0], name)),
         "is_in_checkpoints": name not in vars(module).get("_non_persistent_buffers_set", ()),
     }

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-# These may be half built, so nothing is read from them.
+# These may be half built.
 _made: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 
 
@@ -26,6 +26,13 @@ def remember(optimizer: Optimizer) -> None:
 
 def parameters() -> list[object]:
     groups = (group for each in list(_optimizers.values()) for group in each.param_groups)
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def all_parameters() -> list[object]:
+    """This also has those of optimizers that have not stepped yet."""
+    everyone = {**_made, **_optimizers}.values()
+    groups = (group for each in everyone for group in vars(each).get("param_groups", ()))
     return [parameter for group in groups for parameter in group["params"]]
 
 

@@ -29,7 +29,8 @@ def _line(place: dict[str, Any], severity: str, name: str, description: str) -> 
 
 def lint_lines(data: dict[str, Any]) -> Iterator[str]:
     """An error at the blamed line, then advice at each related one."""
-    yield _line(data["blame"], "error", data["kind"], render(data))
+    name = data.get("code") or data["kind"]
+    yield _line(data["blame"], "error", name, render(data))
     for place in (data.get("related") or [])[:256]:
         label = render({"message": place.get("label") or ""})  # Escapes control characters.
-        yield _line(place, "advice", data["kind"], label)
+        yield _line(place, "advice", name, label)

@@ -87,13 +87,13 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     optimizers.remember(optimizer)
     kind = _kind_of(optimizer, kwargs)
     closure = kwargs.get("closure") or next(filter(callable, args[1:]), None)
-    C.before_optimizer_step(optimizer.param_groups, kind, closure is not None)
+    C.before_optimizer_step(id(optimizer), optimizer.param_groups, kind, closure is not None)
     if closure is None and _steps.taken == _steps.limit:
         raise _StepRefused
     # Other optimizers may expect more of their closure than that it can be called.
     if closure is None or kind not in (_PLAIN, _SEARCHING):
         return None
-    watched = functools.partial(C.run_closure, closure, optimizer.param_groups, kind)
+    watched = functools.partial(C.run_closure, closure, id(optimizer), optimizer.param_groups, kind)
     return (
         tuple(watched if each is closure else each for each in args),
         {name: watched if each is closure else each for name, each in kwargs.items()},
@@ -117,6 +117,7 @@ def _announce(original: Function) -> Function:
         original(self)
         if not torch.compiler.is_compiling():
             optimizers.note_made(self)
+            C.note_optimizer(id(self))
 
     return _patch_step_function
 

@@ -7,6 +7,7 @@ from torchblame._patches import (
     backward,
     compiler,
     cuda_graphs,
+    findings,
     loader,
     lr_finder,
     optimizer,
@@ -40,6 +41,8 @@ def scope_entry(options: Options, policy: C.Policy | None) -> C.ScopeEntry:
         policy is None or (outer.scan, outer.check_nan) != (options.scan, options.check_nan)
     ):
         C.end_journal()  # The next ops may not be written down.
+    if policy is not None and options.on_finding != "off":
+        findings.install_hooks()
     patches = [] if policy is None else [_alarm_patches(), _FOR_WATCHING.group()]
     return C.ScopeEntry(policy, options, patches)
 
@@ -60,6 +63,7 @@ _FOR_WATCHING = Patches(
     [
         *compiler.PATCHES,
         *cuda_graphs.PATCHES,
+        *findings.PATCHES,
         *loader.PATCHES,
         *lr_finder.PATCHES,
         *optimizer.PATCHES,

@@ -48,7 +48,8 @@ class _WorkerLoop:
         self.loop(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
-        options = self.current_options()
+        # A worker trains nothing, and the handler of findings may not be able to travel.
+        options = dataclasses.replace(self.current_options(), on_finding="off")
         handler = _pickled_handler(options)
         if callable(options.on_anomaly):  # The worker warns if the handler does not reach it.
             options = dataclasses.replace(options, on_anomaly="warn")

@@ -2,7 +2,7 @@
 
 
 class AnomalyError(RuntimeError):
-    """A NaN or Inf did harm. The message is the text of its report."""
+    """A NaN or Inf did harm, or a finding was raised. The message is the text of its report."""
 
     __module__ = "torchblame"
 

@@ -20,6 +20,16 @@ from torchblame._reports.attach import logger, note_text, store_report
 from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError  # noqa: F401
 from torchblame._reports.report import Report, render
 from torchblame._runtime.annotate import annotate
+from torchblame._runtime.suspicions import (  # noqa: F401
+    constructions_of,
+    hidden_weights,
+    may_be_stepped,
+    may_be_tested_for_nan,
+    may_reach,
+    optimised_storages,
+    replacements,
+    wrappers_of,
+)
 from torchblame._util.uncompiled import uncompiled
 
 

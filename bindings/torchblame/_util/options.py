@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 _Parameters = ParamSpec("_Parameters")
@@ -14,6 +14,14 @@ _Record = TypeVar("_Record")
 _Self = TypeVar("_Self")
 
 _SCANS = ("auto", "every_op", "at_backward")
+_ON_FINDING = ("log", "raise", "off")
+# These mirror `FindingCode` in exceptions/finding.h.
+FINDING_CODES = (
+    *("dead-loss-term", "revived-loss", "cut-weight", "cut-by-checkpoint"),
+    *("unregistered-parameter", "stale-optimizer", "cleared-early", "never-cleared", "flat-op"),
+    *("lost-to-rounding", "zero-rate", "broadcast", "squashed-twice", "ddp-bypassed"),
+    "escaped-nan",
+)
 _MAX_SKIPS = 2**30  # It fits an int of C++, and no run is longer.
 
 
@@ -26,6 +34,23 @@ def _count_or_auto(text: str) -> int | str:
     if text != "auto" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected 0 or more, or auto, got {text!r}")
     return text if text == "auto" else int(text)
+
+
+def _known_codes(codes: Iterable[object]) -> tuple[str, ...]:
+    chosen = tuple(codes)
+    for code in chosen:
+        if code not in FINDING_CODES:
+            raise ValueError(
+                f"{code!r} is not the code of a finding; the codes are {', '.join(FINDING_CODES)}"
+            )
+    return tuple(map(str, chosen))
+
+
+def _listed_codes(text: str) -> tuple[str, ...]:
+    try:
+        return _known_codes(code.strip() for code in text.split(","))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +91,26 @@ class Options:
             "in a bad step; by default (auto), the first on the CPU and the second on a GPU",
         ),
     )
+    on_finding: Literal["log", "raise", "off"] | Callable[[Any], object] = dataclasses.field(
+        default="log",
+        metadata=_flag(
+            "--on-finding",
+            choices=_ON_FINDING,
+            help="what to do about a fault that raises nothing, such as a weight that does not "
+            "learn; by default, log it once",
+        ),
+    )
+    ignore: Sequence[str] = dataclasses.field(
+        default=(),
+        metadata=_flag(
+            "--ignore",
+            action="extend",
+            type=_listed_codes,
+            default=[],
+            metavar="CODE",
+            help="silence the findings of this code, or of several with commas between them",
+        ),
+    )
 
     def __post_init__(self) -> None:
         if callable(self.check_nan):
@@ -76,6 +121,14 @@ class Options:
             raise ValueError(
                 f'on_anomaly must be "raise", "warn" or a callable, got {self.on_anomaly!r}'
             )
+        if not callable(self.on_finding) and self.on_finding not in _ON_FINDING:
+            raise ValueError(
+                f'on_finding must be "log", "raise", "off" or a callable, got {self.on_finding!r}'
+            )
+        if not isinstance(self.ignore, Iterable):
+            raise TypeError(f"ignore must be a list of codes, got {type(self.ignore).__name__}")
+        codes = [self.ignore] if isinstance(self.ignore, str) else self.ignore
+        vars(self)["ignore"] = _known_codes(codes)
         if self.scan not in _SCANS:
             raise ValueError(f'scan must be "auto", "every_op" or "at_backward", got {self.scan!r}')
         if isinstance(self.max_skips, str) and self.max_skips == "auto":

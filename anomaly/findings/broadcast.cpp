@@ -1,0 +1,164 @@
+// A column of N values meets a row of N, so that the loss is a mean over all N * N pairs.
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "anomaly/findings/describe.h"
+
+namespace torchblame::detail {
+namespace {
+
+// torch's loss functions expand both operands before any arithmetic.
+const Value& unexpanded(const Value& value) {
+  return value.is({"expand"}) ? *value.inputs[0] : value;
+}
+
+// True for [N, 1, rest] and [N, rest].
+bool is_column_beside(const Value& column, const Value& row) {
+  const auto wide = column.form.shape();
+  const auto narrow = row.form.shape();
+  return !narrow.empty() && wide.size() == narrow.size() + 1 && wide[0] > 1 && wide[1] == 1 &&
+         wide[0] == narrow[0] && std::ranges::equal(wide.subspan(2), narrow.subspan(1));
+}
+
+bool is_elementwise(const Value& value) {
+  return value.passes_on() ||
+         (value.op != nullptr && (value.op->has(kPointwise) || value.op->family == Family::Loss));
+}
+
+// Weights alone, such as learnt thresholds, are as many as the samples only by chance.
+bool depends_on_data(const Value& value) {
+  bool depends = value.source != Source::Leaf && value.inputs.empty();
+  each_behind(value.inputs, [&](const Value& each) {
+    depends |= each.source == Source::Function || (!each.has_graph && each.numel > 1);
+    return !depends && each.source != Source::Leaf;
+  });
+  return depends || !value.has_graph;
+}
+
+// To turn a vector into a column just before it meets a row is how one asks for all pairs.
+bool was_made_a_column_for(const Value& column, const Value& meeting) {
+  const Value* view = &column;
+  while (!view->views_vector && is_elementwise(*view)) {
+    const auto input = std::ranges::find_if(view->inputs, [&](const Value* each) {
+      return std::ranges::equal(each->form.shape(), view->form.shape());
+    });
+    if (input == view->inputs.end()) break;
+    view = *input;
+  }
+  if (!view->views_vector && !view->is({"unsqueeze"})) return false;
+  const Place made = place_of(lines_of(view->trace));
+  const Place met = place_of(lines_of(meeting.trace));
+  return !made.file || (made.file == met.file && made.function == met.function);
+}
+
+class Broadcast final : public Detector {
+ public:
+  using Detector::Detector;
+
+  void see_pass(const Pass& pass) override {
+    std::vector<const Value*> meetings;
+    readers_.clear();
+    each_behind(pass.losses, [&](const Value& value) {
+      if (value.source == Source::Leaf || value.source == Source::Function ||
+          (value.id < survey_records().tape.first_id_of_pass() && !value.has_graph))
+        return false;
+      for (const Value* input : value.inputs) readers_.emplace(input, &value);
+      if (value.inputs.size() == 2 && is_elementwise(value)) {
+        const Value& first = unexpanded(*value.inputs[0]);
+        const Value& second = unexpanded(*value.inputs[1]);
+        if (is_column_beside(first, second) || is_column_beside(second, first))
+          meetings.push_back(&value);
+      }
+      return true;
+    });
+    std::ranges::sort(meetings, {}, &Value::id);
+    for (const Value* meeting : meetings) {
+      if (inquiry.is_settled(FindingCode::Broadcast, meeting->trace)) continue;
+      inquiry.settle(FindingCode::Broadcast, meeting->trace);
+      if (is_only_averaged(*meeting) && is_accident(*meeting)) report(*meeting);
+    }
+  }
+
+ private:
+  std::vector<const Value*> readers_of(const Value& value) const {
+    std::vector<const Value*> found;
+    for (auto [each, end] = readers_.equal_range(&value); each != end; ++each)
+      found.push_back(each->second);
+    return found;
+  }
+
+  bool is_only_averaged(const Value& meeting) const {
+    std::set<const Value*> seen;
+    for (std::vector<const Value*> pending{&meeting}; !pending.empty();) {
+      const Value& value = *pending.back();
+      pending.pop_back();
+      if (value.numel == 1 || !seen.insert(&value).second) continue;
+      for (const Value* reader : readers_of(value)) {
+        const bool is_total =
+            reader->numel == 1 && (reader->is({"sum", "mean"}) || is_elementwise(*reader));
+        if (!is_total && !(is_elementwise(*reader) && reader->numel == value.numel)) return false;
+        pending.push_back(reader);
+      }
+    }
+    return true;
+  }
+
+  // Nobody wants the mean of the squared errors of all pairs, which only fits the mean.
+  bool is_squared_error(const Value& meeting) const {
+    const std::vector<const Value*> squares = readers_of(meeting);
+    return meeting.is({"sub"}) && std::ranges::all_of(squares, [&](const Value* square) {
+             return square->is({"pow"}) &&
+                    std::ranges::all_of(readers_of(*square), [](const Value* each) {
+                      return each->is({"sum", "mean"});
+                    });
+           });
+  }
+
+  // A target that was computed without a graph, as in Q-learning, then meets one value for each
+  // row.
+  bool is_target_of_rows(const Value& meeting) const {
+    return std::ranges::any_of(readers_of(meeting), [&](const Value* reader) {
+      if (!reader->has_graph) return is_target_of_rows(*reader);
+      return (reader->is({"sub"}) || (reader->op && reader->op->family == Family::Loss)) &&
+             std::ranges::any_of(reader->inputs, [&](const Value* each) {
+               const std::int64_t size = unexpanded(*each).numel;
+               return each->has_graph && size * size == meeting.numel;
+             });
+    });
+  }
+
+  bool is_accident(const Value& meeting) const {
+    const Value* column = &unexpanded(*meeting.inputs[0]);
+    const Value* row = &unexpanded(*meeting.inputs[1]);
+    if (!is_column_beside(*column, *row)) std::swap(column, row);
+    if (!depends_on_data(*column) || !depends_on_data(*row)) return false;
+    if (meeting.inputs[0]->is({"expand"}) || meeting.inputs[1]->is({"expand"}))
+      return called_at(lines_of(meeting.trace)).function.ends_with("_loss");
+    if (column->has_graph && row->has_graph) return false;
+    if (!meeting.has_graph && !is_target_of_rows(meeting)) return false;
+    return is_squared_error(meeting) || !was_made_a_column_for(*column, meeting);
+  }
+
+  void report(const Value& meeting) {
+    FindingFacts facts{.code = FindingCode::Broadcast, .op = meeting.op->stem};
+    for (const Value* input : meeting.inputs)
+      facts.tensors.push_back(facts_of(unexpanded(*input).form));
+    TensorFacts pairs =
+        facts.tensors[facts.tensors[0].shape.size() > facts.tensors[1].shape.size() ? 0 : 1];
+    pairs.shape[1] = pairs.shape[0];
+    facts.tensors.push_back(std::move(pairs));
+    inquiry.findings.emplace_back(start_finding(std::move(facts), meeting.trace.resolve()))
+        .blame.op = meeting.op->name;
+  }
+
+  std::unordered_multimap<const Value*, const Value*> readers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Detector> broadcast_detector(Inquiry& inquiry) {
+  return std::make_unique<Broadcast>(inquiry);
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "anomaly/autograd/graph.h"
+#include "anomaly/survey/records.h"
+#include "exceptions/diagnosis.h"
+
+// What every detector is shown, and what it must answer.
+namespace torchblame::detail {
+
+/// A fault that healthy code can show for a while must last this many steps, and any other a few.
+inline constexpr int kManySteps = 16;
+inline constexpr int kFewSteps = 4;
+
+/// One call of `backward`.
+struct Pass {
+  Trace call;
+  Edges roots;
+  std::vector<WeightPtr> reached;
+  /// These two are empty unless the forward pass was taped.
+  std::vector<Value*> losses;
+  std::vector<Value*> graph;  ///< The values that the gradient has gone through, in no order.
+};
+
+/// What a thread remembers of an optimizer from one survey to the next.
+struct OptimizerRecord {
+  Trace construction;  ///< It is empty if that was not seen.
+  std::uint64_t makings_at_construction = 0;
+  Trace latest_schedule;                 ///< A scheduler last set the rates here.
+  bool is_scheduled_since_step = false;  ///< That was after the optimizer's first step.
+  std::size_t size = 0;
+  WeakStorage first_weight;
+  std::uint64_t stepped_at = 0;  ///< It is a tick.
+  bool is_idle = false;          ///< Its latest step had no gradient, or no rate above 0.
+  bool has_had_rate = false;
+  std::optional<Diagnosis> if_idle_to_the_end;
+};
+
+struct SteppedWeight {
+  const at::Tensor* tensor;
+  WeightPtr weight;
+  double rate;
+  bool has_gradient;  ///< One that has been filled with zeros since `backward` does not count.
+};
+
+/// One step of an optimizer, at the moment at which its gradients are final.
+struct OptimizerStep {
+  std::shared_ptr<OptimizerRecord> optimizer;
+  Trace call;
+  std::uint64_t tick = 0;
+  bool is_torchs = false;     ///< The optimizer is one of torch's, and is certain to step.
+  bool has_gradient = false;  ///< This also counts weights whose values cannot be reached.
+  std::vector<SteppedWeight> weights;
+
+  bool is_fresh(const Weight& weight) const { return weight.reached_at > optimizer->stepped_at; }
+};
+
+/// What the detectors of one thread share.
+struct Inquiry {
+  bool is_settled(FindingCode code, const Trace& line) const {
+    return settled_lines.contains({code, line.hash()});
+  }
+  /// No later survey asks the question of this code about this line again.
+  void settle(FindingCode code, const Trace& line) { settled_lines.emplace(code, line.hash()); }
+
+  std::vector<Diagnosis> findings;
+  std::set<std::pair<FindingCode, std::uint64_t>> settled_lines;
+  /// It caches `Program::may_reach`, by the hashes of the two stacks.
+  std::map<std::pair<std::uint64_t, std::uint64_t>, bool> reaches;
+};
+
+/// Looks for the fault of one code. It lives for one survey, so its counts are never stale.
+class Detector {
+ public:
+  explicit Detector(Inquiry& shared) : inquiry(shared) {}
+  virtual ~Detector() = default;
+
+  /// A backward pass is about to add to the gradients of these leaves.
+  virtual void see_leaves(std::span<const at::Tensor> /*leaves*/) {}
+  virtual void see_pass(const Pass& /*pass*/) {}
+  virtual void see_step(const OptimizerStep& /*step*/) {}
+  /// What must be recorded up to the next step. The survey ends once no detector has a suspicion.
+  virtual Surveying needs() const { return Surveying::Off; }
+
+ protected:
+  Inquiry& inquiry;
+};
+
+using MakeDetector = std::unique_ptr<Detector>(Inquiry&);
+MakeDetector broadcast_detector;
+MakeDetector cleared_early_detector;
+MakeDetector cut_by_checkpoint_detector;
+MakeDetector cut_weight_detector;
+MakeDetector ddp_bypassed_detector;
+MakeDetector dead_loss_term_detector;
+MakeDetector flat_op_detector;
+MakeDetector lost_to_rounding_detector;
+MakeDetector never_cleared_detector;
+MakeDetector revived_loss_detector;
+MakeDetector squashed_twice_detector;
+MakeDetector stale_optimizer_detector;
+MakeDetector unregistered_parameter_detector;
+MakeDetector zero_rate_detector;
+
+}  // namespace torchblame::detail

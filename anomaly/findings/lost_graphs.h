@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "anomaly/findings/detector.h"
+
+// Follows a value that has no graph back to where it had one.
+namespace torchblame::detail {
+
+struct FoundCut {
+  const Value* cut;
+  FindingForm exit = FindingForm::Usual;  ///< The value has since left torch in this way.
+};
+
+/// The cuts that a constant descends from, likeliest first. With an `inquiry`, a value that has
+/// left torch is followed too, if it comes back unchanged or the source shows that it does.
+std::vector<FoundCut> cuts_behind(Value& constant, Inquiry* inquiry);
+
+/// The exits since the last backward pass whose values have gone into the lift or the op `user`.
+std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry);
+
+/// `Copy` if the cut is a call of `torch.tensor`, and `NumPy` if it is made for an `exit` to that.
+FindingForm form_of_cut(const Value& cut, FindingForm exit);
+
+/// The weights of optimizers whose graph a cut has ended, in the order in which they were seen.
+std::vector<WeightPtr> weights_behind(const Value& cut);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,103 @@
+// Each update of a 16-bit weight is too small to change any of its bits.
+
+#include <algorithm>
+#include <deque>
+
+#include "anomaly/findings/describe.h"
+#include "anomaly/survey/host_copy.h"
+
+namespace torchblame::detail {
+namespace {
+
+class LostToRounding final : public Detector {
+ public:
+  using Detector::Detector;
+
+  void see_step(const OptimizerStep& step) override {
+    // Another optimizer may carry over what rounding has lost.
+    if (!step.is_torchs) return;
+    for (auto& [weight, suspect] : suspects_) ++suspect.absence;
+    std::vector<WeightPtr> stuck;
+    double rate = 0;
+    for (const SteppedWeight& each : step.weights) {
+      const c10::ScalarType type = each.weight->view.type();
+      if ((type != c10::kBFloat16 && type != c10::kHalf) || each.weight->is_settled(kCode))
+        continue;
+      if (!is_still_suspect(each, step)) {
+        suspects_.erase(each.weight);
+      } else if (suspects_.at(each.weight).steps >= kManySteps) {
+        if (stuck.empty()) rate = each.rate;
+        stuck.push_back(each.weight);
+      }
+    }
+    for (const WeightPtr& weight : stuck) weight->settle(kCode);
+    std::erase_if(suspects_, [](const auto& each) {
+      return each.first->is_settled(kCode) || each.second.absence > kManySteps;
+    });
+    if (stuck.empty() || inquiry.is_settled(kCode, step.call)) return;
+    inquiry.settle(kCode, step.call);
+    inquiry.findings.push_back(
+        start_finding({.code = kCode,
+                       .steps = kManySteps,
+                       .tensors = {{.dtype = name_of(stuck[0]->view.type())}},
+                       .rate = rate},
+                      step.call.resolve(), stuck));
+  }
+
+  Surveying needs() const override {
+    const auto has_lasted = [](const auto& each) { return each.second.copies_made > 1; };
+    return std::ranges::any_of(suspects_, has_lasted) ? Surveying::Weights : Surveying::Off;
+  }
+
+ private:
+  static constexpr FindingCode kCode = FindingCode::LostToRounding;
+  static constexpr std::size_t kMaxSuspects = 256;
+
+  struct Copies {
+    HostCopy weight;
+    HostCopy gradient;
+  };
+  struct Suspect {
+    double rate;
+    std::uint64_t since;
+    int steps = 0;  // The weight has come through this many unchanged.
+    int copies_made = 0;
+    int absence = 0;
+    std::deque<Copies> copies;  // The first is from before the steps that are not counted yet.
+  };
+
+  bool is_still_suspect(const SteppedWeight& each, const OptimizerStep& step) {
+    if (!each.has_gradient || !(each.rate > 0) ||
+        (suspects_.size() >= kMaxSuspects && !suspects_.contains(each.weight)))
+      return false;
+    Suspect& suspect =
+        suspects_.try_emplace(each.weight, Suspect{each.rate, step.tick}).first->second;
+    // A warm-up begins with tiny updates, and a weight that is clamped may be held at its limit.
+    if (each.rate > std::exchange(suspect.rate, each.rate) ||
+        each.weight->writes->last_outside_step > suspect.since)
+      return false;
+    auto weight = HostCopy::of(*each.tensor);
+    auto gradient = weight ? HostCopy::of(each.tensor->grad()) : std::nullopt;
+    if (!gradient) return false;
+    suspect.absence = 0;
+    ++suspect.copies_made;
+    std::deque<Copies>& copies = suspect.copies;
+    copies.push_back({std::move(*weight), std::move(*gradient)});
+    for (; copies.size() > 1 && copies[1].gradient.has_arrived(); copies.pop_front()) {
+      if (!copies[0].weight.has_bits_of(copies[1].weight)) each.weight->settle(kCode);
+      if (each.weight->is_settled(kCode) || copies[0].gradient.is_all_zero()) return false;
+      ++suspect.steps;
+    }
+    return true;
+  }
+
+  std::map<WeightPtr, Suspect> suspects_;
+};
+
+}  // namespace
+
+std::unique_ptr<Detector> lost_to_rounding_detector(Inquiry& inquiry) {
+  return std::make_unique<LostToRounding>(inquiry);
+}
+
+}  // namespace torchblame::detail

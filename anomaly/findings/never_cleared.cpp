@@ -1,0 +1,89 @@
+// Nothing clears the gradients, so each step uses the sum of all that came before.
+
+#include <algorithm>
+
+#include "anomaly/findings/describe.h"
+
+namespace torchblame::detail {
+namespace {
+
+// A write that no op makes, or one outside the scope, shows only in the values.
+bool is_known_to_be_zero(const at::Tensor& gradient) {
+  const auto memory = memory_of(gradient);
+  return memory && memory->on_cpu() && memory->is_floating() && scan_memory(*memory).peak == 0;
+}
+
+class NeverCleared final : public Detector {
+ public:
+  using Detector::Detector;
+
+  void see_leaves(std::span<const at::Tensor> leaves) override {
+    if (used_.empty()) return;
+    for (const at::Tensor& leaf : leaves) {
+      const auto found = used_.find(survey_records().weights.find(leaf));
+      if (found == used_.end()) continue;
+      Used& used = found->second;
+      // Once a pass has added to it, a write such as clipping no longer counts as clearing.
+      const bool is_intact =
+          used.is_carried || (used.writes->last < used.since && used.is_held_by(leaf) &&
+                              leaf.grad()._version() == used.version);
+      used.is_carried = is_intact && used.is_held_by(leaf) && !is_known_to_be_zero(leaf.grad());
+      if (!used.is_carried) used_.erase(found);
+    }
+  }
+
+  void see_step(const OptimizerStep& step) override {
+    std::vector<WeightPtr> summed;
+    for (auto& [weight, used] : used_) ++used.absence;
+    for (const SteppedWeight& each : step.weights) {
+      const auto before = used_.extract(each.weight);
+      const auto& writes = each.weight->gradient;
+      if (!each.has_gradient || !writes || each.tensor->grad().is_inference() ||
+          each.weight->is_settled(FindingCode::NeverCleared))
+        continue;
+      const bool is_carried =
+          before && before.mapped().is_carried && before.mapped().is_held_by(*each.tensor);
+      const int steps = is_carried ? before.mapped().steps + 1 : 0;
+      used_.emplace(each.weight, Used{writes, each.tensor->grad()._version(), step.tick, steps});
+      if (steps == kFewSteps) summed.push_back(each.weight);
+    }
+    for (const WeightPtr& weight : summed) weight->settle(FindingCode::NeverCleared);
+    std::erase_if(used_, [](const auto& each) {
+      return each.second.steps == kFewSteps || each.second.absence > kManySteps;
+    });
+    if (summed.empty()) return;
+    inquiry.findings.push_back(start_finding(
+        {.code = FindingCode::NeverCleared, .steps = kFewSteps}, step.call.resolve(), summed));
+  }
+
+  Surveying needs() const override {
+    const auto is_suspect = [](const auto& each) { return each.second.steps > 0; };
+    return std::ranges::any_of(used_, is_suspect) ? Surveying::Weights : Surveying::Off;
+  }
+
+ private:
+  // A gradient, as a step has used it.
+  struct Used {
+    bool is_held_by(const at::Tensor& leaf) const {
+      return leaf.grad().defined() && storage_of(leaf.grad()) == writes->storage.address() &&
+             writes->last_fill < since;
+    }
+
+    std::shared_ptr<const Writes> writes;
+    std::int64_t version;
+    std::uint64_t since;
+    int steps;
+    int absence = 0;
+    bool is_carried = false;
+  };
+
+  std::map<WeightPtr, Used> used_;
+};
+
+}  // namespace
+
+std::unique_ptr<Detector> never_cleared_detector(Inquiry& inquiry) {
+  return std::make_unique<NeverCleared>(inquiry);
+}
+
+}  // namespace torchblame::detail

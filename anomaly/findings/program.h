@@ -1,0 +1,67 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "anomaly/stacks/trace.h"
+
+namespace torchblame::detail {
+
+/// The names of a module's class and of its bases, by which its methods are known on a stack.
+using Classes = std::vector<std::string>;
+
+/// What a detector may ask about the program's objects and its source. Only a suspicion leads to a
+/// question, so an answer may be slow. This base class knows nothing, and so confirms none.
+class Program {
+ public:
+  virtual ~Program() = default;
+
+  /// The next three follow the value that the innermost line of `from` computes, by the names in
+  /// the source. This one asks whether it goes into what the innermost line of `to` computes.
+  virtual bool may_reach(Frames /*from*/, Frames /*to*/) { return false; }
+  virtual bool may_be_tested_for_nan(Frames /*from*/) { return true; }
+  virtual bool may_be_stepped(Frames /*from*/) { return true; }
+
+  /// A weight of a module in training, which lies in a container that torch does not look into.
+  struct Hiding {
+    const void* storage;
+    std::string name;
+    std::string holder;
+    std::string holder_type;
+    Classes owner;
+  };
+  virtual std::vector<Hiding> hidden_weights() { return {}; }
+  /// The storages of the weights of all optimizers, including those that have not stepped yet.
+  virtual std::vector<const void*> optimised_storages() { return {}; }
+
+  struct Construction {
+    Trace trace;
+    std::uint64_t makings = 0;  ///< See `making_count`.
+    Classes root;               ///< These are of the outermost module that owns the weight.
+  };
+  /// Where the module that owns a weight was built.
+  virtual std::optional<Construction> construction_of(const void* /*storage*/) { return {}; }
+
+  /// An assignment has put these weights where some of an optimizer's were.
+  struct Replacement {
+    Trace trace;
+    std::vector<at::Tensor> weights;
+  };
+  virtual std::vector<Replacement> replacements() { return {}; }
+
+  struct Wrapper {
+    std::int64_t ranks = 0;
+    Classes wrapped;
+  };
+  /// The `DistributedDataParallel` around a weight.
+  virtual std::optional<Wrapper> wrapper_of(const void* /*storage*/) { return {}; }
+};
+
+Program& program();
+void set_program(Program* replacement);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,131 @@
+// A loss that had lost its graph is given `requires_grad`, so that `backward` no longer complains.
+
+#include <algorithm>
+
+#include "anomaly/findings/describe.h"
+#include "anomaly/findings/loss_sum.h"
+#include "anomaly/findings/lost_graphs.h"
+
+namespace torchblame::detail {
+namespace {
+
+bool is_revived(const Value& value) {
+  return value.source == Source::Leaf && !value.inputs.empty() && value.weight &&
+         !value.weight->is_optimised && value.id >= survey_records().tape.first_id_of_pass() &&
+         value.inputs[0]->id >= survey_records().tape.first_id_of_pass();
+}
+
+// The leaves of a graph that has no others than revived ones.
+std::vector<Value*> only_revived_leaves(Value* root) {
+  std::vector<Value*> leaves;
+  bool has_others = false;
+  each_behind({&root, 1}, [&](Value& value) {
+    if (!value.has_graph || has_others) return false;
+    if (value.source != Source::Leaf && value.source != Source::Function) return true;
+    has_others = !is_revived(value);
+    leaves.push_back(&value);
+    return false;
+  });
+  return has_others ? std::vector<Value*>() : leaves;
+}
+
+class RevivedLoss final : public Detector {
+ public:
+  using Detector::Detector;
+
+  void see_pass(const Pass& pass) override {
+    // A later pass may carry the gradient of the new leaf on to the weights.
+    for (auto& [line, suspect] : suspects_) {
+      if (suspect.is_term && suspect.call != pass.call) suspect.is_seen = false;
+    }
+    if (std::ranges::none_of(pass.graph, [](const Value* each) { return is_revived(*each); }))
+      return;
+    for (Value* loss : pass.losses) {
+      if (examine(loss, pass, false)) continue;
+      for (Value* term : LossSum(*loss).terms) examine(term, pass, true);
+    }
+  }
+
+  void see_step(const OptimizerStep& step) override {
+    for (auto& [line, suspect] : suspects_) {
+      const bool is_concerned =
+          suspect.weights.empty() || std::ranges::any_of(step.weights, [&](const auto& each) {
+            return each.weight == suspect.weights.front();
+          });
+      if (!is_concerned && ++suspect.absence < 2 * kFewSteps) continue;
+      const bool is_passed_on =
+          suspect.is_term
+              ? suspect.leaf->gradient &&
+                    survey_records().tape.has_read(suspect.leaf->gradient->storage.address())
+              : step.has_gradient;
+      const bool holds = is_concerned && std::exchange(suspect.is_seen, false) && !is_passed_on;
+      suspect.absence = 0;
+      suspect.steps = holds ? suspect.steps + 1 : 0;
+      if (suspect.steps == kFewSteps) report(suspect, step);
+    }
+    std::erase_if(suspects_, [](const auto& each) {
+      return each.second.steps % kFewSteps == 0 && each.second.absence == 0;
+    });
+  }
+
+  Surveying needs() const override { return suspects_.empty() ? Surveying::Off : Surveying::Ops; }
+
+ private:
+  struct Suspect {
+    Value blamed;  // It is a copy without inputs, as the tape may be cleared before the step.
+    WeightPtr leaf;
+    std::vector<WeightPtr> weights;
+    Trace call;
+    bool is_term = false;
+    bool is_seen = false;
+    int steps = 0;
+    int absence = 0;
+  };
+
+  bool examine(Value* root, const Pass& pass, bool is_term) {
+    const std::vector<Value*> leaves = only_revived_leaves(root);
+    if (leaves.empty()) return false;
+    const Value& leaf = *leaves.front();
+    const Value* blamed = nullptr;
+    std::vector<WeightPtr> weights;
+    for (const FoundCut& found : cuts_behind(*leaf.inputs[0], &inquiry)) {
+      weights = weights_behind(*found.cut);
+      if (weights.empty()) continue;
+      blamed = found.cut;
+      break;
+    }
+    // Without a cut, only a loss that is itself a new leaf is known to be a mistake.
+    if (blamed == nullptr && !is_term && leaf.numel == 1) blamed = leaf.inputs[0];
+    if (blamed == nullptr || inquiry.is_settled(FindingCode::RevivedLoss, blamed->trace))
+      return true;
+    Suspect& suspect = suspects_[blamed->trace.hash()];
+    suspect = {*blamed, leaf.weight, std::move(weights), pass.call, is_term, true, suspect.steps};
+    suspect.blamed.inputs.clear();
+    return true;
+  }
+
+  void report(Suspect& suspect, const OptimizerStep& step) {
+    inquiry.settle(FindingCode::RevivedLoss, suspect.blamed.trace);
+    const bool has_cut = !suspect.weights.empty();
+    if (!has_cut)
+      std::ranges::transform(step.weights, std::back_inserter(suspect.weights),
+                             &SteppedWeight::weight);
+    Diagnosis& finding = inquiry.findings.emplace_back(
+        start_finding({.code = FindingCode::RevivedLoss,
+                       .form = suspect.is_term ? FindingForm::Term : FindingForm::Usual,
+                       .steps = kFewSteps},
+                      suspect.blamed.trace.resolve(), suspect.weights));
+    if (has_cut) add_cut(finding, suspect.blamed);
+    finding.relate(Relation::BackwardCall, place_of(suspect.call.resolve()));
+  }
+
+  std::map<std::uint64_t, Suspect> suspects_;
+};
+
+}  // namespace
+
+std::unique_ptr<Detector> revived_loss_detector(Inquiry& inquiry) {
+  return std::make_unique<RevivedLoss>(inquiry);
+}
+
+}  // namespace torchblame::detail

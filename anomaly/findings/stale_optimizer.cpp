@@ -1,0 +1,125 @@
+// An optimizer holds tensors that the model no longer uses, or never did.
+
+#include <algorithm>
+
+#include "anomaly/findings/describe.h"
+#include "anomaly/findings/stray_weights.h"
+
+namespace torchblame::detail {
+namespace {
+
+bool has_twin_of_each(const std::vector<WeightPtr>& strays, const OptimizerStep& step) {
+  return std::ranges::all_of(step.weights, [&](const SteppedWeight& own) {
+    return std::ranges::any_of(strays, [&](const WeightPtr& stray) {
+      return stray->view.sizes() == own.weight->view.sizes();
+    });
+  });
+}
+
+class StaleOptimizer final : public Detector {
+ public:
+  using Detector::Detector;
+
+  void see_pass(const Pass& pass) override { strays_.see_pass(pass); }
+
+  void see_step(const OptimizerStep& step) override {
+    strays_.see_step();
+    look_at_replacements(step);
+    look_at_empty_step(step);
+    previous_step_ = step.tick;
+  }
+
+  Surveying needs() const override {
+    const bool may_be_stale = !empty_steps_.empty() && !strays_.stray_for(2).empty();
+    return may_be_stale || !assignments_.empty() ? Surveying::Weights : Surveying::Off;
+  }
+
+ private:
+  static constexpr FindingCode kCode = FindingCode::StaleOptimizer;
+
+  struct Assignment {
+    int steps = 0;
+    int absence = 0;
+  };
+
+  // The steps are counted by line, as the line may make a new weight in each.
+  void look_at_replacements(const OptimizerStep& step) {
+    for (auto& [line, assignment] : assignments_) ++assignment.absence;
+    std::map<std::uint64_t, std::pair<Trace, std::vector<WeightPtr>>> by_line;
+    for (const auto& [trace, tensors] : program().replacements()) {
+      if (inquiry.is_settled(kCode, trace)) continue;
+      for (const at::Tensor& tensor : tensors) {
+        const WeightPtr weight = survey_records().weights.find(tensor);
+        if (!weight || weight->reached_at <= previous_step_ ||
+            weight->writes->last_outside_step > previous_step_)
+          continue;
+        by_line[trace.hash()].first = trace;
+        by_line[trace.hash()].second.push_back(weight);
+      }
+    }
+    for (const auto& [line, found] : by_line) {
+      Assignment& assignment = assignments_[line];
+      assignment.absence = 0;
+      if (++assignment.steps == kManySteps)
+        report(FindingForm::Assignment, found.first, lines_of(found.first), found.second, step);
+    }
+    std::erase_if(assignments_, [](const auto& each) {
+      return each.second.steps == kManySteps || each.second.absence > 2 * kFewSteps;
+    });
+  }
+
+  void look_at_empty_step(const OptimizerStep& step) {
+    const auto is_fresh = [&](const SteppedWeight& each) { return step.is_fresh(*each.weight); };
+    if (step.has_gradient) has_any_learnt_ = true;
+    if (step.has_gradient || std::ranges::any_of(step.weights, is_fresh) ||
+        inquiry.is_settled(kCode, step.call)) {
+      empty_steps_.erase(step.optimizer);
+      return;
+    }
+    if (++empty_steps_[step.optimizer] < kManySteps) return;
+    empty_steps_.erase(step.optimizer);
+    inquiry.settle(kCode, step.call);
+    std::vector<WeightPtr> strays = strays_.stray_for(kManySteps);
+    // An assignment that has been seen tells more.
+    std::erase_if(strays, [](const WeightPtr& each) { return each->is_settled(kCode); });
+    if (!strays.empty()) drop_optimised(strays);
+    // Beside an optimizer that works, this one may only be waiting for its turn.
+    if (strays.empty() || (has_any_learnt_ && !has_twin_of_each(strays, step))) return;
+
+    const OptimizerRecord& optimizer = *step.optimizer;
+    const auto birth = birth_of(*strays.front());
+    if (birth && birth->makings >= optimizer.makings_at_construction) {
+      const Stack stack = lines_of(birth->trace);
+      const auto is_roots = [&](const StackFrame& frame) {
+        return is_method_of(frame, birth->root);
+      };
+      report(FindingForm::Weights, step.call, outside(stack, is_roots), strays, step);
+    } else {
+      report(FindingForm::Construction, step.call,
+             lines_of(optimizer.construction ? optimizer.construction : step.call), strays, step);
+    }
+  }
+
+  void report(FindingForm form, const Trace& line, Frames stack,
+              const std::vector<WeightPtr>& weights, const OptimizerStep& step) {
+    inquiry.settle(kCode, line);
+    for (const WeightPtr& weight : weights) weight->settle(kCode);
+    Diagnosis& finding = inquiry.findings.emplace_back(
+        start_finding({.code = kCode, .form = form, .steps = kManySteps}, stack, weights));
+    if (form == FindingForm::Weights) relate_effect(finding, step.optimizer->construction);
+  }
+
+  StrayWeights strays_;
+  std::map<std::uint64_t, Assignment> assignments_;
+  std::map<std::shared_ptr<OptimizerRecord>, int> empty_steps_;
+  std::uint64_t previous_step_ = next_tick();
+  bool has_any_learnt_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Detector> stale_optimizer_detector(Inquiry& inquiry) {
+  return std::make_unique<StaleOptimizer>(inquiry);
+}
+
+}  // namespace torchblame::detail

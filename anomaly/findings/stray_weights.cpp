@@ -1,0 +1,46 @@
+#include "anomaly/findings/stray_weights.h"
+
+#include <unordered_set>
+#include <utility>
+
+#include "anomaly/findings/describe.h"
+
+namespace torchblame::detail {
+
+void StrayWeights::see_pass(const Pass& pass) {
+  for (const WeightPtr& weight : pass.reached) {
+    if (weight->is_optimised) continue;
+    strays_.try_emplace(weight, Stray{.since = weight->reached_at}).first->second.is_reached = true;
+  }
+}
+
+void StrayWeights::see_step() {
+  for (auto& [weight, stray] : strays_) {
+    const bool is_reached = std::exchange(stray.is_reached, false);
+    stray.steps += is_reached ? 1 : 0;
+    stray.absence = is_reached ? 0 : stray.absence + 1;
+  }
+  std::erase_if(strays_, [](const auto& each) {
+    const auto& [weight, stray] = each;
+    return weight->is_optimised || !weight->view.storage().is_alive() ||
+           weight->writes->last > stray.since || stray.absence > 2 * kFewSteps;
+  });
+}
+
+std::vector<WeightPtr> StrayWeights::stray_for(int steps) const {
+  std::vector<WeightPtr> weights;
+  for (const auto& [weight, stray] : strays_) {
+    if (stray.steps >= steps) weights.push_back(weight);
+  }
+  sort_weights(weights);
+  return weights;
+}
+
+void drop_optimised(std::vector<WeightPtr>& weights) {
+  const std::vector<const void*> all = program().optimised_storages();
+  const std::unordered_set<const void*> optimised(all.begin(), all.end());
+  std::erase_if(weights,
+                [&](const WeightPtr& each) { return optimised.contains(each->storage()); });
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,49 @@
+#include "anomaly/session/surveys.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "anomaly/alarms/findings.h"
+#include "anomaly/base/blocks.h"
+#include "anomaly/ops/accelerator.h"
+#include "anomaly/survey/escapes.h"
+
+namespace torchblame::detail {
+namespace {
+
+// `replay` runs a step twice, and the backward pass of a captured graph computes nothing.
+bool may_survey() {
+  return is_seeking_findings() && !has_own_policy() && thread_state().handler_depth == 0 &&
+         !is_ignoring() && torch::autograd::get_current_graph_task_id() == -1 &&
+         !accelerator().is_capturing_anywhere();
+}
+
+}  // namespace
+
+void survey(c10::function_ref<void(Surveyor&)> show) {
+  if (!may_survey()) return;
+  const Nested unobserved(thread_state().unobserved_depth);
+  try {
+    show(surveyor());
+  } catch (const std::exception&) {
+    surveyor().stop();
+  }
+}
+
+void deliver_surveyed() {
+  std::vector<Diagnosis>& findings = surveyor().inquiry.findings;
+  if (const auto policy = !findings.empty() && may_survey() ? active_policy() : nullptr)
+    deliver_findings(*policy, findings);
+}
+
+void conclude_findings() {
+  survey([](Surveyor& surveyor) { surveyor.conclude(); });
+  deliver_surveyed();
+}
+
+void forget_surveys() {
+  surveyor().forget();
+  forget_survey_records();
+  take_escapes(0);
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,107 @@
+#include "anomaly/survey/escapes.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <list>
+#include <map>
+#include <utility>
+
+#include "anomaly/base/blocks.h"
+#include "anomaly/base/progress.h"
+#include "anomaly/base/thread_state.h"
+#include "anomaly/inspection/inspect.h"
+#include "anomaly/journal/journal.h"
+#include "anomaly/provenance/marks.h"
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kMaxEscapingLines = 64;
+constexpr std::size_t kMaxKeptOfLine = 16;
+
+struct Escapes {
+  std::map<std::uint64_t, Escape> by_line;
+  pid_t process = getpid();
+};
+std::atomic<bool> any_escape{false};
+std::atomic<std::uint64_t> latest_step_end{0};
+
+struct BeingSaved : std::list<PendingInspection> {};
+
+bool are_exits_watched() {
+  return is_seeking_findings() && thread_state().unobserved_depth == 0 && !is_ignoring();
+}
+
+void remember_escape(const OriginPtr& origin, FindingForm way) {
+  // In backward a NaN is either harm, which has its alarm, or a loss scaler's routine.
+  if (!origin || origin->blamed().how != HowBorn::Computed || origin->blamed().context.in_backward)
+    return;
+  Exit exit{way, Trace::capture()};
+  const Locked<Escapes> escapes;
+  if (std::exchange(escapes->process, getpid()) != getpid()) escapes->by_line.clear();
+  const std::uint64_t line = origin->blamed().context.stacks_hash();
+  if (escapes->by_line.size() == kMaxEscapingLines && !escapes->by_line.contains(line)) return;
+  Escape& escape =
+      escapes->by_line
+          .try_emplace(line, Escape{.optimizer_steps = total_progress().optimizer_steps,
+                                    .step_ended_at = latest_step_end})
+          .first->second;
+  if (std::ranges::count(escape.origins, origin) == 0) {
+    if (escape.origins.size() == kMaxKeptOfLine) escape.origins.pop_back();
+    escape.origins.push_back(origin);
+  }
+  if (escape.exits.size() < kMaxKeptOfLine &&
+      std::ranges::count(escape.exits, exit.trace, &Exit::trace) == 0)
+    escape.exits.push_back(std::move(exit));
+  any_escape = true;
+}
+
+}  // namespace
+
+void note_exit(const at::Tensor& tensor, FindingForm way, bool hold_nan) {
+  const bool is_untraced = tensor.is_cpu() && is_cpu_journaled() && way != FindingForm::Item;
+  if (!is_untraced && !may_be_marked(storage_of(tensor))) return;
+  const auto memory = memory_of(tensor);
+  if (!memory || !memory->is_floating()) return;
+  if (way != FindingForm::Item && !are_exits_watched()) return;
+  if (memory->on_cpu() ? (scan_memory(*memory).kinds & kNaN) == 0 : !hold_nan) return;
+  if (is_untraced) trace_now({&tensor, 1}, Purpose::Upkeep);
+  if (is_seeking_findings() && !is_ignoring()) remember_escape(marks_in(memory->region)[kNaN], way);
+}
+
+void note_saving(const at::Tensor& tensor) {
+  if (!tensor.is_cuda()) return note_exit(tensor, FindingForm::Save, false);
+  if (!are_exits_watched() || !accelerator().can_scan(tensor.device())) return;
+  static const OpInfo& reader = pseudo_op("torch.save");
+  per_thread<BeingSaved>().emplace_back(std::span(&tensor, 1), reader);
+}
+
+void end_saving(bool has_saved) {
+  for (PendingInspection& saved : std::exchange(per_thread<BeingSaved>(), {})) {
+    for (const BadTensor& bad : has_saved ? saved.finish().bad : std::vector<BadTensor>())
+      remember_escape(bad.origins[kNaN], FindingForm::Save);
+  }
+}
+
+std::vector<Escape> take_escapes(std::int64_t age) {
+  std::vector<Escape> due;
+  if (!any_escape.load(std::memory_order_relaxed)) return due;
+  const Locked<Escapes> escapes;
+  std::erase_if(escapes->by_line, [&](const auto& each) {
+    if (total_progress().optimizer_steps - each.second.optimizer_steps < age) return false;
+    if (escapes->process == getpid()) due.push_back(each.second);
+    return true;
+  });
+  any_escape = !escapes->by_line.empty();
+  std::ranges::sort(due, {}, [](const Escape& each) { return each.origins.front()->serial; });
+  return due;
+}
+
+void note_step_ended() {
+  latest_step_end.store(next_tick(), std::memory_order_relaxed);
+}
+
+}  // namespace torchblame::detail

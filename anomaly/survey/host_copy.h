@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "anomaly/tensors/scan.h"
+
+namespace torchblame::detail {
+
+/// The bits that a small tensor has now. Those of a GPU's arrive later, and nobody waits for them.
+class HostCopy {
+ public:
+  static constexpr std::int64_t kMaxValues = 65536;
+
+  /// The result is empty for a tensor that is larger, has gaps, or lies on another kind of device.
+  static std::optional<HostCopy> of(const at::Tensor& tensor);
+
+  bool has_arrived() const { return !arrival_ || arrival_->query(); }
+  /// These two may be asked once it has.
+  bool is_all_zero() const;
+  bool has_bits_of(const HostCopy& other) const;
+
+ private:
+  std::span<const std::byte> bytes() const;
+
+  const Encoding* encoding_ = nullptr;
+  std::vector<std::byte> from_cpu_;
+  at::Tensor from_gpu_;
+  std::optional<c10::Event> arrival_;
+};
+
+}  // namespace torchblame::detail

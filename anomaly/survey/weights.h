@@ -1,0 +1,78 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "anomaly/ops/call.h"
+#include "anomaly/stacks/trace.h"
+#include "anomaly/tensors/weak_view.h"
+#include "exceptions/finding.h"
+
+namespace torchblame::detail {
+
+/// The latest writes to one storage, as ticks.
+struct Writes {
+  WeakStorage storage;
+  std::uint64_t last = 0;
+  std::uint64_t last_outside_step = 0;
+  std::uint64_t last_fill = 0;
+  Trace filled_by;
+  bool holds_zeros = false;  ///< No op has done more than scale it since that fill.
+};
+
+/// What surveys have seen of one leaf that requires grad. It keeps no tensor alive.
+struct Weight {
+  explicit Weight(const Memory& memory) : view(memory) {}
+
+  const void* storage() const { return view.storage().address(); }
+  bool is_settled(FindingCode code) const { return (settled_ >> static_cast<int>(code) & 1) != 0; }
+  /// No later survey asks the question of this code again.
+  void settle(FindingCode code) { settled_ |= 1U << static_cast<int>(code); }
+
+  WeakView view;
+  std::uint64_t seen_at = 0;     ///< This and the two below are ticks.
+  std::uint64_t reached_at = 0;  ///< A backward pass last left it a gradient then.
+  std::uint64_t dropped_at = 0;  ///< Its gradient was last set to None then, by `dropped_by`.
+  Trace dropped_by;
+  bool is_optimised = false;
+  std::shared_ptr<const Writes> writes;
+  std::shared_ptr<const Writes> gradient;  ///< It is null unless the gradient has a storage.
+
+ private:
+  std::uint32_t settled_ = 0;
+};
+using WeightPtr = std::shared_ptr<Weight>;
+
+/// The leaves that one thread's surveys have met.
+class WeightLedger {
+ public:
+  /// Both give null for a tensor whose values cannot be reached.
+  WeightPtr obtain(const at::Tensor& leaf);
+  WeightPtr find(const at::Tensor& leaf) const;
+
+  /// Follows the writes to `gradient` from now on, as that of `weight`.
+  void follow(Weight& weight, const at::Tensor& gradient);
+  void note_writes(const Call& call);
+  void note_dropped_gradient(const at::Tensor& leaf);
+  /// Forgets the weights and the gradients that have been freed.
+  void prune();
+
+  bool is_in_step = false;
+  std::int64_t exchanged = 0;  ///< Collectives have been given this many values so far.
+
+ private:
+  std::shared_ptr<const Writes> writes_to(const WeakStorage& storage);
+
+  // Several weights can lie in one storage, at different offsets.
+  std::map<std::pair<const void*, std::int64_t>, WeightPtr> weights_;
+  std::unordered_map<const void*, std::shared_ptr<Writes>> writes_;
+  std::size_t size_at_pruning_ = 0;
+};
+
+}  // namespace torchblame::detail

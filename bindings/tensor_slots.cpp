@@ -1,0 +1,99 @@
+#include "bindings/tensor_slots.h"
+
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "anomaly/provenance/marks.h"
+#include "anomaly/survey/escapes.h"
+#include "anomaly/survey/records.h"
+#include "bindings/convert.h"
+
+namespace torchblame::python {
+namespace {
+
+using detail::FindingForm;
+
+PyCFunctionWithKeywords torchs_numpy = nullptr;
+PyCFunction torchs_tolist = nullptr;
+setter torchs_set_grad = nullptr;
+
+bool has_nan(PyObject* value) {
+  if (PyFloat_Check(value)) return std::isnan(PyFloat_AS_DOUBLE(value));
+  for (Py_ssize_t i = 0; PyList_Check(value) && i < PyList_GET_SIZE(value); ++i) {
+    if (has_nan(PyList_GET_ITEM(value, i))) return true;
+  }
+  return false;
+}
+
+PyObject* after_exit(PyObject* self, FindingForm way, PyObject* result) {
+  if (result == nullptr || !detail::is_seeking_findings()) return result;
+  try {
+    const at::Tensor& tensor = to_tensor(self);
+    const detail::ThreadState& thread = detail::thread_state();
+    if (thread.surveying == detail::Surveying::Ops && thread.unobserved_depth == 0)
+      detail::survey_records().tape.add_exit(tensor, way, std::numeric_limits<double>::quiet_NaN());
+    detail::note_exit(
+        tensor, way,
+        !tensor.is_cpu() && detail::may_be_marked(detail::storage_of(tensor)) && has_nan(result));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the program has its result
+  }
+  return result;
+}
+
+PyObject* numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return after_exit(self, FindingForm::NumPy, torchs_numpy(self, args, kwargs));
+}
+
+PyObject* tolist(PyObject* self, PyObject* args) {
+  return after_exit(self, FindingForm::List, torchs_tolist(self, args));
+}
+
+int set_grad(PyObject* self, PyObject* gradient, void* closure) {
+  if (gradient == Py_None && detail::is_seeking_findings() &&
+      detail::thread_state().surveying >= detail::Surveying::Weights) {
+    try {
+      detail::survey_records().weights.note_dropped_gradient(to_tensor(self));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): torch's setter must run
+    }
+  }
+  return torchs_set_grad(self, gradient, closure);
+}
+
+template <class Descriptor>
+Descriptor* descriptor_of(const char* name, PyTypeObject& type) {
+  const py::object base = py::module_::import("torch._C").attr("TensorBase");
+  PyObject* found =
+      PyDict_GetItemString(reinterpret_cast<PyTypeObject*>(base.ptr())->tp_dict, name);
+  return found != nullptr && Py_IS_TYPE(found, &type) ? reinterpret_cast<Descriptor*>(found)
+                                                      : nullptr;
+}
+
+// The new definition lives as long as the type, so for ever. It is not made if torch's function
+// takes other arguments than ours.
+template <class Function>
+void wrap_method(const char* name, int flags, Function ours, Function& torchs) {
+  auto* descriptor = descriptor_of<PyMethodDescrObject>(name, PyMethodDescr_Type);
+  if (descriptor == nullptr || descriptor->d_method->ml_flags != flags) return;
+  auto* definition = new PyMethodDef(*descriptor->d_method);
+  using Any = void (*)();
+  torchs = reinterpret_cast<Function>(reinterpret_cast<Any>(definition->ml_meth));
+  definition->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<Any>(ours));
+  descriptor->d_method = definition;
+}
+
+}  // namespace
+
+void wrap_tensor_slots() {
+  static bool is_done = false;
+  if (std::exchange(is_done, true)) return;
+  wrap_method("numpy", METH_VARARGS | METH_KEYWORDS, &numpy, torchs_numpy);
+  wrap_method("tolist", METH_NOARGS, &tolist, torchs_tolist);
+  if (auto* descriptor = descriptor_of<PyGetSetDescrObject>("grad", PyGetSetDescr_Type)) {
+    auto* definition = new PyGetSetDef(*descriptor->d_getset);
+    torchs_set_grad = std::exchange(definition->set, set_grad);
+    descriptor->d_getset = definition;
+  }
+}
+
+}  // namespace torchblame::python

@@ -1,0 +1,69 @@
+"""Finds the weights that a module keeps where ``parameters()`` does not look."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch.nn import Module, Parameter
+
+from torchblame._extension import C
+from torchblame._introspect import heap, optimizers
+from torchblame._introspect.modules import (
+    class_names,
+    descendants,
+    own_tensors,
+    path_and_root,
+    state_of,
+    with_descendants,
+)
+
+_MAX_ITEMS = 1024
+_MAX_DEPTH = 3
+_MODULES_OWN = frozenset(vars(Module()))
+
+
+class Hiding(NamedTuple):
+    storage: int
+    name: str
+    holder: str
+    holder_type: str
+    owner: list[str]
+
+
+def _weights_in(value: object, path: str, depth: int = 0) -> Iterator[tuple[str, Parameter]]:
+    kind = type(value)
+    if depth > 0 and isinstance(value, Parameter):
+        yield path, value
+    # A module that has been put into evaluation mode is a teacher or a judge, hidden on purpose.
+    elif depth > 0 and isinstance(value, Module) and vars(value).get("training"):
+        for inner, module in descendants(value).values():
+            for name, weight in own_tensors(module, "_parameters"):
+                if isinstance(weight, Parameter):
+                    yield ".".join((path, *inner, name)), weight
+    elif depth < _MAX_DEPTH and issubclass(kind, dict | list | tuple):
+        base = next(each for each in (dict, list, tuple) if issubclass(kind, each))
+        items = dict.items(value) if base is dict else enumerate(base.__iter__(value))  # type: ignore[arg-type,attr-defined]
+        for key, item in list(itertools.islice(items, _MAX_ITEMS)):
+            label = repr(key) if type(key) in (int, str) else "..."
+            yield from _weights_in(item, f"{path}[{label}]", depth + 1)
+
+
+def hidden_weights() -> Iterator[Hiding]:
+    """Those of the modules that have been called, and that are part of a model in training."""
+    optimised = set(map(id, optimizers.all_parameters()))
+    for module in with_descendants(heap.found_so_far()):
+        for attribute, value in list(vars(module).items()):
+            found = [] if attribute in _MODULES_OWN else list(_weights_in(value, ""))
+            if not found:
+                continue
+            path, root = path_and_root(module)
+            registered = set(map(id, state_of([root])[0]))
+            if registered.isdisjoint(optimised):
+                continue
+            holder = ".".join((*path, attribute))
+            kind = next(each.__name__ for each in (dict, list, tuple) if isinstance(value, each))
+            for name, weight in found:
+                if id(weight) not in registered:
+                    yield Hiding(
+                        C.storage_id(weight), holder + name, holder, kind, class_names(module)
+                    )

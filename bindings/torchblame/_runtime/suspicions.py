@@ -1,0 +1,89 @@
+"""Answers what the detectors of findings ask about the program. See `anomaly/findings/program.h`."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from torchblame._extension import C
+from torchblame._introspect import dataflow, heap, hidden, optimizers, registrations
+from torchblame._introspect.modules import (
+    class_names,
+    own_tensors,
+    path_and_root,
+    state_of,
+    with_descendants,
+)
+from torchblame._util.uncompiled import uncompiled
+
+_Stack = Sequence[tuple[Any, ...]]
+
+
+def _positions(stack: _Stack) -> list[dataflow.Position]:
+    return [dataflow.Position(*row) for row in stack]
+
+
+def _has_storage(tensor: object, storage: int) -> bool:
+    return isinstance(tensor, Tensor) and C.storage_id(tensor) == storage
+
+
+@uncompiled
+def may_reach(source: _Stack, user: _Stack) -> bool:
+    return dataflow.may_reach(_positions(source), _positions(user))
+
+
+@uncompiled
+def may_be_tested_for_nan(source: _Stack) -> bool:
+    return dataflow.may_be_tested_for_nan(_positions(source))
+
+
+@uncompiled
+def may_be_stepped(source: _Stack) -> bool:
+    return dataflow.may_be_stepped(_positions(source))
+
+
+@uncompiled
+def hidden_weights() -> list[hidden.Hiding]:
+    return list(hidden.hidden_weights())
+
+
+@uncompiled
+def optimised_storages() -> list[tuple[int]]:
+    # One that was built before watching began, and has not stepped since, is known to nobody.
+    for optimizer in C.instances_of(Optimizer, [sys.modules]):
+        optimizers.note_made(optimizer)
+    weights = optimizers.all_parameters()
+    return [(C.storage_id(each),) for each in weights if isinstance(each, Tensor)]
+
+
+@uncompiled
+def constructions_of(storage: int) -> list[tuple[C.Site, list[str]]]:
+    def owns(module: Module) -> bool:
+        return any(_has_storage(each, storage) for _, each in own_tensors(module, "_parameters"))
+
+    owners = filter(owns, with_descendants(heap.found_so_far()))
+    sites = ((registrations.construction_of(each), each) for each in owners)
+    return [(site, class_names(path_and_root(owner)[1])) for site, owner in sites if site]
+
+
+@uncompiled
+def replacements() -> list[tuple[C.Site, list[Tensor]]]:
+    return list(registrations.replacements())
+
+
+@uncompiled
+def wrappers_of(storage: int) -> list[tuple[int, list[str]]]:
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return []
+    heap.search(("wrapper", storage))
+    return [
+        (each.process_group.size(), class_names(each.module))
+        for each in heap.found_so_far()
+        if isinstance(each, DistributedDataParallel)
+        if any(_has_storage(weight, storage) for weight in state_of([each])[0])
+    ]
