@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "anomaly/base/progress.h"
@@ -52,7 +53,7 @@ detail::Classes classes_in(py::handle names) {
 
 // `read` of each row of an answer.
 template <class Read, class... Arguments>
-auto ask_for_rows(Read read, const char* question, Arguments... arguments) {
+auto ask_for_rows(Read read, const char* question, const Arguments&... arguments) {
   std::vector<decltype(read(py::tuple()))> rows;
   const Gil gil;
   const py::object answer = gil ? ask_python(question, arguments...) : py::object();
@@ -85,13 +86,15 @@ class PythonProgram final : public detail::Program {
   }
   bool may_be_stepped(Frames from) override { return ask_source("may_be_stepped", true, from); }
 
-  std::vector<Hiding> hidden_weights() override {
+  std::vector<Hiding> hidden_among(const std::vector<const void*>& storages) override {
+    std::vector<std::uintptr_t> numbers;
+    std::ranges::transform(storages, std::back_inserter(numbers), number_of);
     return ask_for_rows(
         [](const py::tuple& row) {
           return Hiding{storage_at(row[0]), to_utf8(row[1]), to_utf8(row[2]), to_utf8(row[3]),
                         classes_in(row[4])};
         },
-        "hidden_weights");
+        "hidden_among", numbers);
   }
 
   std::vector<const void*> optimised_storages() override {

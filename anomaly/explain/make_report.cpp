@@ -22,6 +22,10 @@ std::uint64_t reports_made() {
   return report_count;
 }
 
+void count_unmade_report() {
+  ++report_count;
+}
+
 Diagnosis start_diagnosis(ReportKind kind) {
   Diagnosis diagnosis{.kind = kind};
   diagnosis.blame.rank = frontend().rank();

@@ -23,4 +23,7 @@ Report make_report(Diagnosis diagnosis);
 /// The count of those so far. It tells the work for one report from that for the next.
 std::uint64_t reports_made();
 
+/// Counts work that may have looked up names, and that no report need follow.
+void count_unmade_report();
+
 }  // namespace torchblame::detail

@@ -137,6 +137,7 @@ class DeadLossTerm final : public Detector {
         exits.push_back(own.front());
     }
     if (has_changed && exits.empty()) exits = exits_into(adder, inquiry);
+    std::ranges::sort(exits, {}, &Value::id);
     std::vector<FoundCut> cuts;
     for (Value* exit : exits)
       std::ranges::copy(cuts_behind(*exit, &inquiry), std::back_inserter(cuts));
@@ -165,6 +166,7 @@ class DeadLossTerm final : public Detector {
         {.code = FindingCode::DeadLossTerm, .form = form_of_cut(cut, exit), .steps = kFewSteps},
         cut.trace.resolve(), weights));
     add_cut(finding, cut);
+    excuse_starving(weights);
     relate_effect(finding, sum);
   }
 

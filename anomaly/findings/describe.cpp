@@ -52,6 +52,13 @@ std::optional<Program::Construction> birth_of(const Weight& weight) {
   return Program::Construction{root->trace, root->number};
 }
 
+void excuse_starving(std::span<const WeightPtr> weights) {
+  for (const WeightPtr& weight : weights) {
+    weight->settle(FindingCode::CutWeight);
+    weight->settle(FindingCode::CutByCheckpoint);
+  }
+}
+
 void sort_weights(std::vector<WeightPtr>& weights) {
   std::ranges::sort(weights, {}, [](const WeightPtr& each) { return each->seen_at; });
   weights.erase(std::unique(weights.begin(), weights.end()), weights.end());

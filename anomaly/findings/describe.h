@@ -8,7 +8,7 @@
 // Fills in the diagnosis of a finding.
 namespace torchblame::detail {
 
-inline constexpr std::size_t kMaxNamedWeights = 2;
+inline constexpr std::size_t kMaxNamedWeights = 32;
 
 /// A finding that blames the innermost line of `stack`. The names of the weights are looked up.
 Diagnosis start_finding(FindingFacts facts, Frames stack, std::span<const WeightPtr> weights = {});
@@ -34,6 +34,9 @@ Frames outside(Frames stack, Matches matches) {
 
 /// Where a weight was made. Without its module's construction, only the innermost line is known.
 std::optional<Program::Construction> birth_of(const Weight& weight);
+
+/// The weights get no gradient because of a cut that has its finding already.
+void excuse_starving(std::span<const WeightPtr> weights);
 
 /// Puts weights in the order in which they were first seen.
 void sort_weights(std::vector<WeightPtr>& weights);

@@ -68,6 +68,8 @@ class FlatOp final : public Detector {
         flat_nodes[value.node] = {value.op->stem, value.trace};
       } else if (normalises_one_element(value)) {
         flat_nodes[value.node] = {value.op->stem, value.trace, value.form};
+        // A division in place makes one more node after its own, for a copy of its target.
+        if (value.is({"div"})) flat_nodes[value.node - 1] = flat_nodes[value.node];
       }
     }
     std::unordered_set<const Node*> seen;

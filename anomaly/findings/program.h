@@ -34,7 +34,9 @@ class Program {
     std::string holder_type;
     Classes owner;
   };
-  virtual std::vector<Hiding> hidden_weights() { return {}; }
+  virtual std::vector<Hiding> hidden_among(const std::vector<const void*>& /*storages*/) {
+    return {};
+  }
   /// The storages of the weights of all optimizers, including those that have not stepped yet.
   virtual std::vector<const void*> optimised_storages() { return {}; }
 

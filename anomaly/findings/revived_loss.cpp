@@ -115,6 +115,7 @@ class RevivedLoss final : public Detector {
                        .form = suspect.is_term ? FindingForm::Term : FindingForm::Usual,
                        .steps = kFewSteps},
                       suspect.blamed.trace.resolve(), suspect.weights));
+    excuse_starving(suspect.weights);
     if (has_cut) add_cut(finding, suspect.blamed);
     finding.relate(Relation::BackwardCall, place_of(suspect.call.resolve()));
   }

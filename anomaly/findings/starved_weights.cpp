@@ -129,7 +129,9 @@ void StarvedWeights::see_step(const OptimizerStep& step) {
     weight.settle(code_);
     starving_.erase(each.weight);
   }
-  std::erase_if(starving_, [](const auto& each) { return each.second.absence > kManySteps; });
+  std::erase_if(starving_, [&](const auto& each) {
+    return each.first->is_settled(code_) || each.second.absence > kManySteps;
+  });
   std::erase_if(if_still_starving_, [&](const auto& pending) {
     const auto& [finding, weight] = pending;
     if (starving_.contains(weight)) return false;

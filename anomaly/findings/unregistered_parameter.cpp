@@ -19,7 +19,9 @@ class UnregisteredParameter final : public Detector {
     std::vector<WeightPtr> due = unsettled(kManySteps);
     if (due.empty()) return;
     for (const WeightPtr& weight : due) weight->settle(kCode);
-    std::vector<Program::Hiding> hidden = program().hidden_weights();
+    std::vector<const void*> storages;
+    for (const WeightPtr& weight : due) storages.push_back(weight->storage());
+    std::vector<Program::Hiding> hidden = program().hidden_among(storages);
     if (!hidden.empty()) drop_optimised(due);
     std::map<const void*, WeightPtr> by_storage;
     for (const WeightPtr& weight : due) by_storage.emplace(weight->storage(), weight);

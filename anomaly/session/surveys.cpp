@@ -4,6 +4,7 @@
 
 #include "anomaly/alarms/findings.h"
 #include "anomaly/base/blocks.h"
+#include "anomaly/explain/make_report.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/survey/escapes.h"
 
@@ -27,6 +28,7 @@ void survey(c10::function_ref<void(Surveyor&)> show) {
   } catch (const std::exception&) {
     surveyor().stop();
   }
+  count_unmade_report();
 }
 
 void deliver_surveyed() {

@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <span>
+
 #include "exceptions/silencing.h"
 #include "exceptions/text.h"
 #include "exceptions/wording/autograd_text.h"
@@ -13,9 +16,13 @@ namespace {
 
 using enum FindingForm;
 
+constexpr std::size_t kNamesInPhrase = 2;
+constexpr std::size_t kMaxListedOwners = 8;
+
 // "fc.weight", "fc.weight and fc.bias", or "a.weight, a.bias and 4 more weights".
 std::string weights_phrase(const FindingFacts& finding) {
-  const std::vector<std::string>& names = finding.weights;
+  const auto names =
+      std::span(finding.weights).first(std::min(finding.weights.size(), kNamesInPhrase));
   const std::int64_t others = finding.weight_count - std::ssize(names);
   if (names.empty()) return counted(others, "weight");
   if (others > 0)
@@ -35,6 +42,25 @@ std::string not_learning(const FindingFacts& finding) {
 void note_steps(Draft& draft, const FindingFacts& finding, std::string_view what) {
   draft.notes.push_back(fmt::format("In {}, {} {}.", counted(finding.steps, "optimizer step"),
                                     by_number(finding, "it", "they"), what));
+}
+
+// This is left out if the names in the message already show all the modules.
+void note_owners(Draft& draft, const FindingFacts& finding) {
+  std::vector<std::string> owners;
+  bool says_more = false;
+  for (std::size_t i = 0; i < finding.weights.size(); ++i) {
+    const std::string& name = finding.weights[i];
+    std::string owner = name.substr(0, name.rfind('.'));
+    if (std::ranges::count(owners, owner) > 0) continue;
+    owners.push_back(std::move(owner));
+    says_more |= i >= kNamesInPhrase;
+  }
+  if (!says_more) return;
+  const bool is_whole =
+      owners.size() <= kMaxListedOwners && std::ssize(finding.weights) == finding.weight_count;
+  owners.resize(std::min(owners.size(), kMaxListedOwners));
+  draft.notes.push_back(fmt::format("The weights are those of {}{}.", fmt::join(owners, ", "),
+                                    is_whole ? "" : " and others"));
 }
 
 std::string shape_text(const TensorFacts& tensor) {
@@ -283,6 +309,7 @@ void word_finding(Draft& draft, const Diagnosis& diagnosis) {
   const FindingFacts& finding = diagnosis.evidence.finding.value();
   const std::string code = code_text(finding.code);
   word_by_code(draft, finding, diagnosis);
+  note_owners(draft, finding);
   draft.message += fmt::format("{} [{}]", position_text(diagnosis.blame), code);
   if (!finding.unknown_code.empty()) {
     draft.notes.push_back(fmt::format("The comment does not silence this: {}.",

@@ -170,7 +170,11 @@ class _Spread:
 
     def _callers(self, file: _File, function: _Function | None) -> list[tuple[_File, ast.AST]]:
         name = function.name if function else ""
-        reads = ((f, n) for f in self._files for key in (name, "." + name) for n in f.reads[key])
+        is_method = function is not None and isinstance(file.parents[function], ast.ClassDef)
+        reads = [(f, each) for f in self._files for each in f.reads[name]]
+        # Another file may call a plain function as an attribute of its module.
+        owners = self._files if is_method else self._files - {file}
+        reads += [(f, each) for f in owners for each in f.reads["." + name]]
         named = [(f, f.parents[each]) for f, each in reads if isinstance(f.parents[each], ast.Call)]
         running = [
             caller

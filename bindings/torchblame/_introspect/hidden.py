@@ -48,12 +48,25 @@ def _weights_in(value: object, path: str, depth: int = 0) -> Iterator[tuple[str,
             yield from _weights_in(item, f"{path}[{label}]", depth + 1)
 
 
-def hidden_weights() -> Iterator[Hiding]:
-    """Those of the modules that have been called, and that are part of a model in training."""
+def _are_in_trained_models(storages: set[int], optimised: set[int]) -> bool:
+    """True for the frozen trunk of a linear probe, which is not worth a search of the heap."""
+    for module in heap.found_so_far():
+        weights = [each for each in state_of([module])[0] if isinstance(each, Parameter)]
+        if not optimised.isdisjoint(map(id, weights)):
+            storages = storages.difference(map(C.storage_id, weights))
+    return not storages
+
+
+def hidden_among(storages: set[int]) -> Iterator[Hiding]:
+    """The weights with these storages that are hidden in a model which is being trained."""
     optimised = set(map(id, optimizers.all_parameters()))
+    if _are_in_trained_models(storages, optimised):
+        return
+    heap.search(min(storages))  # A LightningModule, for one, need never have been called.
     for module in with_descendants(heap.found_so_far()):
         for attribute, value in list(vars(module).items()):
-            found = [] if attribute in _MODULES_OWN else list(_weights_in(value, ""))
+            inside = () if attribute in _MODULES_OWN else _weights_in(value, "")
+            found = [(name, each) for name, each in inside if C.storage_id(each) in storages]
             if not found:
                 continue
             path, root = path_and_root(module)

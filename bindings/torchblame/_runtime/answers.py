@@ -22,7 +22,7 @@ from torchblame._reports.report import Report, render
 from torchblame._runtime.annotate import annotate
 from torchblame._runtime.suspicions import (  # noqa: F401
     constructions_of,
-    hidden_weights,
+    hidden_among,
     may_be_stepped,
     may_be_tested_for_nan,
     may_reach,

@@ -1,4 +1,4 @@
-"""Answers what the detectors of findings ask about the program. See `anomaly/findings/program.h`."""
+"""Answers the questions of `anomaly/findings/program.h`, which a suspicion leads to."""
 
 import sys
 from collections.abc import Sequence
@@ -48,8 +48,8 @@ def may_be_stepped(source: _Stack) -> bool:
 
 
 @uncompiled
-def hidden_weights() -> list[hidden.Hiding]:
-    return list(hidden.hidden_weights())
+def hidden_among(storages: list[int]) -> list[hidden.Hiding]:
+    return list(hidden.hidden_among(set(storages)))
 
 
 @uncompiled

@@ -1,0 +1,418 @@
+"""Optimizers that hold the wrong weights, or that cannot move the right ones."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support.findings import (
+    STEPS,
+    Programs,
+    adam,
+    assert_found,
+    assert_quiet,
+    batch,
+    fit,
+    mlp,
+    train,
+)
+
+programs = Programs()
+fault, look_alike = programs.fault, programs.look_alike
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(6, 6)
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+class Hider(nn.Module):
+    def __init__(self, hidden=None):
+        super().__init__()
+        self.head, self.hidden = mlp(), hidden or []
+        for _ in range(0 if hidden else 2):
+            self.hidden.append(Block())  # <- appended
+
+    def forward(self, x):
+        for each in self.hidden.values() if isinstance(self.hidden, dict) else self.hidden:
+            x = each(x) if isinstance(each, nn.Module) else x * each
+        return self.head(x)
+
+
+def train_whole(model, **options):
+    train(adam(model), lambda: fit(model), **options)
+
+
+@fault("unregistered-parameter", "hidden[0].inner.weight", "ModuleList", line="appended")
+def blocks_in_a_list():
+    train_whole(Hider())
+
+
+@fault("unregistered-parameter", "0.hidden['en'].weight", "ModuleDict")
+def layers_in_a_dictionary():
+    train_whole(nn.Sequential(Hider({"en": nn.Linear(6, 6)})))  # <- blame
+
+
+@fault("unregistered-parameter", "hidden[0]")
+def bare_parameters():
+    train_whole(Hider([nn.Parameter(torch.randn(6))]))  # <- blame
+
+
+@fault("unregistered-parameter")
+def copies_of_a_layer():
+    layer = nn.Linear(6, 6)
+    train_whole(Hider([copy.deepcopy(layer) for _ in range(2)]))  # <- blame
+
+
+@fault("stale-optimizer", "2.weight")
+def head_replaced_and_then_cast():
+    model = mlp(5)
+    optimizer = adam(model)
+    model[2] = nn.Linear(8, 3)  # <- blame
+    model.double()
+    train(optimizer, lambda: fit(lambda x: model(x.double())))
+
+
+@fault("stale-optimizer", "bias")
+def wrapped_anew_late_in_the_run():
+    model = nn.Linear(6, 3)
+    optimizer = adam(model)
+    train(optimizer, lambda: fit(model), 40)
+    model.bias = nn.Parameter(model.bias.data)  # <- blame
+    train(optimizer, lambda: fit(model))
+
+
+@fault("stale-optimizer")
+def checkpoint_assigned():
+    model = mlp()
+    optimizer = adam(model)
+    model.load_state_dict(mlp().state_dict(), assign=True)  # <- blame
+    train(optimizer, lambda: fit(model))
+
+
+@fault("stale-optimizer", "after the optimizer")
+def model_built_again_for_each_fold():
+    model = Hider([torch.ones(6)])
+    optimizer = adam(model)
+    train(optimizer, lambda: fit(model), 30)
+    model = Hider([torch.ones(6)])  # <- blame
+    train(optimizer, lambda: fit(model))
+
+
+@fault("stale-optimizer", "after the optimizer")
+def model_copied():
+    model = mlp()
+    optimizer = adam(model)
+    copied = copy.deepcopy(model)  # <- blame
+    train(optimizer, lambda: fit(copied))
+
+
+@fault("stale-optimizer", "was not given")
+def optimizer_of_the_target_network():
+    online, target = mlp(), mlp()
+    optimizer = torch.optim.SGD(target.parameters(), lr=0.1)  # <- blame
+    train(optimizer, lambda: fit(online))
+
+
+def clear_early(clear):
+    model = mlp()
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        fit(model).backward()
+        clear(model, optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+@fault("cleared-early", "0.weight")
+def cleared_by_the_optimizer():
+    clear_early(lambda _, optimizer: optimizer.zero_grad())  # <- blame
+
+
+@fault("cleared-early")
+def zeroed_by_the_model():
+    clear_early(lambda model, _: model.zero_grad(set_to_none=False))  # <- blame
+
+
+@fault("never-cleared", "0.weight")
+def other_optimizer_cleared():
+    encoder, decoder = mlp(6), mlp()
+    first, second = adam(encoder), adam(decoder)
+    for _ in range(STEPS):
+        first.zero_grad()
+        fit(lambda x: decoder(encoder(x))).backward()
+        first.step()
+        second.step()  # <- blame
+
+
+@fault("never-cleared", "the gradient of bias is")
+def one_weight_outside_the_cleared_model():
+    model, extra = mlp(), nn.Linear(3, 3)
+    optimizer = torch.optim.SGD([*model.parameters(), extra.bias], lr=0.01)
+    for _ in range(STEPS):
+        model.zero_grad()
+        for _ in range(2):
+            fit(lambda x: model(x) + extra.bias).backward()
+        optimizer.step()  # <- blame
+
+
+@fault("never-cleared")
+def closure_that_clears_nothing():
+    model = mlp()
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        optimizer.step(lambda: fit(model).backward())  # <- blame
+
+
+def in_bfloat16(make_optimizer, after=lambda _: None, steps=STEPS):
+    model = nn.Sequential(nn.RMSNorm(6), nn.Linear(6, 3, bias=False)).bfloat16()
+    optimizer = make_optimizer(model)
+    train(
+        optimizer, lambda: fit(lambda x: model(x.bfloat16()).float()), steps, lambda: after(model)
+    )
+
+
+@fault("lost-to-rounding", "0.weight does not learn", "bfloat16", "0.001", line="step")
+def norm_in_bfloat16():
+    in_bfloat16(lambda model: adam(model, lr=1e-3))
+
+
+@fault("lost-to-rounding", line="step")
+def once_the_warm_up_is_over():
+    schedules = []
+
+    def warm(model):
+        optimizer = adam(model, lr=1e-3)
+        schedules.append(torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=25))
+        return optimizer
+
+    in_bfloat16(warm, lambda _: schedules[0].step(), 60)
+
+
+@fault("zero-rate", "latest step")
+def schedule_in_epochs_stepped_in_batches():
+    model = mlp()
+    optimizer = adam(model)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: max(0, 1 - epoch / 40))
+    train(optimizer, lambda: fit(model), 60, lambda: schedule.step())  # <- blame
+
+
+@fault("zero-rate", "has not been stepped")
+def step_of_the_schedule_never_reached():
+    model = mlp()
+    optimizer = adam(model)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)  # <- blame
+    train(optimizer, lambda: fit(model), after=lambda: model.training or schedule.step())
+
+
+@fault("zero-rate", "param_groups", line="step")
+def rate_set_by_hand():
+    model = mlp()
+    optimizer = adam(model)
+    train(optimizer, lambda: fit(model), after=lambda: optimizer.param_groups[0].update(lr=0))
+
+
+@look_alike
+def teacher_hidden_in_a_list():
+    train_whole(Hider([Block().eval()]))
+
+
+@look_alike
+def points_in_a_list_that_need_gradients():
+    train_whole(Hider([torch.ones(6, requires_grad=True)]))
+
+
+@look_alike
+def list_of_layers_that_are_also_registered():
+    model = Hider()
+    model.registered = nn.ModuleList(model.hidden)
+    train(adam(model.head), lambda: fit(model))
+
+
+@look_alike
+def list_with_an_optimizer_that_starts_later():
+    model = Hider()
+    later = adam(*model.hidden)
+    train_whole(model)
+    later.step()
+
+
+@look_alike
+def list_updated_by_hand():
+    model = Hider([nn.Parameter(torch.ones(6))])
+    weight = model.hidden[0]
+    train_whole(model, after=lambda: weight.data.sub_(weight.grad, alpha=1e-3))
+
+
+@look_alike
+def head_replaced_and_added():
+    model = mlp(5)
+    optimizer = adam(model)
+    model[2] = nn.Linear(8, 3)
+    optimizer.add_param_group({"params": model[2].parameters()})
+    train(optimizer, lambda: fit(model))
+
+
+@look_alike
+def head_replaced_for_a_new_optimizer():
+    model = mlp()
+    first = adam(model)
+    train(first, lambda: fit(model))
+    model[2] = nn.Linear(8, 3)
+    train(adam(model[2]), lambda: fit(model))
+
+
+@look_alike
+def weight_parametrised_after_the_optimizer():
+    model = mlp()
+    optimizer = adam(model)
+    nn.utils.parametrizations.spectral_norm(model[0])
+    train(optimizer, lambda: fit(model))
+
+
+@look_alike
+def master_weights():
+    model = mlp()
+    masters = [nn.Parameter(each.detach().clone()) for each in model.parameters()]
+    optimizer = torch.optim.Adam(masters)
+    for _ in range(STEPS):
+        model.zero_grad()
+        fit(model).backward()
+        for master, weight in zip(masters, model.parameters(), strict=True):
+            master.grad = weight.grad.clone()
+        optimizer.step()
+        for master, weight in zip(masters, model.parameters(), strict=True):
+            weight.data.copy_(master)
+
+
+@look_alike
+def optimizer_that_waits_for_its_turn():
+    trunk, head, unused = mlp(6), mlp(), nn.Linear(5, 5)
+    waiting = adam(unused)
+    train(adam(head), lambda: fit(lambda x: head(trunk(x))), after=waiting.step)
+
+
+@look_alike
+def frozen_by_dropping_gradients():
+    clear_early(lambda model, _: [setattr(each, "grad", None) for each in model.parameters()])
+
+
+@look_alike
+def gradients_cleared_and_then_written_back():
+    def reproject(model, optimizer):
+        saved = [each.grad.clone() for each in model.parameters()]
+        optimizer.zero_grad(set_to_none=False)
+        for weight, gradient in zip(model.parameters(), saved, strict=True):
+            weight.grad.add_(gradient)
+
+    model = mlp()
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        optimizer.zero_grad(set_to_none=False)
+        fit(model).backward()
+        reproject(model, optimizer)
+        optimizer.step()
+
+
+@look_alike
+def momentum_kept_in_the_gradient():
+    model = mlp()
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        fit(model).backward()
+        optimizer.step()
+        for weight in model.parameters():
+            weight.grad.data.mul_(0.5)
+
+
+@look_alike
+def gradient_cleared_through_numpy():
+    model = mlp()
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        fit(model).backward()
+        optimizer.step()
+        for weight in model.parameters():
+            weight.grad.numpy().fill(0)
+
+
+@look_alike
+def critic_zeroed_after_the_generators_pass():
+    generator, critic = mlp(6), mlp(1)
+    for_generator, for_critic = adam(generator), adam(critic)
+    for _ in range(STEPS):
+        for optimizer, sign in ((for_critic, 1), (for_generator, -1)):
+            optimizer.zero_grad(set_to_none=False)
+            (sign * critic(generator(batch()[0])).square().mean()).backward()
+            optimizer.step()
+
+
+@look_alike
+def line_search():
+    model, (x, labels) = mlp(), batch()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), labels)
+        loss.backward()
+        return loss
+
+    for _ in range(STEPS):
+        optimizer.step(closure)
+
+
+@look_alike
+def bfloat16_at_a_rate_that_shows():
+    in_bfloat16(lambda model: adam(model, lr=1e-2))
+
+
+@look_alike
+def bfloat16_held_at_a_limit():
+    in_bfloat16(lambda model: adam(model, lr=1e-2), lambda model: model[0].weight.data.fill_(1))
+
+
+@look_alike
+def warm_up_from_zero_by_epochs():
+    model = mlp()
+    optimizer = adam(model)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: epoch / 5)
+    for _ in range(2):
+        train(optimizer, lambda: fit(model))
+        schedule.step()
+
+
+@look_alike
+def warm_up_from_zero_by_hand():
+    model = mlp()
+    optimizer = adam(model)
+    for epoch in range(2):
+        optimizer.param_groups[0]["lr"] = 0.01 * epoch
+        train(optimizer, lambda: fit(model))
+
+
+@look_alike
+def one_optimizer_held_at_zero():
+    trunk, head = mlp(6), mlp()
+    held = adam(trunk, lr=0)
+    train(
+        adam(head),
+        lambda: fit(lambda x: head(trunk(x))),
+        after=lambda: (held.step(), held.zero_grad()),
+    )
+
+
+@pytest.mark.parametrize("program", programs.faulty)
+def test_the_line_is_named(program):
+    assert_found(program)
+
+
+@pytest.mark.parametrize("program", programs.healthy)
+def test_a_look_alike_is_left_alone(program):
+    assert_quiet(program)
