@@ -80,8 +80,11 @@ void note_saving(const at::Tensor& tensor) {
 }
 
 void end_saving(bool has_saved) {
-  for (PendingInspection& saved : std::exchange(per_thread<BeingSaved>(), {})) {
-    for (const BadTensor& bad : has_saved ? saved.finish().bad : std::vector<BadTensor>())
+  BeingSaved all = std::exchange(per_thread<BeingSaved>(), {});
+  if (all.empty() || !has_saved || !accelerator().has_alarming_scan()) return;
+  for (PendingInspection& saved : all) {
+    const Inspection inspection = saved.finish();
+    for (const BadTensor& bad : inspection.bad)
       remember_escape(bad.origins[kNaN], FindingForm::Save);
   }
 }

@@ -1,7 +1,6 @@
 #include "anomaly/survey/host_copy.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
@@ -25,7 +24,6 @@ std::optional<HostCopy> HostCopy::of(const at::Tensor& tensor) {
   }
   if (!tensor.is_cuda() || !memory->impl->is_contiguous()) return std::nullopt;
   const Nested unobserved(thread_state().unobserved_depth);
-  const c10::InferenceMode no_graph;
   copy.from_gpu_ = at::empty(tensor.sizes(), at::TensorOptions(memory->type).pinned_memory(true));
   copy.from_gpu_.copy_(WeakView(*memory).lock(), true);
   const c10::impl::VirtualGuardImpl backend(tensor.device().type());

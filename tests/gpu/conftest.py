@@ -13,7 +13,10 @@ import pytest
 
 SECONDS_FOR_A_TEST = 120
 # What a card is likeliest to do otherwise than the stub comes first.
-ORDER = ("dead_context", "checks", "steps", "graphs", "blame", "operands", "fallback", "counts")
+ORDER = (
+    *("dead_context", "checks", "steps", "graphs", "blame", "operands"),
+    *("findings", "fallback", "counts"),
+)
 
 
 def pytest_collection_modifyitems(items):

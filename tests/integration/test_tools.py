@@ -11,6 +11,7 @@ import pytest
 
 from support import ROOT, python, run_watched
 from torchblame import Report
+from torchblame._util.options import FINDING_CODES
 
 EXAMPLES = ROOT / "examples"
 
@@ -68,7 +69,7 @@ def test_the_real_lintrunner_reads_our_lines(tmp_path):
 
 
 def without_line_numbers_of_torch(text):
-    return re.sub(r"(torch/[\w/]+\.py):\d+|\d+ torch frames?", r"\1", text)
+    return re.sub(r"(torch/[\w/]+\.py):\d+|\d+ torch frames?|rank \d", r"\1", text)
 
 
 @pytest.mark.parametrize(
@@ -80,10 +81,12 @@ def without_line_numbers_of_torch(text):
             (f"errors/{path.name}", f"docs/errors/{path.stem}.md")
             for path in sorted(EXAMPLES.glob("errors/*.py"))
         ),
+        *((f"findings/{code.replace('-', '_')}.py", "docs/findings.md") for code in FINDING_CODES),
     ],
 )
 def test_the_manual_shows_real_reports(example, page, tmp_path):
-    text = str(Report.from_dict(run_watched(EXAMPLES / example, cwd=tmp_path)[1]))
+    _, report = run_watched(EXAMPLES / example, launcher=["--on-finding", "raise"], cwd=tmp_path)
+    text = str(Report.from_dict(report))
     assert without_line_numbers_of_torch(text) in without_line_numbers_of_torch(
         (ROOT / page).read_text()
     )

@@ -48,6 +48,10 @@ int make_handle(void** handle) {
   return 0;
 }
 
+std::atomic<long>& pending_records_of(const void* event) {
+  return setting("event " + std::to_string(reinterpret_cast<std::uintptr_t>(event)));
+}
+
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -205,6 +209,22 @@ int cudaDeviceSynchronize() {
   ++setting("torch_waits");
   const int error = unsafe_call();
   return error != 0 ? error : wait_for_all();
+}
+
+int cudaEventRecord(void* event, Stream stream) {
+  // An event that lies on an idle stream must not make that look busy.
+  std::atomic<long>& pending = pending_records_of(event);
+  if (is_idle(stream) || is_capturing(stream)) return 0;
+  ++pending;
+  return enqueue(stream, [&pending] { --pending; });
+}
+
+int cudaEventRecordWithFlags(void* event, Stream stream, unsigned /*flags*/) {
+  return cudaEventRecord(event, stream);
+}
+
+int cudaEventQuery(void* event) {
+  return pending_records_of(event) == 0 ? 0 : kNotReady;
 }
 
 int cudaEventSynchronize(void* /*event*/) {

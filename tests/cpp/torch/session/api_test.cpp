@@ -37,6 +37,27 @@ bool relates(const Report& report, int line) {
   return std::ranges::any_of(report.related, [&](const auto& place) { return place.line == line; });
 }
 
+TEST(Guard, FindsABroadcastInTheLoss) {
+  std::vector<Report> found;
+  int line = 0;
+  std::thread([&] {  // A new thread begins with a survey, whatever other tests have run.
+    const DetectAnomaly guard(
+        {.finding_handler = [&](const Report& each) { found.push_back(each); }});
+    const auto predicted = torch::randn({4, 2}).mm(torch::ones({2, 1}, torch::requires_grad()));
+    const auto error = predicted - torch::randn({4});
+    line = __LINE__ - 1;
+    error.square().mean().backward();
+  })
+      .join();
+  ASSERT_EQ(found.size(), 1);
+  EXPECT_EQ(found[0].code, "broadcast");
+  EXPECT_EQ(found[0].blame.line, line);
+}
+
+TEST(Guard, RefusesAnUnknownCode) {
+  EXPECT_THROW(DetectAnomaly({.ignore = {"broadcasts"}}), c10::ValueError);
+}
+
 TEST(Guard, BlamesTheForwardLineOfABadGradient) {
   const DetectAnomaly guard;
   const auto root = leaf(0).sqrt();

@@ -1,0 +1,23 @@
+import os
+import tempfile
+
+import torch
+from torch import distributed, nn
+
+
+def work(rank: int, store: str) -> None:
+    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(20):
+        loss = model.module(torch.randn(8, 4)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    distributed.barrier()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(work, (f"{folder}/store",), 2, start_method="fork")

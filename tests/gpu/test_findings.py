@@ -1,0 +1,73 @@
+"""Findings on a GPU, where nothing may be waited for."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import torchblame
+from support import mark_at, pass_scanned_steps
+from support.findings import adam, batch, findings_of, train
+from support.gpu import needs_stub, stub
+
+
+class Faulty(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.head = nn.Linear(6, 6).cuda(), nn.Linear(6, 3).cuda()
+        self.scale = nn.Parameter(torch.ones(6).bfloat16().cuda())
+        self.hidden = [nn.Linear(6, 6).cuda()]  # <- unregistered-parameter
+        self.x, self.labels = batch("cuda")
+
+    def forward(self):
+        x = self.hidden[0](self.scale.float() * self.x)
+        scores = self.head(x + self.gate(x).round())  # <- flat-op
+        size = scores.detach().square().mean()  # <- dead-loss-term
+        return nn.functional.cross_entropy(scores, self.labels) + size
+
+
+def test_the_lines_are_those_that_the_cpu_names():
+    def program():
+        model = Faulty()
+        train(adam(model, lr=1e-4), model)
+
+    found = {each["code"]: mark_at(each["blame"]) for each in findings_of(program)}
+    codes = ("unregistered-parameter", "flat-op", "dead-loss-term")
+    assert found == {code: code for code in codes} | {"lost-to-rounding": "step"}
+
+
+@needs_stub
+def test_they_add_no_wait_to_any_step_or_to_a_checkpoint():
+    def waits(on_finding):
+        with torchblame.detect_anomaly(on_finding=on_finding):
+            model = Faulty()
+            optimizer = adam(model, lr=1e-4)
+            train(optimizer, model, 2)
+            work = [lambda: train(optimizer, model, 1)] * 36
+            work.append(lambda: torch.save(model.state_dict(), io.BytesIO()))
+            counts = [stub.counts_of(each) for each in work]
+        return [each["our_waits"] + each["torch_waits"] for each in counts]
+
+    assert waits(lambda _: None) == waits("off")
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda values: values.mean().item(),
+        lambda values: values.cpu().numpy(),
+        lambda values: values.tolist(),
+        lambda values: torch.save(values, io.BytesIO()),
+    ],
+)
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_a_nan_that_leaves_the_card(leave, is_reduced):
+    def program():
+        values = inputs.log() * 2  # <- born
+        leave(values)
+        return is_reduced and values.nanmean().item()
+
+    inputs = torch.tensor([-1.0, 1.0]).cuda()
+    pass_scanned_steps()
+    assert [mark_at(each["blame"]) for each in findings_of(program)] == ["born"] * (not is_reduced)
