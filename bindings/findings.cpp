@@ -24,7 +24,7 @@ using detail::Surveyor;
 // A line of the program's, and the moment at which it ran.
 struct Site {
   detail::Trace trace = detail::Trace::capture();
-  std::uint64_t makings = detail::making_count();
+  std::uint64_t tick = detail::next_tick();
 };
 
 py::list positions_of(Frames stack) {
@@ -106,7 +106,7 @@ class PythonProgram final : public detail::Program {
     return first_of(ask_for_rows(
         [](const py::tuple& row) {
           const Site& site = row[0].cast<const Site&>();
-          return Construction{site.trace, site.makings, classes_in(row[1])};
+          return Construction{site.trace, site.tick, 0, classes_in(row[1])};
         },
         "constructions_of", number_of(storage)));
   }

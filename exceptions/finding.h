@@ -37,13 +37,13 @@ std::vector<std::string> finding_codes();
 /// Tells apart the forms that the fault of one code can take.
 enum class FindingForm : std::uint8_t {
   Usual,
-  Term,  ///< Only a term of the loss is concerned.
   // A value has left torch or its graph in one of these ways.
   Item,
   NumPy,
   List,
   Save,
   Copy,
+  Implicit,  ///< A function of torch's has called `detach`.
   Threshold,
   // An optimizer holds the wrong weights, because this came last.
   Assignment,
@@ -58,9 +58,11 @@ enum class FindingForm : std::uint8_t {
 struct FindingFacts {
   FindingCode code = FindingCode::DeadLossTerm;
   FindingForm form = FindingForm::Usual;
+  bool is_term = false;              ///< Only a term of the loss is concerned.
   int steps = 0;                     ///< It was seen in this many optimizer steps.
   std::vector<std::string> weights;  ///< These are the first names that are known.
   std::int64_t weight_count = 0;
+  std::vector<std::int64_t> first_shape;
   std::string op;
   std::string next_op;  ///< This op has read the result of `op`.
   std::vector<TensorFacts> tensors;
@@ -69,8 +71,8 @@ struct FindingFacts {
   std::optional<double> rate;
   std::int64_t ranks = 0;
   std::string unknown_code;  ///< A comment on the blamed line names this, which is no code.
-  TORCHBLAME_FIELDS(code, form, steps, weights, weight_count, op, next_op, tensors, holder,
-                    holder_type, rate, ranks, unknown_code)
+  TORCHBLAME_FIELDS(code, form, is_term, steps, weights, weight_count, first_shape, op, next_op,
+                    tensors, holder, holder_type, rate, ranks, unknown_code)
 };
 
 }  // namespace torchblame::detail

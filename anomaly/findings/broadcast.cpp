@@ -22,7 +22,7 @@ bool is_column_beside(const Value& column, const Value& row) {
 }
 
 bool is_elementwise(const Value& value) {
-  return value.passes_on() ||
+  return value.passes_on() || value.is({"detach"}) ||
          (value.op != nullptr && (value.op->has(kPointwise) || value.op->family == Family::Loss));
 }
 
@@ -52,6 +52,31 @@ bool was_made_a_column_for(const Value& column, const Value& meeting) {
   return !made.file || (made.file == met.file && made.function == met.function);
 }
 
+// The weight that the op behind a score has read, if that op is a layer's.
+const Weight* last_weight_of(const Value* score) {
+  while (!score->inputs.empty() && (score->source == Source::View || score->is({"detach"})))
+    score = score->inputs[0];
+  if (score->op == nullptr || score->op->family != Family::MatrixProduct) return nullptr;
+  const Value* weight = score->inputs.back();
+  while (weight->source == Source::View && !weight->inputs.empty()) weight = weight->inputs[0];
+  return weight->weight.get();
+}
+
+bool is_of_this_pass(const Value& value) {
+  return value.id >= survey_records().tape.first_id_of_pass();
+}
+
+// A tensor that stays while the batches change, such as a list of offsets, is not one of samples.
+bool outlasts_batches(const Value& constant, const Value& prediction) {
+  bool has_new_data = false;
+  each_behind(prediction.inputs, [&](const Value& each) {
+    has_new_data |=
+        !each.has_graph && each.inputs.empty() && each.numel > 1 && is_of_this_pass(each);
+    return !has_new_data && each.source != Source::Leaf;
+  });
+  return has_new_data && !is_of_this_pass(constant);
+}
+
 class Broadcast final : public Detector {
  public:
   using Detector::Detector;
@@ -61,7 +86,7 @@ class Broadcast final : public Detector {
     readers_.clear();
     each_behind(pass.losses, [&](const Value& value) {
       if (value.source == Source::Leaf || value.source == Source::Function ||
-          (value.id < survey_records().tape.first_id_of_pass() && !value.has_graph))
+          (!is_of_this_pass(value) && !value.has_graph))
         return false;
       for (const Value* input : value.inputs) readers_.emplace(input, &value);
       if (value.inputs.size() == 2 && is_elementwise(value)) {
@@ -75,9 +100,12 @@ class Broadcast final : public Detector {
     std::ranges::sort(meetings, {}, &Value::id);
     for (const Value* meeting : meetings) {
       if (inquiry.is_settled(FindingCode::Broadcast, meeting->trace)) continue;
-      inquiry.settle(FindingCode::Broadcast, meeting->trace);
-      if (is_only_averaged(*meeting) && is_accident(*meeting)) report(*meeting);
+      const std::optional<bool> is_fault =
+          is_only_averaged(*meeting, meetings) ? is_accident(*meeting) : false;
+      if (is_fault) inquiry.settle(FindingCode::Broadcast, meeting->trace);
+      if (is_fault == true) report(*meeting);
     }
+    is_first_pass_ = false;
   }
 
  private:
@@ -88,7 +116,21 @@ class Broadcast final : public Detector {
     return found;
   }
 
-  bool is_only_averaged(const Value& meeting) const {
+  // A target that has a value for each pair shows that pairs are meant.
+  static bool has_own_pairs(const Value& reader, const Value& meeting,
+                            const std::vector<const Value*>& meetings) {
+    bool has = false;
+    each_behind(reader.inputs, [&](const Value& each) {
+      if (unexpanded(each).numel != meeting.numel || &each == &meeting ||
+          (each.has_graph && std::ranges::count(meetings, &each) > 0))
+        return false;
+      has |= !is_elementwise(each) || !is_of_this_pass(each);
+      return !has;
+    });
+    return has;
+  }
+
+  bool is_only_averaged(const Value& meeting, const std::vector<const Value*>& meetings) const {
     std::set<const Value*> seen;
     for (std::vector<const Value*> pending{&meeting}; !pending.empty();) {
       const Value& value = *pending.back();
@@ -98,6 +140,7 @@ class Broadcast final : public Detector {
         const bool is_total =
             reader->numel == 1 && (reader->is({"sum", "mean"}) || is_elementwise(*reader));
         if (!is_total && !(is_elementwise(*reader) && reader->numel == value.numel)) return false;
+        if (reader->inputs.size() > 1 && has_own_pairs(*reader, meeting, meetings)) return false;
         pending.push_back(reader);
       }
     }
@@ -128,7 +171,8 @@ class Broadcast final : public Detector {
     });
   }
 
-  bool is_accident(const Value& meeting) const {
+  // The result is empty if only a later pass can tell.
+  std::optional<bool> is_accident(const Value& meeting) const {
     const Value* column = &unexpanded(*meeting.inputs[0]);
     const Value* row = &unexpanded(*meeting.inputs[1]);
     if (!is_column_beside(*column, *row)) std::swap(column, row);
@@ -137,7 +181,16 @@ class Broadcast final : public Detector {
       return called_at(lines_of(meeting.trace)).function.ends_with("_loss");
     if (column->has_graph && row->has_graph) return false;
     if (!meeting.has_graph && !is_target_of_rows(meeting)) return false;
-    return is_squared_error(meeting) || !was_made_a_column_for(*column, meeting);
+    // Two outputs of one layer are being ranked against each other.
+    if (const Weight* weight = last_weight_of(column); weight && weight == last_weight_of(row))
+      return false;
+    if (is_squared_error(meeting)) return true;
+    const Value& constant = column->has_graph ? *row : *column;
+    if (was_made_a_column_for(*column, meeting) ||
+        outlasts_batches(constant, column->has_graph ? *column : *row))
+      return false;
+    return is_first_pass_ && constant.source == Source::Unknown ? std::nullopt
+                                                                : std::optional(true);
   }
 
   void report(const Value& meeting) {
@@ -153,6 +206,7 @@ class Broadcast final : public Detector {
   }
 
   std::unordered_multimap<const Value*, const Value*> readers_;
+  bool is_first_pass_ = true;
 };
 
 }  // namespace

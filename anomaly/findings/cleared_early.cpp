@@ -27,7 +27,9 @@ class ClearedEarly final : public Detector {
       if (!step.has_gradient && step.is_fresh(*each.weight)) lost.push_back(each.weight);
     }
     const Trace clearing = lost.empty() ? Trace() : clearing_of(*lost.front());
-    if (!clearing || inquiry.is_settled(FindingCode::ClearedEarly, clearing)) {
+    if (step.has_gradient) note_use(step);
+    if (!clearing || was_left_over(*lost.front(), clearing) ||
+        inquiry.is_settled(FindingCode::ClearedEarly, clearing)) {
       steps_.erase(step.optimizer);
       return;
     }
@@ -46,6 +48,18 @@ class ClearedEarly final : public Detector {
   Surveying needs() const override { return steps_.empty() ? Surveying::Off : Surveying::Weights; }
 
  private:
+  void note_use(const OptimizerStep& step) {
+    const auto used = std::ranges::find_if(step.weights, &SteppedWeight::has_gradient);
+    latest_used_ = used == step.weights.end() ? nullptr : used->weight;
+  }
+
+  // A generator's pass leaves gradients on the critic too, whose own `zero_grad` is right to drop.
+  bool was_left_over(const Weight& weight, const Trace& clearing) const {
+    return latest_used_ && latest_used_->reached_at == weight.reached_at &&
+           clearing_of(*latest_used_) != clearing;
+  }
+
+  WeightPtr latest_used_;
   std::map<std::shared_ptr<OptimizerRecord>, int> steps_;
 };
 

@@ -17,7 +17,8 @@ bool share_line(const Value& first, const Value& second) {
 // demands a `detach`, so one on its line says nothing.
 std::optional<FindingForm> accident_of(const Route& route) {
   const Value& cut = *route.cut;
-  if (route.is_label || cut.cut == CutKind::NoGrad) return std::nullopt;
+  if (route.is_label || cut.cut == CutKind::NoGrad || cut.cut == CutKind::Gradient)
+    return std::nullopt;
   if (cut.cut == CutKind::Discrete)
     return route.is_detached || route.exit != nullptr ? std::nullopt
                                                       : std::optional(FindingForm::Threshold);

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "anomaly/findings/added_numbers.h"
 #include "anomaly/findings/describe.h"
 #include "anomaly/findings/loss_sum.h"
 #include "anomaly/findings/lost_graphs.h"
@@ -14,29 +16,53 @@ Value* graph_before(const Value& cut) {
   return *std::ranges::find_if(cut.inputs, &Value::has_graph);
 }
 
-// The graphs whose values also go into the loss as a target or a factor. A constant that is made
-// from those, such as the entropy of soft labels, only shifts the loss to where it reads well.
-std::unordered_set<const Value*> graphs_used_as_constants(const Pass& pass, const LossSum& sum) {
-  std::unordered_set<const Value*> terms;
-  for (const LossSum::Term& term : sum.constants) terms.insert(term.value);
-  std::vector<Value*> constants;
-  for (const Value* user : pass.graph) {
-    std::ranges::copy_if(user->inputs, std::back_inserter(constants), [&](const Value* input) {
-      return !input->has_graph && !(sum.members.contains(user) && terms.contains(input));
+// What also goes into the loss as a target, a factor or a shift. A constant that is made from that,
+// such as the entropy of soft labels, only moves the loss to where it reads well.
+class UsedAsConstants {
+ public:
+  UsedAsConstants(const Pass& pass, const LossSum& sum) {
+    std::unordered_set<const Value*> terms;
+    for (const LossSum::Term& term : sum.constants) terms.insert(term.value);
+    std::vector<Value*> constants;
+    for (const Value* user : pass.graph) {
+      std::ranges::copy_if(user->inputs, std::back_inserter(constants), [&](const Value* input) {
+        return !input->has_graph && !(sum.members.contains(user) && terms.contains(input));
+      });
+    }
+    each_behind(constants, [&](const Value& value) {
+      if (value.cut) graphs_.insert(graph_before(value));
+      if (value.source == Source::Number && !std::isnan(value.number))
+        numbers_.insert(std::abs(value.number));
+      return !value.has_graph;
     });
   }
-  std::unordered_set<const Value*> used;
-  each_behind(constants, [&](const Value& value) {
-    if (value.cut) used.insert(graph_before(value));
-    return !value.has_graph;
-  });
-  return used;
-}
+
+  bool has(const FoundCut& found) const {
+    const double number = found.exit == nullptr ? 0 : std::abs(found.exit->number);
+    return graphs_.contains(graph_before(*found.cut)) || (number > 0 && numbers_.contains(number));
+  }
+
+ private:
+  std::unordered_set<const Value*> graphs_;
+  std::set<double> numbers_;
+};
 
 // `s - s.detach()` has the gradient of `s` and the value 0, so that the loss can read as any cost.
 bool cancels_live_term(const Value& cut, const LossSum& sum) {
-  return std::ranges::any_of(LossSum(*graph_before(cut)).members,
+  return cut.cut != CutKind::Gradient &&
+         std::ranges::any_of(LossSum(*graph_before(cut)).members,
                              [&](const Value* part) { return sum.members.contains(part); });
+}
+
+// The loss less the same loss of a reference, which was computed without gradients on purpose.
+bool is_baseline(const LossSum::Term& term, const Value& cut) {
+  return cut.cut == CutKind::NoGrad && term.sum->is({"sub"}) && term.sum->inputs[1] == term.value &&
+         term.sum->inputs[0]->op == term.value->op;
+}
+
+// A loss that has no sample to work on in some step is often replaced by a count, or by 0.
+bool is_placeholder(const Value& term, const Value& cut) {
+  return term.number == 0 || (cut.cut == CutKind::NoGrad && encoding_of(term.form.type) == nullptr);
 }
 
 class DeadLossTerm final : public Detector {
@@ -44,26 +70,35 @@ class DeadLossTerm final : public Detector {
   using Detector::Detector;
 
   void see_pass(const Pass& pass) override {
-    // A term may be added for the log alone, and have a backward pass of its own.
     for (auto& [line, suspect] : suspects_) {
+      // A term may be added for the log alone, and have a backward pass of its own.
       const Value* term = survey_records().tape.find(suspect.term);
       if (term != nullptr && term->differentiated_in != 0) suspect = {};
+      if (suspect.absence > 0) suspect.seen.reset();
     }
     for (Value* loss : pass.losses) examine(pass, LossSum(*loss));
   }
 
-  void see_step(const OptimizerStep& /*step*/) override {
+  // A critic's score of real data is a constant to the generator, whose step is not the critic's.
+  void see_step(const OptimizerStep& step) override {
     for (auto& [line, suspect] : suspects_) {
-      suspect.absence = suspect.seen ? 0 : suspect.absence + 1;
-      if (suspect.seen && ++suspect.steps == kFewSteps) report(suspect);
+      ++suspect.absence;
+      if (!suspect.seen || !step.holds_any(suspect.seen->weights)) continue;
+      if (++suspect.steps == kFewSteps) report(suspect);
+      suspect.absence = 0;
       suspect.seen.reset();
     }
     std::erase_if(suspects_, [](const auto& each) {
-      return each.second.steps % kFewSteps == 0 || each.second.absence > 2 * kFewSteps;
+      const Suspect& suspect = each.second;
+      return suspect.steps == kFewSteps || suspect.absence > 2 * kFewSteps ||
+             (suspect.steps == 0 && !suspect.seen);
     });
   }
 
-  Surveying needs() const override { return suspects_.empty() ? Surveying::Off : Surveying::Ops; }
+  Surveying needs() const override {
+    const auto has_counted = [](const auto& each) { return each.second.steps > 0; };
+    return std::ranges::any_of(suspects_, has_counted) ? Surveying::Ops : Surveying::Off;
+  }
 
  private:
   struct Sighting {
@@ -78,85 +113,66 @@ class DeadLossTerm final : public Detector {
     std::uint64_t term = 0;  // This value had the term's graph, if it was cut as a whole.
     std::optional<Sighting> seen;
   };
-  // What a line has added in the pass before.
   struct Addition {
-    std::uint64_t id = 0;
-    double number = std::numeric_limits<double>::quiet_NaN();
-    std::map<std::uint64_t, double> ratios;  // They are to the numbers that left at each line.
+    std::uint64_t latest = 0;  // This value was its result.
+    AddedNumber number;
   };
 
-  void examine(const Pass& pass, const LossSum& sum) {
-    std::vector<std::pair<const Value*, std::vector<FoundCut>>> dead;
-    std::map<std::pair<std::uint64_t, int>, Addition> latest;
-    std::map<std::uint64_t, int> terms_of_line;
-    for (const auto& [term, adder] : sum.constants) {
-      const std::pair key(adder->trace.hash(), terms_of_line[adder->trace.hash()]++);
-      const Addition& before = additions_[key];
-      Addition& now = latest[key] = {adder->id, term->number};
-      std::vector<FoundCut> cuts = term->source == Source::Number
-                                       ? cuts_behind_number(*adder, before, now)
-                                       : cuts_behind(*term, &inquiry);
-      // A running mean over earlier steps is not meant to train them again.
-      std::erase_if(cuts, [&](const FoundCut& each) {
-        return each.cut->id < before.id ||
-               survey_records().tape.was_differentiated_before(*graph_before(*each.cut));
-      });
-      for (const FoundCut& each : cuts) {
-        if (cancels_live_term(*each.cut, sum)) return;
-      }
-      if (!cuts.empty()) dead.emplace_back(adder, std::move(cuts));
-    }
-    for (auto& [key, addition] : latest) additions_[key] = std::move(addition);
-    if (dead.empty()) return;
-    const std::unordered_set<const Value*> used = graphs_used_as_constants(pass, sum);
-    for (const auto& [adder, cuts] : dead) {
-      if (std::ranges::none_of(
-              cuts, [&](const FoundCut& each) { return used.contains(graph_before(*each.cut)); }))
-        suspect(cuts, *adder);
-    }
-  }
-
-  // A number that changes is known by its ratio to numbers that have left torch, or by the source.
-  std::vector<FoundCut> cuts_behind_number(const Value& adder, const Addition& before,
-                                           Addition& now) {
-    const Tape& tape = survey_records().tape;
-    std::map<std::uint64_t, std::vector<Value*>> exits_of_line;
-    for (Value* exit : tape.exits()) {
-      if (exit->id >= tape.first_id_of_pass() && exit->id < adder.id)
-        exits_of_line[exit->trace.hash()].push_back(exit);
-    }
-    const bool has_changed = !std::isnan(before.number) && before.number != now.number;
-    std::vector<Value*> exits;
-    for (const auto& [line, own] : exits_of_line) {
-      double total = 0;
-      for (const Value* exit : own) total += exit->number;
-      const double ratio = now.ratios[line] = now.number / total;
-      const auto earlier = before.ratios.find(line);
-      if (has_changed && earlier != before.ratios.end() &&
-          std::abs(ratio - earlier->second) < 1e-9 * std::abs(ratio))
-        exits.push_back(own.front());
-    }
-    if (has_changed && exits.empty()) exits = exits_into(adder, inquiry);
-    std::ranges::sort(exits, {}, &Value::id);
+  std::vector<FoundCut> cuts_of(const LossSum::Term& term, Addition& addition) {
     std::vector<FoundCut> cuts;
-    for (Value* exit : exits)
-      std::ranges::copy(cuts_behind(*exit, &inquiry), std::back_inserter(cuts));
+    const bool is_number = term.value->source == Source::Number;
+    for (Value* start : is_number ? addition.number.see(term.value->number, *term.sum, inquiry)
+                                  : std::vector{term.value})
+      std::ranges::copy(cuts_behind(*start, &inquiry), std::back_inserter(cuts));
+    // A running mean over earlier steps is not meant to train them again.
+    const std::uint64_t previous = std::exchange(addition.latest, term.sum->id);
+    std::erase_if(cuts, [&](const FoundCut& each) {
+      return (each.cut->id < previous && previous != term.sum->id) ||
+             survey_records().tape.was_differentiated_before(*graph_before(*each.cut));
+    });
     return cuts;
   }
 
-  void suspect(const std::vector<FoundCut>& cuts, const Value& adder) {
-    for (const auto& [cut, exit] : cuts) {
-      if (inquiry.is_settled(FindingCode::DeadLossTerm, cut->trace)) return;
-      std::vector<WeightPtr> weights = weights_behind(*cut);
-      if (weights.empty()) continue;
-      const Value& graph = *graph_before(*cut);
-      if (graph.numel == 1 && graph.differentiated_in != 0) return;
-      Suspect& suspect = suspects_[cut->trace.hash()];
-      suspect.term = graph.numel == 1 ? graph.id : 0;
-      suspect.seen = {*cut, exit, adder.trace, std::move(weights)};
-      suspect.seen->cut.inputs.clear();
-      return;
+  void examine(const Pass& pass, const LossSum& sum) {
+    std::vector<std::pair<LossSum::Term, std::vector<FoundCut>>> dead;
+    std::map<std::uint64_t, int> terms_of_line;
+    for (const LossSum::Term& term : sum.constants) {
+      const std::uint64_t line = term.sum->trace.hash();
+      std::vector<FoundCut> cuts = cuts_of(term, additions_[{line, terms_of_line[line]++}]);
+      if (!cuts.empty()) dead.emplace_back(term, std::move(cuts));
     }
+    for (const auto& [term, cuts] : dead) {
+      if (std::ranges::any_of(cuts,
+                              [&](const auto& each) { return cancels_live_term(*each.cut, sum); }))
+        return;
+    }
+    if (dead.empty()) return;
+    const UsedAsConstants used(pass, sum);
+    for (const auto& [term, cuts] : dead) {
+      if (std::ranges::none_of(cuts, [&](const FoundCut& each) { return used.has(each); }) &&
+          !is_baseline(term, *cuts[0].cut) && !is_placeholder(*term.value, *cuts[0].cut))
+        suspect(cuts, *term.sum);
+    }
+  }
+
+  void suspect(const std::vector<FoundCut>& cuts, const Value& adder) {
+    const FoundCut* blamed = nullptr;
+    std::vector<WeightPtr> weights;
+    for (const FoundCut& each : cuts) {
+      std::ranges::move(weights_behind(*each.cut), std::back_inserter(weights));
+      if (blamed == nullptr && !weights.empty()) blamed = &each;
+    }
+    if (blamed == nullptr || inquiry.is_settled(FindingCode::DeadLossTerm, blamed->cut->trace))
+      return;
+    const Value& graph = *graph_before(*blamed->cut);
+    const bool is_whole_term = graph.numel == 1 && blamed->cut->cut != CutKind::Gradient;
+    if (is_whole_term && graph.differentiated_in != 0) return;
+    sort_weights(weights);
+    Suspect& suspect = suspects_[blamed->cut->trace.hash()];
+    suspect.term = is_whole_term ? graph.id : 0;
+    suspect.absence = 0;
+    suspect.seen = {*blamed->cut, blamed->way(), adder.trace, std::move(weights)};
+    suspect.seen->cut.inputs.clear();
   }
 
   void report(const Suspect& suspect) {

@@ -12,7 +12,10 @@ namespace torchblame::detail {
 Diagnosis start_finding(FindingFacts facts, Frames stack, std::span<const WeightPtr> weights) {
   Diagnosis finding = start_diagnosis(ReportKind::Finding);
   blame_running_line(finding, stack);
-  if (!weights.empty()) facts.weight_count = std::ssize(weights);
+  if (!weights.empty()) {
+    facts.weight_count = std::ssize(weights);
+    facts.first_shape = weights.front()->view.sizes().vec();
+  }
   for (const WeightPtr& weight : weights.first(std::min(weights.size(), kMaxNamedWeights))) {
     // Weights that share one storage would all get the name of the first.
     const auto name =
@@ -49,7 +52,7 @@ std::optional<Program::Construction> birth_of(const Weight& weight) {
   const History history;
   const Making* root = tensor.defined() ? history.root_of(sight_of(tensor)) : nullptr;
   if (root == nullptr) return std::nullopt;
-  return Program::Construction{root->trace, root->number};
+  return Program::Construction{root->trace, 0, root->number};
 }
 
 void excuse_starving(std::span<const WeightPtr> weights) {

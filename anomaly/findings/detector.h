@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -32,7 +33,8 @@ struct Pass {
 
 /// What a thread remembers of an optimizer from one survey to the next.
 struct OptimizerRecord {
-  Trace construction;  ///< It is empty if that was not seen.
+  Trace construction;                ///< It is empty if that was not seen.
+  std::uint64_t constructed_at = 0;  ///< It is a tick.
   std::uint64_t makings_at_construction = 0;
   Trace latest_schedule;                 ///< A scheduler last set the rates here.
   bool is_scheduled_since_step = false;  ///< That was after the optimizer's first step.
@@ -60,6 +62,11 @@ struct OptimizerStep {
   bool has_gradient = false;  ///< This also counts weights whose values cannot be reached.
   std::vector<SteppedWeight> weights;
 
+  bool holds_any(std::span<const WeightPtr> wanted) const {
+    const std::set<WeightPtr> all(wanted.begin(), wanted.end());
+    return std::ranges::any_of(weights,
+                               [&](const auto& each) { return all.contains(each.weight); });
+  }
   bool is_fresh(const Weight& weight) const { return weight.reached_at > optimizer->stepped_at; }
 };
 

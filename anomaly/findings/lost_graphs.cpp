@@ -63,7 +63,7 @@ std::vector<FoundCut> cuts_behind(Value& constant, Inquiry* inquiry) {
     starts.pop_back();
     each_behind({&start, 1}, [&](const Value& value) {
       if (value.has_graph || is_switched_off(value) || !seen.insert(&value).second) return false;
-      if (value.cut) cuts.push_back({&value, start->exit});
+      if (value.cut) cuts.push_back({&value, start->source == Source::Exit ? start : nullptr});
       if (value.source == Source::Lift && inquiry != nullptr) {
         std::ranges::copy(exits_into(value, *inquiry), std::back_inserter(starts));
       }
@@ -79,9 +79,11 @@ std::vector<FoundCut> cuts_behind(Value& constant, Inquiry* inquiry) {
 FindingForm form_of_cut(const Value& cut, FindingForm exit) {
   if (cut.cut == CutKind::NoGrad || cut.cut == CutKind::Discrete) return FindingForm::Usual;
   if (exit == FindingForm::NumPy) return exit;
-  const bool is_copy = cut.cut == CutKind::Detach &&
-                       is_one_of(called_at(lines_of(cut.trace)).function, {"tensor", "new_tensor"});
-  return is_copy ? FindingForm::Copy : FindingForm::Usual;
+  if (cut.cut != CutKind::Detach) return FindingForm::Usual;
+  const Stack stack = lines_of(cut.trace);
+  if (is_one_of(called_at(stack).function, {"tensor", "new_tensor"})) return FindingForm::Copy;
+  return contains(place_of(stack).source.value_or("detach"), "detach") ? FindingForm::Usual
+                                                                       : FindingForm::Implicit;
 }
 
 std::vector<WeightPtr> weights_behind(const Value& cut) {

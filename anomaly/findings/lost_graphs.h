@@ -9,7 +9,9 @@ namespace torchblame::detail {
 
 struct FoundCut {
   const Value* cut;
-  FindingForm exit = FindingForm::Usual;  ///< The value has since left torch in this way.
+  const Value* exit = nullptr;  ///< The value has since left torch here, if it has.
+
+  FindingForm way() const { return exit == nullptr ? FindingForm::Usual : exit->exit; }
 };
 
 /// The cuts that a constant descends from, likeliest first. With an `inquiry`, a value that has
@@ -19,7 +21,7 @@ std::vector<FoundCut> cuts_behind(Value& constant, Inquiry* inquiry);
 /// The exits since the last backward pass whose values have gone into the lift or the op `user`.
 std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry);
 
-/// `Copy` if the cut is a call of `torch.tensor`, and `NumPy` if it is made for an `exit` to that.
+/// What the program has written to make a cut, where that is not the op of the cut itself.
 FindingForm form_of_cut(const Value& cut, FindingForm exit);
 
 /// The weights of optimizers whose graph a cut has ended, in the order in which they were seen.

@@ -41,8 +41,10 @@ class NeverCleared final : public Detector {
       if (!each.has_gradient || !writes || each.tensor->grad().is_inference() ||
           each.weight->is_settled(FindingCode::NeverCleared))
         continue;
-      const bool is_carried =
-          before && before.mapped().is_carried && before.mapped().is_held_by(*each.tensor);
+      // An optimizer that accumulates may have left the gradient unused.
+      const bool is_carried = before && before.mapped().is_carried &&
+                              before.mapped().is_held_by(*each.tensor) &&
+                              each.weight->writes->last > before.mapped().since;
       const int steps = is_carried ? before.mapped().steps + 1 : 0;
       used_.emplace(each.weight, Used{writes, each.tensor->grad()._version(), step.tick, steps});
       if (steps == kFewSteps) summed.push_back(each.weight);

@@ -42,8 +42,9 @@ class Program {
 
   struct Construction {
     Trace trace;
-    std::uint64_t makings = 0;  ///< See `making_count`.
-    Classes root;               ///< These are of the outermost module that owns the weight.
+    std::uint64_t tick = 0;
+    std::uint64_t making = 0;  ///< Without a tick, this is the number of the weight's making.
+    Classes root;              ///< These are of the outermost module that owns the weight.
   };
   /// Where the module that owns a weight was built.
   virtual std::optional<Construction> construction_of(const void* /*storage*/) { return {}; }

@@ -48,10 +48,7 @@ class RevivedLoss final : public Detector {
 
   void see_step(const OptimizerStep& step) override {
     for (auto& [line, suspect] : suspects_) {
-      const bool is_concerned =
-          suspect.weights.empty() || std::ranges::any_of(step.weights, [&](const auto& each) {
-            return each.weight == suspect.weights.front();
-          });
+      const bool is_concerned = suspect.weights.empty() || step.holds_any(suspect.weights);
       if (!is_concerned && ++suspect.absence < 2 * kFewSteps) continue;
       const bool is_passed_on =
           suspect.is_term
@@ -110,11 +107,12 @@ class RevivedLoss final : public Detector {
     if (!has_cut)
       std::ranges::transform(step.weights, std::back_inserter(suspect.weights),
                              &SteppedWeight::weight);
-    Diagnosis& finding = inquiry.findings.emplace_back(
-        start_finding({.code = FindingCode::RevivedLoss,
-                       .form = suspect.is_term ? FindingForm::Term : FindingForm::Usual,
-                       .steps = kFewSteps},
-                      suspect.blamed.trace.resolve(), suspect.weights));
+    Diagnosis& finding = inquiry.findings.emplace_back(start_finding(
+        {.code = FindingCode::RevivedLoss,
+         .form = has_cut ? form_of_cut(suspect.blamed, FindingForm::Usual) : FindingForm::Usual,
+         .is_term = suspect.is_term,
+         .steps = kFewSteps},
+        suspect.blamed.trace.resolve(), suspect.weights));
     excuse_starving(suspect.weights);
     if (has_cut) add_cut(finding, suspect.blamed);
     finding.relate(Relation::BackwardCall, place_of(suspect.call.resolve()));

@@ -88,7 +88,8 @@ class StaleOptimizer final : public Detector {
 
     const OptimizerRecord& optimizer = *step.optimizer;
     const auto birth = birth_of(*strays.front());
-    if (birth && birth->makings >= optimizer.makings_at_construction) {
+    if (birth && (birth->tick > optimizer.constructed_at ||
+                  birth->making > optimizer.makings_at_construction)) {
       const Stack stack = lines_of(birth->trace);
       const auto is_roots = [&](const StackFrame& frame) {
         return is_method_of(frame, birth->root);

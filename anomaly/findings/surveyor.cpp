@@ -97,8 +97,10 @@ void Surveyor::forget() {
 
 void Surveyor::note_construction(OptimizerId optimizer) {
   if (optimizers_.size() >= kMaxKnown) optimizers_.clear();
-  optimizers_[optimizer] = std::make_shared<OptimizerRecord>(OptimizerRecord{
-      .construction = Trace::capture(), .makings_at_construction = making_count() + 1});
+  optimizers_[optimizer] =
+      std::make_shared<OptimizerRecord>(OptimizerRecord{.construction = Trace::capture(),
+                                                        .constructed_at = next_tick(),
+                                                        .makings_at_construction = making_count()});
   inquiry.settled_lines.clear();
   look_again();
 }
@@ -134,6 +136,10 @@ void Surveyor::after_pass(const BackwardRequest& request, const Trace& call,
   if (is_open() && thread_state().surveying == Surveying::Ops) {
     pass.losses = roots_on_tape(request);
     pass.graph = tape.differentiate(pass.losses);
+    for (const at::Tensor& result : gradients.subspan(weights.size())) {
+      if (!request.accumulates && result.defined() && !result.requires_grad())
+        tape.add_gradient(result, pass.losses, call);
+    }
     std::erase_if(pass.losses, [](const Value* each) { return each->numel != 1; });
   }
   if (!request.accumulates) return;

@@ -22,6 +22,11 @@ double first_number_of(const at::Tensor& tensor) {
   return memory && memory->on_cpu() ? element_at(*memory, 0) : Value().number;
 }
 
+// `zeros_like` and its kin take only a shape or a dtype from their operand.
+bool reads_values(const OpInfo& op) {
+  return op.special != Special::Lift && !op.stem.ends_with("_like") && !op.stem.starts_with("new_");
+}
+
 void give_graph_or_cut(Value& value) {
   if (std::ranges::none_of(value.inputs, &Value::has_graph)) return;
   if (value.op->special == Special::Detach) {
@@ -99,6 +104,10 @@ Value* Tape::value_of(const at::Tensor& tensor) {
   } else if (known == nullptr) {
     value = &derive(tensor.requires_grad() ? Source::Function : Source::Unknown, tensor, nullptr);
     value->has_graph = tensor.requires_grad();
+  } else if (had_graph && !tensor.requires_grad() && known == slot->writer &&
+             slot->written == tensor.unsafeGetTensorImpl()) {
+    // Its op has no derivative, or the program has said `detach_`.
+    value = &derive(Source::Unknown, tensor, nullptr);
   } else if (had_graph && !tensor.requires_grad()) {
     value = &derive(Source::View, tensor, known);
     value->cut = CutKind::Data;
@@ -120,7 +129,7 @@ void Tape::add_result(const Call& call, const Operand& result, const Trace& trac
                    call.op.special == Special::BatchNorm || call.op.changes_only_view))
     return;
   c10::SmallVector<Value*, 2> inputs;
-  if (call.op.special != Special::Lift) {
+  if (reads_values(call.op)) {
     for (const Operand* operand : call.feeding(&result))
       inputs.push_back(value_of(*operand->tensor));
   }
@@ -141,8 +150,8 @@ void Tape::add_result(const Call& call, const Operand& result, const Trace& trac
   value.op = &call.op;
   value.trace = trace;
   value.inputs = std::move(inputs);
-  value.number = value.source == Source::Lift ? first_number_of(tensor)
-                                              : call.number("dim").value_or(value.number);
+  if (value.source == Source::Lift || value.numel == 1) value.number = first_number_of(tensor);
+  value.dim = static_cast<int>(call.number("dim").value_or(0));
   give_graph_or_cut(value);
   if (call.op.special == Special::Detach) {
     slot->views[tensor.unsafeGetTensorImpl()] = &value;
@@ -150,6 +159,7 @@ void Tape::add_result(const Call& call, const Operand& result, const Trace& trac
   }
   slot->views.clear();
   slot->writer = &value;
+  slot->written = tensor.unsafeGetTensorImpl();
   if (!writes_part) return;
   // The storage now holds this part beside what it held before, as if they had been joined.
   static const OpInfo& join = pseudo_op("aten::cat");
@@ -185,6 +195,17 @@ void Tape::add_views(const OpInfo& op, const at::Tensor& base, std::span<const a
     give_graph_or_cut(value);
     slot->views[view.unsafeGetTensorImpl()] = &value;
   }
+}
+
+void Tape::add_gradient(const at::Tensor& gradient, std::span<Value* const> outputs,
+                        const Trace& call) {
+  Slot* slot = slot_of(gradient);
+  if (slot == nullptr || outputs.empty() || !outputs[0]->has_graph) return;
+  Value& value = derive(Source::Op, gradient, outputs[0]);
+  value.cut = CutKind::Gradient;
+  value.trace = call;
+  slot->views.clear();
+  slot->writer = &value;
 }
 
 void Tape::add_exit(const at::Tensor& tensor, FindingForm way, double number) {

@@ -21,6 +21,8 @@ class Tape {
 
   void add_call(const Call& call);
   void add_views(const OpInfo& op, const at::Tensor& base, std::span<const at::Tensor> views);
+  /// `grad` has returned this for some `outputs`, and has made no graph for it.
+  void add_gradient(const at::Tensor& gradient, std::span<Value* const> outputs, const Trace& call);
   void add_exit(const at::Tensor& tensor, FindingForm way, double number);
 
   /// The value that a tensor has now. A new one is made if it has changed unseen.
@@ -51,6 +53,7 @@ class Tape {
   struct Slot {
     WeakStorage storage;
     Value* writer = nullptr;
+    const void* written = nullptr;  // The writer's result is the tensor at this address.
     // A later tensor at the address of one of these would also need its storage and its shape.
     ska::flat_hash_map<const void*, Value*> views;
   };

@@ -39,9 +39,7 @@ struct Value {
     return !inputs.empty() && !cut && (source == Source::View || is({"copy", "clone"}));
   }
   /// These two are about the `dim` of an op that has one. The length is 0 if it is not known.
-  std::size_t axis() const {
-    return static_cast<std::size_t>(number < 0 ? std::max(number + form.rank, 0.0) : number);
-  }
+  std::size_t axis() const { return static_cast<std::size_t>(dim < 0 ? dim + form.rank : dim); }
   std::int64_t axis_length() const { return axis() < form.shape().size() ? form.sizes[axis()] : 0; }
 
   std::uint64_t id = 0;  ///< It is larger than those of its inputs.
@@ -55,7 +53,8 @@ struct Value {
   Trace trace;
   Form form;
   std::int64_t numel = 1;
-  /// This is the value of a number or of an exit, the first value of a lift, or an op's `dim`.
+  int dim = 0;
+  /// It is known for a number, an exit, and on the CPU for a scalar and the first value of a lift.
   double number = std::numeric_limits<double>::quiet_NaN();
   std::uint64_t node = 0;               ///< Its node has this sequence number.
   std::uint64_t differentiated_in = 0;  ///< It is `first_id_of_pass` of the first pass through it.

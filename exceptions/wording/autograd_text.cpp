@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "exceptions/text.h"
 #include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {
@@ -71,6 +72,9 @@ CutText text_of(const CutFacts& cut) {
       return {"the value became a Python number here",
               "keep it a tensor; torch.stack joins scalars and keeps their graphs"};
     case CutKind::Discrete:
+      if (is_one_of(cut.op, {"lt", "le", "gt", "ge", "eq", "ne"}))
+        return {"a comparison gives booleans, which have no gradient",
+                "compute the loss from the scores themselves"};
       return {fmt::format("{} gives integers or booleans, which have no gradient", cut.op),
               "compute the loss from the scores themselves"};
     case CutKind::Gradient:

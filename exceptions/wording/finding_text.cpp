@@ -24,6 +24,7 @@ std::string weights_phrase(const FindingFacts& finding) {
   const auto names =
       std::span(finding.weights).first(std::min(finding.weights.size(), kNamesInPhrase));
   const std::int64_t others = finding.weight_count - std::ssize(names);
+  if (names.empty() && others == 1) return "a weight of shape " + list_text(finding.first_shape);
   if (names.empty()) return counted(others, "weight");
   if (others > 0)
     return fmt::format("{} and {}", fmt::join(names, ", "), counted(others, "more weight"));
@@ -50,7 +51,7 @@ void note_owners(Draft& draft, const FindingFacts& finding) {
   bool says_more = false;
   for (std::size_t i = 0; i < finding.weights.size(); ++i) {
     const std::string& name = finding.weights[i];
-    std::string owner = name.substr(0, name.rfind('.'));
+    std::string owner = module_text(name.substr(0, name.rfind('.')));
     if (std::ranges::count(owners, owner) > 0) continue;
     owners.push_back(std::move(owner));
     says_more |= i >= kNamesInPhrase;
@@ -74,6 +75,9 @@ void word_cut(Draft& draft, const FindingFacts& finding, const CutFacts& cut) {
   } else if (finding.form == Copy) {
     draft.label = "this copies the values, and not their graph";
     draft.help.emplace_back("use the tensor itself, or clone() it, or convert it with to()");
+  } else if (finding.form == Implicit) {
+    draft.label = "this gives the values without their graph";
+    draft.help.emplace_back("compute with the tensors themselves");
   } else {
     draft.label = cut_label(cut);
     draft.help.push_back(cut_help(cut));
@@ -89,20 +93,20 @@ void word_dead_term(Draft& draft, const FindingFacts& finding, const Evidence& e
 }
 
 void word_revived(Draft& draft, const FindingFacts& finding, const Evidence& evidence) {
-  const char* subject = finding.form == Term ? "a term of the loss" : "the loss";
+  const char* subject = finding.is_term ? "a term of the loss" : "the loss";
   draft.message = fmt::format("{} is cut off from the weights, so it trains nothing", subject);
   if (evidence.cuts.empty()) {
     draft.label = "this has no graph, and was given requires_grad afterwards";
     draft.help.emplace_back("compute the loss from weights that require grad, with torch's ops");
   } else {
-    word_cut(draft, {}, evidence.cuts[0]);
+    word_cut(draft, finding, evidence.cuts[0]);
   }
   draft.help.emplace_back(
       "take out the requires_grad=True that follows: it only hides torch's error, and brings no "
       "graph back");
   const std::string steps = counted(finding.steps, "step");
   draft.notes.push_back(
-      finding.form == Term
+      finding.is_term
           ? fmt::format("In {}, the term's gradient ended at a new tensor, and never reached {}.",
                         steps, weights_phrase(finding))
           : fmt::format("In {}, backward() ran, and the optimizer found no gradient for {}.", steps,
@@ -131,10 +135,18 @@ void word_checkpoint(Draft& draft, const FindingFacts& finding) {
 }
 
 void word_unregistered(Draft& draft, const FindingFacts& finding) {
+  note_steps(draft, finding, "had gradients, but no optimizer, and did not change");
+  if (finding.holder_type == "Tensor") {
+    draft.message = not_learning(finding) +
+                    ": it is a converted copy of a parameter, and so no parameter itself";
+    draft.label = "the parameter was made here";
+    draft.help.emplace_back(
+        "convert the tensor inside nn.Parameter(...), or convert the whole module");
+    return;
+  }
   draft.message = fmt::format("{}: {} is a plain {}, which parameters() does not look into",
                               not_learning(finding), finding.holder, finding.holder_type);
   draft.label = by_number(finding, "it was made here", "they were made here");
-  note_steps(draft, finding, "had gradients, but no optimizer, and did not change");
   draft.help.push_back(
       fmt::format("make {0} an nn.Module{1}, or for bare parameters an nn.Parameter{1}",
                   finding.holder, finding.holder_type == "dict" ? "Dict" : "List"));
@@ -175,8 +187,10 @@ void word_never_cleared(Draft& draft, const FindingFacts& finding) {
   draft.help.emplace_back("call zero_grad() on this optimizer after each step");
 }
 
-void word_flat(Draft& draft, const FindingFacts& finding) {
-  draft.message = fmt::format("{}: no gradient passes {}", not_learning(finding), finding.op);
+void word_flat(Draft& draft, const FindingFacts& finding, const Called& called) {
+  const bool is_loss = called.function == "cross_entropy";
+  draft.message = fmt::format("{}: no gradient passes {}", not_learning(finding),
+                              is_loss ? called.function : finding.op);
   note_steps(draft, finding,
              "reached the loss only through ops whose result does not vary with "
              "a small change");
@@ -188,9 +202,10 @@ void word_flat(Draft& draft, const FindingFacts& finding) {
   }
   draft.label = fmt::format("this normalises {} over a dimension of size 1, which gives a constant",
                             shape_text(finding.tensors[0]));
-  draft.help.emplace_back(
-      "normalise over the dimension that has the choices, before picking one; for a single score, "
-      "use sigmoid");
+  draft.help.emplace_back(is_loss ? "for a single score, use binary_cross_entropy_with_logits"
+                                  : "normalise over the dimension that has the choices, before "
+                                    "picking one; for a single score, "
+                                    "use sigmoid");
 }
 
 void word_rounding(Draft& draft, const FindingFacts& finding) {
@@ -287,7 +302,7 @@ void word_by_code(Draft& draft, const FindingFacts& finding, const Diagnosis& di
     case FindingCode::NeverCleared:
       return word_never_cleared(draft, finding);
     case FindingCode::FlatOp:
-      return word_flat(draft, finding);
+      return word_flat(draft, finding, diagnosis.evidence.called);
     case FindingCode::LostToRounding:
       return word_rounding(draft, finding);
     case FindingCode::ZeroRate:

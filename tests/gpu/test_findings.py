@@ -17,7 +17,7 @@ class Faulty(nn.Module):
         super().__init__()
         self.gate, self.head = nn.Linear(6, 6).cuda(), nn.Linear(6, 3).cuda()
         self.scale = nn.Parameter(torch.ones(6).bfloat16().cuda())
-        self.hidden = [nn.Linear(6, 6).cuda()]  # <- unregistered-parameter
+        self.hidden = {0: nn.Linear(6, 6).cuda()}  # <- unregistered-parameter
         self.x, self.labels = batch("cuda")
 
     def forward(self):

@@ -67,7 +67,7 @@ def lightning_gan(folder, hides_a_layer=False):
             self.automatic_optimization = False
             self.generator = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
             self.critic = nn.Sequential(nn.Linear(2, 8), nn.LeakyReLU(), nn.Linear(8, 1))
-            self.refiners = [nn.Linear(2, 2)] if hides_a_layer else []  # <- hidden
+            self.refiners = [nn.Linear(2, 2) for _ in range(2 * hides_a_layer)]  # <- hidden
 
         def judge(self, points, label):
             scores = self.critic(points)

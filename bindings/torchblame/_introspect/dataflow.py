@@ -16,7 +16,7 @@ _STORING = {"append", "extend", "add", "insert", "update", "setdefault", "put", 
 _NOT_THE_VALUE = {"shape", "dtype", "ndim", "device"}
 _NAN_TESTS = {
     *("isnan", "isfinite", "isna", "isnull", "notna", "notnull", "dropna", "fillna"),
-    *("masked_invalid", "fix_invalid", "fmax", "fmin"),
+    *("masked_invalid", "fix_invalid", "fmax", "fmin", "where", "masked_array"),
 }
 
 
@@ -207,6 +207,22 @@ def _compares_with_itself(node: ast.AST) -> bool:
     return isinstance(node, ast.Compare) and ast.dump(node.left) == ast.dump(node.comparators[0])
 
 
+def _is_mask(file: _File, index: ast.AST) -> bool:
+    if isinstance(index, ast.Name):  # Its assignments tell.
+        statements = (file.parents[each] for each in file.reads[index.id])
+        values = (each.value for each in statements if isinstance(each, ast.Assign))
+        return any(not isinstance(each, ast.Name) and _is_mask(file, each) for each in values)
+    parts = ast.walk(index)
+    return any(isinstance(each, ast.Compare | ast.Invert) for each in parts)
+
+
+def _is_masked(file: _File, node: ast.AST) -> bool:
+    parent = file.parents.get(node)
+    return (
+        isinstance(parent, ast.Subscript) and node is parent.value and _is_mask(file, parent.slice)
+    )
+
+
 def _tests_for_nan(call: ast.Call) -> bool:
     names = map(_name_of, (call.func, *call.args))  # `filter` takes its test as an argument.
     return any(name in _NAN_TESTS or name.startswith("nan") for name in names)
@@ -218,6 +234,7 @@ def may_be_tested_for_nan(source: Sequence[Position]) -> bool:
         not spread.is_known
         or any(_tests_for_nan(call) for call, _ in spread.calls())
         or any(map(_compares_with_itself, spread.nodes))
+        or any(_is_masked(file, node) for node, file in spread.nodes.items())
     )
 
 

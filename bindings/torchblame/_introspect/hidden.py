@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torchblame._extension import C
@@ -19,6 +20,7 @@ from torchblame._introspect.modules import (
 
 _MAX_ITEMS = 1024
 _MAX_DEPTH = 3
+_HOLDERS = (dict, list, tuple, Tensor)
 _MODULES_OWN = frozenset(vars(Module()))
 
 
@@ -48,6 +50,17 @@ def _weights_in(value: object, path: str, depth: int = 0) -> Iterator[tuple[str,
             yield from _weights_in(item, f"{path}[{label}]", depth + 1)
 
 
+def _weights_of_attribute(value: object) -> Iterator[tuple[str, Parameter]]:
+    if type(value) is Tensor:  # `nn.Parameter(x).cuda()` is a plain tensor.
+        node = None if value._is_view() else value.grad_fn
+        if node is not None and node.name() == "ToCopyBackward0":
+            source = getattr(node.next_functions[0][0], "variable", None)
+            yield from _weights_in(source, "", 1)
+    # A list of one module is the usual way to keep that out of `state_dict`.
+    elif not (isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], Module)):
+        yield from _weights_in(value, "")
+
+
 def _are_in_trained_models(storages: set[int], optimised: set[int]) -> bool:
     """True for the frozen trunk of a linear probe, which is not worth a search of the heap."""
     for module in heap.found_so_far():
@@ -65,7 +78,7 @@ def hidden_among(storages: set[int]) -> Iterator[Hiding]:
     heap.search(min(storages))  # A LightningModule, for one, need never have been called.
     for module in with_descendants(heap.found_so_far()):
         for attribute, value in list(vars(module).items()):
-            inside = () if attribute in _MODULES_OWN else _weights_in(value, "")
+            inside = () if attribute in _MODULES_OWN else _weights_of_attribute(value)
             found = [(name, each) for name, each in inside if C.storage_id(each) in storages]
             if not found:
                 continue
@@ -74,7 +87,7 @@ def hidden_among(storages: set[int]) -> Iterator[Hiding]:
             if registered.isdisjoint(optimised):
                 continue
             holder = ".".join((*path, attribute))
-            kind = next(each.__name__ for each in (dict, list, tuple) if isinstance(value, each))
+            kind = next(each.__name__ for each in _HOLDERS if isinstance(value, each))
             for name, weight in found:
                 if id(weight) not in registered:
                     yield Hiding(

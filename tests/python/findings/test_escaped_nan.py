@@ -200,6 +200,12 @@ def test_a_long_run_hears_of_it_before_its_end():
         assert len(found) == 1
 
 
+@look_alike
+def masked_out_in_numpy():
+    has_samples = np.array([0, 4]) > 0
+    return spoiled().numpy()[has_samples].mean()
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)

@@ -159,6 +159,48 @@ def probabilities_as_the_target():
     regress(lambda scores, _: F.binary_cross_entropy_with_logits(scores, (2 * scores).sigmoid()))
 
 
+@fault("broadcast")
+def advantages_that_serve_two_losses():
+    def loss(values, returns):
+        advantages = returns - values  # <- blame
+        return advantages.square().mean() - (values[:, 0] * advantages.detach()).mean()
+
+    regress(loss)
+
+
+@fault("broadcast")
+def clipped_objective():
+    def loss(scores, gains):
+        return torch.min(scores * gains, scores.clamp(0.8, 1.2) * gains).mean()  # <- blame
+
+    regress(loss)
+
+
+@fault("broadcast")
+def one_batch_for_all_steps():
+    model, x, y = mlp(1), batch()[0], torch.randn(12)
+    train(adam(model), lambda: (model(x) - y).abs().mean())  # <- blame
+
+
+@look_alike
+def outer_product_with_a_target_for_each_pair():
+    wanted = torch.randn(12, 12)
+    regress(lambda predicted, times: F.mse_loss(predicted * times.exp(), wanted))
+
+
+@look_alike
+def as_many_fixed_offsets_as_samples():
+    offsets = torch.linspace(-1, 1, 12)
+    regress(lambda predicted, _: (predicted - offsets).abs().mean())
+
+
+@look_alike
+def ranking_against_scores_without_a_graph():
+    model = mlp(1)
+    negatives = torch.no_grad()(lambda: model(batch()[0]).view(-1))
+    train(adam(model), lambda: (model(batch()[0]) - negatives()).relu().mean())
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)

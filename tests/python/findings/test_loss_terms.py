@@ -326,6 +326,68 @@ def penalty_on_the_gradient_of_an_input():
     with_term(term)
 
 
+@fault("dead-loss-term", "create_graph=True")
+def gradient_penalty_without_its_graph():
+    def term(_, model):
+        x = batch()[0].requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x)  # <- blame
+        return (slope.norm(dim=1) - 1).square().mean()
+
+    with_term(term)
+
+
+@fault("dead-loss-term", "without their graph", "2 more weights")
+def penalty_on_the_state_dict():
+    with_term(lambda _, model: sum(map(torch.norm, model.state_dict().values())))  # <- blame
+
+
+@look_alike
+def factories_that_take_a_shape():
+    def term(scores, _):
+        total = scores.new_ones(()) + torch.rand_like(scores).mean() + scores.histc().std()
+        return total + torch.full_like(scores.detach().mean(), 2)
+
+    with_term(term)
+
+
+@look_alike
+def shifted_log_sum_exp():
+    def term(scores, _):
+        peak = scores.max().item()
+        return peak + (scores - peak).exp().sum().log()
+
+    with_term(term)
+
+
+@look_alike
+def no_confident_sample_yet():
+    def term(scores, _):
+        with torch.no_grad():
+            is_sure = scores.softmax(1).amax(1) > 0.99
+        return is_sure.float().sum()
+
+    with_term(term)
+
+
+@look_alike
+def less_the_loss_of_a_reference():
+    model = mlp()
+    train(adam(model), lambda: fit(model) - torch.no_grad()(fit)(model))
+
+
+@look_alike
+def critics_score_of_real_data_in_the_generators_loss():
+    generator, critic = mlp(6), mlp(1)
+    for_generator, for_critic = adam(generator), adam(critic)
+
+    def distance(judge):
+        return judge(batch()[0]).mean() - critic(generator(batch()[0])).mean()
+
+    for _ in range(STEPS):
+        train(for_critic, lambda: -distance(critic), 1)
+        train(for_generator, lambda: distance(torch.no_grad()(critic)), 1)
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)

@@ -220,7 +220,7 @@ def rate_set_by_hand():
 
 @look_alike
 def teacher_hidden_in_a_list():
-    train_whole(Hider([Block().eval()]))
+    train_whole(Hider([Block().eval(), Block().eval()]))
 
 
 @look_alike
@@ -406,6 +406,65 @@ def one_optimizer_held_at_zero():
         lambda: fit(lambda x: head(trunk(x))),
         after=lambda: (held.step(), held.zero_grad()),
     )
+
+
+@fault("unregistered-parameter", "gain does not learn", "converted copy")
+def parameter_that_is_converted():
+    model = mlp()
+    model.gain = nn.Parameter(torch.ones(3, dtype=torch.float64)).float()  # <- blame
+    train(adam(model), lambda: fit(lambda x: model(x) * model.gain))
+
+
+@fault("stale-optimizer", "after the optimizer")
+def model_built_again_at_once():
+    optimizer = adam(Block())
+    model = Block()  # <- blame
+    train(optimizer, lambda: fit(model))
+
+
+@fault("cleared-early")
+def model_cleared_between_two_steps():
+    model = nn.Sequential(mlp(6), mlp())
+    first, second = adam(model[0]), adam(model[1])
+    for _ in range(STEPS):
+        fit(model).backward()
+        first.step()
+        model.zero_grad()  # <- blame
+        second.step()
+
+
+@look_alike
+def one_module_kept_out_of_the_checkpoint():
+    train_whole(Hider([Block()]))
+
+
+@look_alike
+def critic_that_has_no_loss_yet():
+    model = nn.Sequential(mlp(6), mlp())
+    for_critic = adam(model[1])
+    train(
+        adam(model[0]),
+        lambda: fit(model),
+        after=lambda: (for_critic.zero_grad(), for_critic.step()),
+    )
+
+
+@look_alike
+def optimizer_that_accumulates():
+    class EveryEighth(torch.optim.SGD):
+        calls = 0
+
+        def step(self):
+            self.calls += 1
+            if self.calls % 8 == 0:
+                super().step()
+                self.zero_grad()
+
+    model = mlp()
+    optimizer = EveryEighth(model.parameters())
+    for _ in range(STEPS):
+        fit(model).backward()
+        optimizer.step()
 
 
 @pytest.mark.parametrize("program", programs.faulty)
