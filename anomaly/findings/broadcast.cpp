@@ -52,10 +52,19 @@ bool was_made_a_column_for(const Value& column, const Value& meeting) {
   return !made.file || (made.file == met.file && made.function == met.function);
 }
 
+// The tensor of which a value is only a view, or a scaled or shifted form.
+const Value& unscaled(const Value& value) {
+  const auto is_tensor = [](const Value* each) { return each->numel > 1; };
+  const Value* found = &value;
+  while ((found->source == Source::View || is_elementwise(*found)) &&
+         std::ranges::count_if(found->inputs, is_tensor) == 1)
+    found = *std::ranges::find_if(found->inputs, is_tensor);
+  return *found;
+}
+
 // The weight that the op behind a score has read, if that op is a layer's.
 const Weight* last_weight_of(const Value* score) {
-  while (!score->inputs.empty() && (score->source == Source::View || score->is({"detach"})))
-    score = score->inputs[0];
+  score = &unscaled(*score);
   if (score->op == nullptr || score->op->family != Family::MatrixProduct) return nullptr;
   const Value* weight = score->inputs.back();
   while (weight->source == Source::View && !weight->inputs.empty()) weight = weight->inputs[0];
@@ -185,7 +194,9 @@ class Broadcast final : public Detector {
     if (const Weight* weight = last_weight_of(column); weight && weight == last_weight_of(row))
       return false;
     if (is_squared_error(meeting)) return true;
-    const Value& constant = column->has_graph ? *row : *column;
+    // A slice of an old tensor is a batch, so only arithmetic is looked through.
+    const Value& given = column->has_graph ? *row : *column;
+    const Value& constant = unscaled(given).numel == given.numel ? unscaled(given) : given;
     if (was_made_a_column_for(*column, meeting) ||
         outlasts_batches(constant, column->has_graph ? *column : *row))
       return false;

@@ -191,14 +191,14 @@ def outer_product_with_a_target_for_each_pair():
 @look_alike
 def as_many_fixed_offsets_as_samples():
     offsets = torch.linspace(-1, 1, 12)
-    regress(lambda predicted, _: (predicted - offsets).abs().mean())
+    regress(lambda predicted, _: (predicted - 0.1 * offsets).abs().mean())
 
 
 @look_alike
 def ranking_against_scores_without_a_graph():
     model = mlp(1)
     negatives = torch.no_grad()(lambda: model(batch()[0]).view(-1))
-    train(adam(model), lambda: (model(batch()[0]) - negatives()).relu().mean())
+    train(adam(model), lambda: (1 - model(batch()[0]) + negatives()).relu().mean())
 
 
 @pytest.mark.parametrize("program", programs.faulty)
