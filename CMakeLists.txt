@@ -56,7 +56,7 @@ endfunction()
 
 compile_together(_sources anomaly anomaly/*.cpp)
 compile_together(_sources journal anomaly/journal/*.cpp anomaly/inspection/*.cpp anomaly/growth/*.cpp
-  anomaly/makers/*.cpp)
+  anomaly/makers/*.cpp anomaly/memory/*.cpp)
 compile_together(_sources findings anomaly/survey/*.cpp anomaly/findings/*.cpp)
 compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.

@@ -16,6 +16,7 @@ _PHASES = {
     "step": "step",
     "replay": "replay",
     "traces": "traces",
+    "no findings": "no-findings",
     "full": "full",
     "closed": "control",
 }
@@ -42,7 +43,8 @@ def _run_phases(name: str) -> None:
         pass
     for mode in _PHASES.values():
         with MODES[mode](load) as step:
-            step(), step()
+            for _ in range(5):  # The first survey for findings is over by then.
+                step()
             torch._C._valgrind_toggle()
             step()
             torch._C._valgrind_toggle_and_dump_stats()

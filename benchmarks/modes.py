@@ -60,6 +60,7 @@ MODES: dict[str, Mode] = {
     "control": unwatched,
     "traces": _within(lambda: torchblame.detect_anomaly(check_nan=False)),
     "full": _within(torchblame.detect_anomaly),
+    "no-findings": _within(lambda: torchblame.detect_anomaly(on_finding="off")),
     "at_backward": _at_backward,
     "step": lambda load: contextlib.nullcontext(torchblame.step(load.model)(load.step)),
     "replay": lambda load: contextlib.nullcontext(torchblame.replay(load.step)),

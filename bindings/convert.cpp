@@ -91,6 +91,17 @@ std::vector<at::Tensor> tensors_within(py::handle batch) {
   return tensors;
 }
 
+std::vector<detail::StateTensor> state_in(py::handle groups) {
+  std::vector<detail::StateTensor> state;
+  int role = 0;
+  for (const py::handle group : groups) {
+    for (at::Tensor& tensor : tensors_in(group))
+      state.push_back({std::move(tensor), static_cast<detail::TensorRole>(role)});
+    ++role;
+  }
+  return state;
+}
+
 py::handle function_base() {
   static py::handle type;  // No initialiser waits here, as the import may give up the GIL.
   if (!type) type = py::object(py::module_::import("torch._C").attr("_FunctionBase")).release();

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "anomaly/base/frontend.h"
 #include "anomaly/base/torch_compat.h"
 #include "bindings/interpreter.h"
 
@@ -23,6 +24,9 @@ std::vector<at::Tensor> tensors_in(py::handle objects);
 
 /// The tensors in a batch, within its first 512 values and in an order that pickling keeps.
 std::vector<at::Tensor> tensors_within(py::handle batch);
+
+/// From three lists: parameters, buffers and optimizer state.
+std::vector<detail::StateTensor> state_in(py::handle groups);
 
 /// The base class of the nodes of Python Functions.
 py::handle function_base();

@@ -12,6 +12,7 @@ void bind_training(py::module_& module);
 void bind_loader(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_findings(py::module_& module);
+void bind_memory(py::module_& module);
 void bind_checks(py::module_& module);
 
 }  // namespace torchblame::python

@@ -11,6 +11,7 @@
 #include "anomaly/survey/escapes.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
+#include "bindings/stack.h"
 #include "bindings/tensor_slots.h"
 #include "exceptions/finding.h"
 #include "exceptions/shared_state.h"
@@ -26,16 +27,6 @@ struct Site {
   detail::Trace trace = detail::Trace::capture();
   std::uint64_t tick = detail::next_tick();
 };
-
-py::list positions_of(Frames stack) {
-  py::list rows;
-  for (const detail::StackFrame& frame : stack) {
-    if (frame.owner == detail::Owner::Framework) continue;
-    rows.append(py::make_tuple(from_utf8(frame.file), frame.source ? frame.line : 0, frame.column,
-                               frame.end_column, frame.owner == detail::Owner::User));
-  }
-  return rows;
-}
 
 std::uintptr_t number_of(const void* storage) {
   return reinterpret_cast<std::uintptr_t>(storage);

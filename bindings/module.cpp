@@ -90,6 +90,7 @@ PYBIND11_MODULE(_C, module) {
   bind_loader(module);
   bind_errors(module);
   bind_findings(module);
+  bind_memory(module);
   bind_checks(module);
 }
 

@@ -4,6 +4,7 @@
 #include "bindings/convert.h"
 #include "bindings/metadata.h"
 #include "bindings/report_dict.h"
+#include "bindings/saved_tensors.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::python {
@@ -41,19 +42,7 @@ class PythonFrontend final : public detail::Frontend {
     if (const Gil gil; gil) own_dict(slots)["parent_"] = from_node(parent);
   }
 
-  std::vector<detail::StateTensor> state() override {
-    return ask("state", no_arguments, [](const py::object& groups) {
-      std::vector<detail::StateTensor> state;
-      int role = 0;
-      for (const py::handle group : groups) {
-        for (at::Tensor& tensor : tensors_in(group)) {
-          state.push_back({std::move(tensor), static_cast<detail::TensorRole>(role)});
-        }
-        ++role;
-      }
-      return state;
-    });
-  }
+  std::vector<detail::StateTensor> state() override { return ask("state", no_arguments, state_in); }
 
   std::optional<detail::Name> name_of(const void* storage, bool may_search) override {
     return ask(
@@ -72,7 +61,8 @@ class PythonFrontend final : public detail::Frontend {
   }
 
   std::vector<at::Tensor> saved_tensors(const detail::NodePtr& node) override {
-    return ask("saved_tensors", [&] { return py::make_tuple(from_node(node)); }, tensors_in);
+    const Gil gil;
+    return gil ? saved_tensors_of(node) : std::vector<at::Tensor>();
   }
 
   bool has_optimizer() override {

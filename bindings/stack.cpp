@@ -249,6 +249,16 @@ detail::Stack to_stack(py::handle rows) {
   return stack;
 }
 
+py::list positions_of(detail::Frames stack) {
+  py::list rows;
+  for (const detail::StackFrame& frame : stack) {
+    if (frame.owner == detail::Owner::Framework) continue;
+    rows.append(py::make_tuple(from_utf8(frame.file), frame.source ? frame.line : 0, frame.column,
+                               frame.end_column, frame.owner == detail::Owner::User));
+  }
+  return rows;
+}
+
 py::list known_modules() {
   return detail::immortal<KnownModules>().living();
 }

@@ -18,6 +18,9 @@ py::list current_frames();
 /// From the rows that `torchblame._frames.describe` returns.
 detail::Stack to_stack(py::handle rows);
 
+/// The fields of a `torchblame._introspect.syntax.Position` for each frame that can be blamed.
+py::list positions_of(detail::Frames stack);
+
 /// The living modules that have been in a trace.
 py::list known_modules();
 

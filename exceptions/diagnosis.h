@@ -22,6 +22,7 @@ enum class ReportKind : std::uint8_t {
   Check,
   DeviceFault,
   Finding,
+  OutOfMemory,
 };
 
 /// What a related line has to do with the failure.
@@ -49,7 +50,9 @@ enum class Relation : std::uint8_t {
   Underflow,
   OperandOrigin,  ///< An operand got the property here for which it was rejected.
   OperandMaker,
-  Effect,  ///< The fault of a finding takes effect here.
+  Effect,       ///< The fault of a finding takes effect here.
+  Request,      ///< An allocation has failed here.
+  HeldTensors,  ///< The tensors of a container were made here.
 };
 
 struct Related : Place {

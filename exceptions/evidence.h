@@ -11,6 +11,7 @@
 #include "exceptions/finding.h"
 #include "exceptions/growth.h"
 #include "exceptions/history.h"
+#include "exceptions/memory.h"
 #include "exceptions/rejected.h"
 
 // The typed part of a report. It holds no sentence: `exceptions/wording/` makes those from it.
@@ -290,10 +291,11 @@ struct Evidence {
   std::optional<Trainable> trainable;
   bool is_loss_constant = false;
   std::optional<FindingFacts> finding;
+  std::optional<MemoryFacts> memory;
   TORCHBLAME_FIELDS(harm, birth, divergence, growth, knows_weights, backward_calls, sample_basis,
                     error, failed_op, failed_call, native_calls, overwrite, cuts, check, device,
                     rerun, batch, ops_were_watched, lacks_forward_trace, called, offenders,
-                    trainable, is_loss_constant, finding)
+                    trainable, is_loss_constant, finding, memory)
 };
 
 }  // namespace torchblame::detail

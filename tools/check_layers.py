@@ -22,6 +22,7 @@ LAYERS = [
     "anomaly/journal",
     "anomaly/inspection",
     "anomaly/growth",
+    "anomaly/memory",
     "anomaly/survey",
     "anomaly/observer",
     "anomaly/explain",

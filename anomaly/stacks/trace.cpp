@@ -366,6 +366,19 @@ Stack Trace::resolve(Naming naming) const {
   return source == nullptr ? Stack() : source->resolve(frames);
 }
 
+std::uint64_t Trace::hash_of_lines() const {
+  const Locked<TraceTree> tree;
+  std::uint64_t hash = 0;
+  for (const TraceNode* node = node_; node != nullptr; node = node->parent)
+    hash = extend_hash(hash, {node->frame.raw.position, nullptr, nullptr});
+  return hash;
+}
+
+const void* Trace::innermost_module() const {
+  const TraceNode* call = node_ == nullptr ? nullptr : node_->enclosing_module;
+  return call == nullptr ? nullptr : call->frame.raw.module;
+}
+
 std::string Trace::sketch() const {
   std::string lines;
   for (const TraceNode* node = node_; node != nullptr; node = node->parent) {

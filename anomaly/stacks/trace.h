@@ -120,6 +120,11 @@ class Trace {
   explicit operator bool() const { return node_ != nullptr; }
   bool operator==(const Trace&) const = default;
   std::uint64_t hash() const { return node_ == nullptr ? 0 : node_->hash; }
+  /// Unlike `hash`, it is the same for all modules that run the same lines.
+  std::uint64_t hash_of_lines() const;
+  /// The address of the innermost module being called, or null. It can only be compared.
+  const void* innermost_module() const;
+
   Stack resolve(Naming naming = Naming::WithModules) const;
   /// A line for each frame, innermost first. See `FrameSource::sketch`.
   std::string sketch() const;

@@ -13,6 +13,7 @@
 #include "exceptions/wording/finding_text.h"
 #include "exceptions/wording/harm_text.h"
 #include "exceptions/wording/loss_text.h"
+#include "exceptions/wording/memory_text.h"
 #include "exceptions/wording/offender_text.h"
 #include "exceptions/wording/tensor_text.h"
 
@@ -39,6 +40,8 @@ void word_by_kind(Draft& draft, const Diagnosis& diagnosis) {
       return word_device_fault(draft, diagnosis);
     case ReportKind::Finding:
       return word_finding(draft, diagnosis);
+    case ReportKind::OutOfMemory:
+      return word_out_of_memory(draft, diagnosis);
   }
 }
 
@@ -94,6 +97,10 @@ std::string label_of(const Related& place, const Evidence& evidence) {
       return origin_label(place, evidence);
     case Relation::Effect:
       return effect_label(evidence.finding.value());
+    case Relation::Request:
+      return request_label(evidence.memory.value().shortage);
+    case Relation::HeldTensors:
+      return "its tensors are made here";
     case Relation::Callback:
       break;
   }
@@ -105,7 +112,8 @@ bool is_shown_without_source(Relation relation) {
   using enum Relation;
   return relation == Mask || relation == BecameNan || relation == Harm || relation == Deadline ||
          relation == BackwardCall || relation == GradCall || relation == Surfacing ||
-         relation == OperandMaker || relation == Effect;
+         relation == OperandMaker || relation == Effect || relation == Request ||
+         relation == HeldTensors;
 }
 
 }  // namespace

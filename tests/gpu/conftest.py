@@ -15,7 +15,7 @@ SECONDS_FOR_A_TEST = 120
 # What a card is likeliest to do otherwise than the stub comes first.
 ORDER = (
     *("dead_context", "checks", "steps", "graphs", "blame", "operands"),
-    *("findings", "fallback", "counts"),
+    *("findings", "memory", "fallback", "counts"),
 )
 
 

@@ -7,7 +7,7 @@ and only for what no earlier search has answered.
 import sys
 import traceback
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from torch.nn import Module
 from torch.utils.data import get_worker_info
@@ -37,6 +37,12 @@ def has_seen(module: Module) -> bool:
     return id(module) in _searches.found
 
 
+def adopt(modules: Iterable[Module]) -> None:
+    """Takes what another search has found, in place of a search for the report under way."""
+    _searches.made_for = C.reports_made()
+    _searches.found.update({id(module): module for module in modules})
+
+
 def _all_modules() -> list[Module]:
     variables = [C.variables_of(frame) for frame, _ in traceback.walk_stack(sys._getframe())]
     return C.instances_of(Module, [sys.modules, *variables])
@@ -53,6 +59,5 @@ def search(missed: Hashable | None = None) -> bool:
         _searches.in_vain.add(missed)
     if _searches.made_for == C.reports_made():
         return False
-    _searches.made_for = C.reports_made()
-    _searches.found.update({id(module): module for module in _all_modules()})
+    adopt(_all_modules())
     return True

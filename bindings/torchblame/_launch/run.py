@@ -62,8 +62,10 @@ class Run:
 
     def store(self, error: BaseException, is_final: bool = False) -> dict[str, Any] | None:
         """Annotates the error that ends this process, and offers its report to the run's file."""
+        from torchblame._extension import C
         from torchblame._runtime.annotate import annotate
 
+        C.lend_reserve()  # If memory has run out, there must be some for showing the report.
         annotate(error)
         data = stored_report(error)
         if data is not None:

@@ -11,5 +11,6 @@ from torchblame._introspect.native_frames import keep_if_requested
 from torchblame._runtime import answers, exiting
 
 C.install(answers, MODULE_CALL)
+C.set_reserve_aside()
 keep_if_requested()
 atexit.register(exiting.finish)

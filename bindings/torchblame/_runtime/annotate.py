@@ -27,6 +27,7 @@ from torchblame._introspect.native_frames import splice_native_frames
 from torchblame._introspect.optimizer_faults import bad_setting, unfit_state
 from torchblame._introspect.samples import failing_samples
 from torchblame._reports.attach import attach, stored_report
+from torchblame._runtime.out_of_memory import diagnose_shortage, type_name_of
 
 _MAX_FRAMES = 128
 _MAX_INPUTS = 8
@@ -71,6 +72,12 @@ def _message_of(error: BaseException) -> str:
     return first[:100_000] if type(first) is str else ""  # `str(error)` could run any code.
 
 
+def _is_shortage(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or C.tells_of_shortage(
+        type_name_of(error), _message_of(error)
+    )
+
+
 def _read_call(
     unwound: Sequence[tuple[FrameType, int]], frames: Sequence[Frame], error: BaseException
 ) -> tuple[LayerCall | None, dict[str, Tensor]]:
@@ -103,9 +110,11 @@ def diagnose(
     else:  # The engine may have run the failing node on another thread.
         outer = [each for each in C.current_frames() if not each[0].co_filename.startswith(OURS)]
     raw = [*outer, *(raw_frame(*each) for each in unwound[-_MAX_FRAMES:])][-_MAX_FRAMES:]
-    frames = describe(raw)
     finished = [frame for frame, _ in unwound]
     message = _message_of(error)
+    if _is_shortage(error):
+        return diagnose_shortage(error, message, finished, raw, backward_call is not None)
+    frames = describe(raw)
     data = C.explain_error(
         type(error).__name__,
         message,
@@ -132,8 +141,14 @@ def annotate(error: BaseException | None, since: int = 0, backward_call: object 
     """Adds the one note, unless an inner scope that opened after ``since`` has. Never raises."""
     if not isinstance(error, Exception):
         return
+    is_lent = False
     try:
         if stored_report(error, since) is None:
+            if is_lent := _is_shortage(error):
+                C.lend_reserve()
             attach(error, C.make_report(diagnose(error, error.__traceback__, backward_call)))
     except Exception:  # Ours must never replace the program's own.
         return
+    finally:
+        if is_lent:
+            C.restore_reserve()

@@ -96,13 +96,6 @@ def inner_tensors(tensor: Tensor) -> list[object]:
 
 
 @uncompiled
-def saved_tensors(node: object) -> list[object]:
-    saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
-    flat = (each for one in saved for each in (one if isinstance(one, tuple) else (one,)))
-    return [each.data for each in flat if each is not None]
-
-
-@uncompiled
 def has_optimizer() -> bool:
     return optimizers.any_exists()
 

@@ -19,13 +19,14 @@ from torchblame._introspect.modules import (
     state_of,
     with_descendants,
 )
+from torchblame._introspect.syntax import Position
 from torchblame._util.uncompiled import uncompiled
 
 _Stack = Sequence[tuple[Any, ...]]
 
 
-def _positions(stack: _Stack) -> list[dataflow.Position]:
-    return [dataflow.Position(*row) for row in stack]
+def _positions(stack: _Stack) -> list[Position]:
+    return [Position(*row) for row in stack]
 
 
 def _has_storage(tensor: object, storage: int) -> bool:

@@ -84,13 +84,16 @@ void* allocate(std::size_t size) {
   if (card().used + rounded > kArenaSize) return nullptr;
   char* address = card().hidden + std::exchange(card().used, card().used + rounded);
   card().sizes[address] = rounded;
+  setting("bytes_allocated") += static_cast<long>(rounded);
   return address;
 }
 
 void release(void* address) {
   wait_for_all();
   const std::lock_guard lock(card().mutex);
-  if (address != nullptr) madvise(readable(address), card().sizes.at(address), MADV_REMOVE);
+  if (address == nullptr) return;
+  madvise(readable(address), card().sizes.at(address), MADV_REMOVE);
+  setting("bytes_allocated") -= static_cast<long>(card().sizes.at(address));
 }
 
 void* readable(const void* address) {

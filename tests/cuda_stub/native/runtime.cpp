@@ -48,6 +48,13 @@ int make_handle(void** handle) {
   return 0;
 }
 
+constexpr std::size_t kCapacity = std::size_t{80} << 30;
+
+std::size_t unused_bytes() {
+  return kCapacity -
+         static_cast<std::size_t>(setting("bytes_allocated") + setting("bytes_of_others"));
+}
+
 std::atomic<long>& pending_records_of(const void* event) {
   return setting("event " + std::to_string(reinterpret_cast<std::uintptr_t>(event)));
 }
@@ -158,7 +165,7 @@ const char* cudaGetErrorString(int error) {
 }
 
 int cudaMalloc(void** address, std::size_t size) {
-  *address = allocate(size);
+  *address = size <= unused_bytes() ? allocate(size) : nullptr;
   return *address == nullptr ? last_error = kOutOfMemory : sticky_error();
 }
 
@@ -173,7 +180,8 @@ int cudaHostAlloc(void** address, std::size_t size, unsigned /*flags*/) {
 }
 
 int cudaMemGetInfo(std::size_t* unused, std::size_t* total) {
-  *unused = *total = std::size_t{80} << 30;
+  *total = kCapacity;
+  *unused = unused_bytes();
   return 0;
 }
 

@@ -1,0 +1,173 @@
+#include "anomaly/explain/out_of_memory.h"
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+#include <ranges>
+#include <utility>
+
+#include "anomaly/autograd/node_trace.h"
+#include "anomaly/explain/locate.h"
+#include "anomaly/explain/make_report.h"
+#include "anomaly/makers/history.h"
+#include "exceptions/text.h"
+
+namespace torchblame::detail {
+namespace {
+
+// Names and lines are slow to look up, so only this many accounts get them.
+constexpr std::size_t kMaxNamedAccounts = 64;
+constexpr std::size_t kMaxRows = 7;
+constexpr std::int64_t kSmallestRowShare = 1000;
+constexpr std::size_t kMaxSampledTensors = 4096;
+constexpr std::size_t kMaxOriginLines = 8;
+
+// Each layer may have a container of its own, and their names then differ only in a number.
+std::string without_numbers(std::string name) {
+  std::erase_if(name, [](unsigned char letter) { return std::isdigit(letter) != 0; });
+  return name;
+}
+
+void merge_into(Holder& row, const Holder& other) {
+  row.bytes += other.bytes;
+  row.tensors += other.tensors;
+  row.arrays += other.arrays;
+  row.graph_bytes += other.graph_bytes;
+  row.shown_bytes += other.shown_bytes;
+  row.weight_uses = std::max(row.weight_uses, other.weight_uses);
+  // Several ops of one line run in the same modules.
+  row.alike =
+      row.kind == HolderKind::Activations ? std::max(row.alike, other.alike) : row.alike + 1;
+}
+
+std::vector<Account> rows_of(std::span<const Account> accounts, HoldingNames& names) {
+  std::vector<Account> rows;
+  std::map<std::pair<HolderKind, std::string>, std::size_t> positions;
+  for (Account account : accounts.first(std::min(accounts.size(), kMaxNamedAccounts))) {
+    Holder& holder = account.holder;
+    if (holder.bytes < accounts[0].holder.bytes / kSmallestRowShare && !holder.is_model()) continue;
+    std::string key;
+    if (holder.kind == HolderKind::Activations) {
+      const Place place = place_of(account.saver.resolve(Naming::LinesOnly));
+      holder.file = place.file.value_or("");
+      holder.line = place.line.value_or(0);
+      key = holder.file + ":" + std::to_string(holder.line);
+    } else if (!holder.is_model()) {
+      holder.name = names.name_of(account.holding);
+      key = contains_any(holder.name, {".", "["}) ? without_numbers(holder.name) : holder.name;
+    }
+    const auto [position, is_new] = positions.try_emplace({holder.kind, key}, rows.size());
+    if (is_new) {
+      rows.push_back(std::move(account));
+    } else {
+      merge_into(rows[position->second].holder, holder);
+    }
+  }
+  std::ranges::stable_sort(rows, std::greater<>(),
+                           [](const Account& each) { return each.holder.bytes; });
+  return rows;
+}
+
+// The largest come first. Only the latest tensors are asked, as the makers of old ones are
+// forgotten.
+std::vector<MadeAt> origins_in(const Holding& holding, std::int64_t graph_share) {
+  const History history;
+  std::map<std::uint64_t, std::pair<Trace, std::int64_t>> by_line;
+  for (const at::Tensor& tensor :
+       holding.tensors | std::views::reverse | std::views::take(kMaxSampledTensors)) {
+    Trace trace = trace_of_node_behind(tensor);
+    const bool has_graph = static_cast<bool>(trace);
+    if (const Making* making = has_graph ? nullptr : history.shaper_of(sight_of(tensor)))
+      trace = making->trace;
+    const c10::StorageImpl* storage = storage_of(tensor);
+    if (!trace || storage == nullptr) continue;
+    auto& [known, bytes] = by_line[trace.hash_of_lines()];
+    if (!known) known = trace;
+    // What a graph holds is not known for each tensor. It does hold more until backward has run.
+    const NodeTrace* node = node_behind(tensor);
+    const bool holds_graph = node != nullptr && !node->freed.load(std::memory_order_relaxed);
+    bytes += static_cast<std::int64_t>(storage->nbytes()) + (holds_graph ? graph_share : 0);
+  }
+  std::vector<std::pair<Trace, std::int64_t>> lines;
+  for (auto& [line, found] : by_line) lines.push_back(std::move(found));
+  std::ranges::sort(lines, std::greater<>(), [](const auto& each) { return each.second; });
+  std::vector<MadeAt> origins;
+  for (const auto& [trace, bytes] : lines | std::views::take(kMaxOriginLines))
+    origins.push_back({trace.resolve(), bytes});
+  return origins;
+}
+
+void blame_request(Diagnosis& diagnosis, const OutOfMemory& error) {
+  const std::optional<NodeFailure> node = error.in_backward ? take_node_failure() : std::nullopt;
+  if (node) {
+    blame_backward(diagnosis, error.stack, forward_stack(node->lineage, false));
+  } else {
+    blame_running_line(diagnosis, error.stack);
+  }
+}
+
+void move_blame(Diagnosis& diagnosis, Frames stack, MemoryLine line) {
+  if (!has_blamable_frame(stack)) return;
+  const Place request = diagnosis.blame;
+  diagnosis.related.clear();
+  diagnosis.blame_stack(stack);
+  diagnosis.phase = Phase::Forward;
+  diagnosis.evidence.memory.value().line = line;
+  diagnosis.relate(Relation::Request, request);
+}
+
+void blame_culprit(Diagnosis& diagnosis, const Account& culprit, std::span<const Holding> holdings,
+                   HoldingNames& names) {
+  const Holder& holder = culprit.holder;
+  if (holder.kind == HolderKind::Activations)
+    return move_blame(diagnosis, culprit.saver.resolve(), MemoryLine::Saver);
+  const std::vector<MadeAt> origins = origins_in(
+      holdings[culprit.holding], holder.graph_bytes / std::max<std::int64_t>(holder.tensors, 1));
+  const auto store = holder.kind == HolderKind::Tensor && !origins.empty()
+                         ? std::nullopt
+                         : names.store_into(culprit.holding, origins);
+  if (!store) {
+    if (!origins.empty()) move_blame(diagnosis, origins[0].stack, MemoryLine::Maker);
+    return;
+  }
+  const bool is_filled = holder.kind == HolderKind::Container;
+  move_blame(
+      diagnosis, store->line,
+      store->is_cache ? MemoryLine::Cache : (is_filled ? MemoryLine::Filler : MemoryLine::Maker));
+  const Place made = origins.empty() ? Place() : place_of(origins[0].stack);
+  if (is_filled && (made.file != diagnosis.blame.file || made.line != diagnosis.blame.line))
+    diagnosis.relate(Relation::HeldTensors, made);
+}
+
+}  // namespace
+
+Diagnosis explain_out_of_memory(const OutOfMemory& error, std::span<const StateTensor> model,
+                                std::span<const Holding> holdings, HoldingNames& names,
+                                TimeLimit& limit) {
+  Diagnosis diagnosis = start_diagnosis(ReportKind::OutOfMemory);
+  diagnosis.evidence.error = ErrorFacts{.type = error.type};
+  MemoryFacts& facts = diagnosis.evidence.memory.emplace(MemoryFacts{error.shortage});
+  blame_request(diagnosis, error);
+
+  const Accounts accounts = draw_up_accounts(facts.shortage.device, model, holdings, limit);
+  if (limit.has_run_out()) facts.cut_off_after = limit.seconds;
+  facts.has_run_out_itself = accounts.has_run_out_itself || error.is_search_short;
+  for (const Account& account : accounts.largest_first) {
+    facts.found += account.holder.bytes;
+    if (account.holder.is_model()) facts.model += account.holder.bytes;
+    if (account.holder.kind == HolderKind::Activations) facts.activations += account.holder.bytes;
+  }
+  std::vector<Account> rows = rows_of(accounts.largest_first, names);
+  for (const Account& row : rows) facts.holders.push_back(row.holder);
+  find_memory_cause(facts);
+  if (facts.culprit) blame_culprit(diagnosis, rows[*facts.culprit], holdings, names);
+
+  facts.holders.resize(std::min(rows.size(), std::max(kMaxRows, facts.culprit.value_or(0) + 1)));
+  for (std::size_t i = 0; i < facts.holders.size(); ++i) {
+    if (rows[i].saver)
+      facts.holders[i].name = place_of(rows[i].saver.resolve()).module.value_or("");
+  }
+  return diagnosis;
+}
+
+}  // namespace torchblame::detail

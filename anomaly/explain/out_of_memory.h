@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "anomaly/memory/accounts.h"
+#include "exceptions/diagnosis.h"
+
+namespace torchblame::detail {
+
+/// Where some tensors of a holding were made, and how many bytes they stand for.
+struct MadeAt {
+  Stack stack;
+  std::int64_t bytes = 0;
+};
+
+/// What only the program's objects and its source can tell of a holding.
+class HoldingNames {
+ public:
+  virtual ~HoldingNames() = default;
+
+  /// An example is "trainer.history['loss']".
+  virtual std::string name_of(std::size_t holding) = 0;
+
+  struct Store {
+    Stack line;
+    bool is_cache = false;
+  };
+  /// The line that stores into a holding. The `origins` of its tensors decide among several.
+  virtual std::optional<Store> store_into(std::size_t holding, std::span<const MadeAt> origins) = 0;
+};
+
+struct OutOfMemory {
+  std::string type;
+  Shortage shortage;
+  Stack stack;
+  bool in_backward = false;
+  bool is_search_short = false;  ///< The search for holdings has run out of memory itself.
+};
+
+Diagnosis explain_out_of_memory(const OutOfMemory& error, std::span<const StateTensor> model,
+                                std::span<const Holding> holdings, HoldingNames& names,
+                                TimeLimit& limit);
+
+}  // namespace torchblame::detail
