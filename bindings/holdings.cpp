@@ -57,7 +57,8 @@ class HeapSearch {
     for (; next_ < objects.size() && !is_short && !limit_.is_over(); ++next_) {
       PyObject* object = objects[next_];
       current_ = static_cast<std::int32_t>(next_);
-      if (PyObject_IS_GC(object) != 0) Py_TYPE(object)->tp_traverse(object, visit, this);
+      if (PyObject_IS_GC(object) != 0 && expanded_.insert(object))
+        Py_TYPE(object)->tp_traverse(object, visit, this);
     }
   }
 
@@ -69,8 +70,10 @@ class HeapSearch {
  private:
   bool reach(PyObject* object) {
     try {
-      if ((PyObject_IS_GC(object) == 0 && Py_TYPE(object) != types.array) || !seen_.insert(object))
-        return true;
+      const bool is_array = Py_TYPE(object) == types.array;
+      if (PyObject_IS_GC(object) == 0 && !is_array) return true;
+      // Each holder of a tensor gets it, as a container must not lose its last entry to a variable.
+      if (!seen_.insert(object) && !is_array && !is_tensor(object)) return true;
       parents.push_back(current_);
       objects.push_back(object);
     } catch (const std::bad_alloc&) {  // It must not pass through CPython's frames.
@@ -81,6 +84,7 @@ class HeapSearch {
 
   detail::TimeLimit& limit_;
   ObjectSet seen_;
+  ObjectSet expanded_;
   std::size_t next_ = 0;
   std::int32_t current_ = 0;
   std::int32_t roots_ = 0;

@@ -29,7 +29,8 @@ struct Shortage {
   std::optional<std::int64_t> request;
   std::optional<DeviceMemory> on_device;
   std::optional<std::int64_t> resident;  ///< The process has this much of the host's memory.
-  TORCHBLAME_FIELDS(device, request, on_device, resident)
+  bool in_backward = false;
+  TORCHBLAME_FIELDS(device, request, on_device, resident, in_backward)
 
   /// The most that all tensors together can have.
   std::optional<std::int64_t> in_use() const;

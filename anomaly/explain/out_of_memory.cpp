@@ -101,6 +101,7 @@ void blame_request(Diagnosis& diagnosis, const OutOfMemory& error) {
   const std::optional<NodeFailure> node = error.in_backward ? take_node_failure() : std::nullopt;
   if (node) {
     blame_backward(diagnosis, error.stack, forward_stack(node->lineage, false));
+    diagnosis.evidence.memory.value().shortage.in_backward = true;
   } else {
     blame_running_line(diagnosis, error.stack);
   }

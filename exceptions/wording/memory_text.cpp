@@ -62,7 +62,8 @@ void add_row(Draft& draft, std::int64_t bytes, std::string_view what) {
 void word_table(Draft& draft, const MemoryFacts& facts) {
   const Shortage& shortage = facts.shortage;
   if (facts.found == 0 && !shortage.in_use()) return;
-  draft.notes.push_back(fmt::format("Where the memory of {} is:", shortage.device));
+  draft.notes.push_back(fmt::format("Where the memory of {} is:",
+                                    shortage.device == "cpu" ? "the process" : shortage.device));
   std::int64_t listed = 0;
   for (const Holder& holder : facts.holders) {
     add_row(draft, holder.bytes, row_text(holder));
@@ -73,7 +74,7 @@ void word_table(Draft& draft, const MemoryFacts& facts) {
   const auto& device = shortage.on_device;
   if (!device) {
     add_row(draft, unfound,
-            "not accounted for: Python's objects, libraries, and tensors that only C++ holds");
+            "not accounted for, which includes Python's own objects and the libraries");
     return;
   }
   // torch's message rounds its figures.
@@ -194,9 +195,10 @@ std::string blamed_label(const MemoryFacts& facts) {
 }  // namespace
 
 std::string request_label(const Shortage& shortage) {
+  const char* where = shortage.in_backward ? "in the backward pass of this line" : "here";
   return shortage.request
-             ? fmt::format("the request for {} failed here", size_text(*shortage.request))
-             : "memory ran out here";
+             ? fmt::format("the request for {} failed {}", size_text(*shortage.request), where)
+             : fmt::format("memory ran out {}", where);
 }
 
 void word_out_of_memory(Draft& draft, const Diagnosis& diagnosis) {

@@ -100,7 +100,8 @@ def steps_along(path: Sequence[Any]) -> list[Step]:
 
 def name_of(root: Root, path: Sequence[object]) -> str:
     caches = [place for place, each in enumerate(path) if type(each) is CACHE]
-    name = root.name + "".join(
-        step.text for step in steps_along(path[: min(caches or [len(path)]) + 1])
-    )
+    steps = steps_along(path[: caches[0] + 1] if caches else path)
+    name = root.name + "".join(step.text for step in steps)
+    if root.function and not root.is_users and not any(step.name for step in steps):
+        name += f" (in {root.function})"
     return f"the cache of {name}" if caches else name

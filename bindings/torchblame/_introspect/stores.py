@@ -156,7 +156,7 @@ def store_into(
     if is_container:
         named = [each for each in named if each.adds_entry] or named
     # One line that adds to a container is the line, whatever is known of the tensors.
-    is_settled = len(named) == 1 and (named[0].adds_entry if is_container else not origin)
+    is_settled = len(named) == 1 and (not origin or (is_container and named[0].adds_entry))
     store = named[0] if is_settled else _choose(named, origin, is_container)
     if store is None and is_container:  # It is filled under another name.
         store = _choose([each for each in stores if each.adds_entry], origin, True)

@@ -108,6 +108,7 @@ def _run(flags: argparse.Namespace) -> None:
         elif alarm := run.held_alarm():
             run.fail(alarm, sys.excepthook, True)
     except Exception as error:
+        run.make_room()
         status = 1
         run.fail(
             error.with_traceback(program.without_launcher(error.__traceback__)),

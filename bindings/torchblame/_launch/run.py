@@ -28,15 +28,18 @@ class Run:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._is_watching = False
+        # A process that fails may have run out of memory, and needs some for saying so.
+        self.make_room: Callable[[], None] = lambda: None
         self.file = ReportFile(settings.report or os.path.join(settings.scratch, "report.json"))
         _active[:] = [self]
 
     def watch(self, _torch: object = None) -> None:
+        from torchblame._extension import C
         from torchblame._patches.scope import watch_for_good
         from torchblame._runtime import exiting
 
         if not self._is_watching:
-            self._is_watching = True
+            self._is_watching, self.make_room = True, C.lend_reserve
             watch_for_good(self._settings.options)
             exiting.show_failures_with(lambda error: self.fail(error, sys.__excepthook__))
 
@@ -62,10 +65,9 @@ class Run:
 
     def store(self, error: BaseException, is_final: bool = False) -> dict[str, Any] | None:
         """Annotates the error that ends this process, and offers its report to the run's file."""
-        from torchblame._extension import C
+        self.make_room()
         from torchblame._runtime.annotate import annotate
 
-        C.lend_reserve()  # If memory has run out, there must be some for showing the report.
         annotate(error)
         data = stored_report(error)
         if data is not None:
@@ -97,6 +99,7 @@ class Run:
 
     def fail(self, error: Exception, show: Callable[..., object], is_final: bool = False) -> None:
         """Stores and shows an uncaught error. ``show`` is the hook that Python would have used."""
+        self.make_room()
         if not isinstance(error, AnomalyError) and (alarm := self.held_alarm()):
             show(type(error), error, error.__traceback__)
             print(file=sys.stderr)

@@ -143,9 +143,9 @@ def annotate(error: BaseException | None, since: int = 0, backward_call: object 
         return
     is_lent = False
     try:
+        if is_lent := _is_shortage(error):  # Even the next line may need memory.
+            C.lend_reserve()
         if stored_report(error, since) is None:
-            if is_lent := _is_shortage(error):
-                C.lend_reserve()
             attach(error, C.make_report(diagnose(error, error.__traceback__, backward_call)))
     except Exception:  # Ours must never replace the program's own.
         return
