@@ -27,7 +27,7 @@ def _run_phases(name: str) -> None:
     import gc
 
     import torch
-    from modes import MODES
+    from modes import MODES, without_findings
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -42,7 +42,7 @@ def _run_phases(name: str) -> None:
     while switch.poll() is None:  # Valgrind answers only while the program runs.
         pass
     for mode in _PHASES.values():
-        with MODES[mode](load) as step:
+        with {**MODES, "no-findings": without_findings}[mode](load) as step:
             for _ in range(5):  # The first survey for findings is over by then.
                 step()
             torch._C._valgrind_toggle()

@@ -60,7 +60,6 @@ MODES: dict[str, Mode] = {
     "control": unwatched,
     "traces": _within(lambda: torchblame.detect_anomaly(check_nan=False)),
     "full": _within(torchblame.detect_anomaly),
-    "no-findings": _within(lambda: torchblame.detect_anomaly(on_finding="off")),
     "at_backward": _at_backward,
     "step": lambda load: contextlib.nullcontext(torchblame.step(load.model)(load.step)),
     "replay": lambda load: contextlib.nullcontext(torchblame.replay(load.step)),
@@ -69,4 +68,5 @@ MODES: dict[str, Mode] = {
     "dispatch": _within(_FiniteMode),
     "hf": _hugging_face,
 }
+without_findings = _within(lambda: torchblame.detect_anomaly(on_finding="off"))
 PEERS = ("stock", "stock-traces", "dispatch", "hf")

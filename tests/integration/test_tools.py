@@ -90,3 +90,13 @@ def test_the_manual_shows_real_reports(example, page, tmp_path):
     assert without_line_numbers_of_torch(text) in without_line_numbers_of_torch(
         (ROOT / page).read_text()
     )
+
+
+def test_the_manual_shows_a_real_report_on_memory(tmp_path):
+    def without_figures(text):
+        """How far the example gets, and what else is alive then, depends on the allocator."""
+        return re.sub(r"(?m)^ +[\d.]+ \wiB  (?!losses).*\n|[\d.]+ (?=\wiB|tensors)", "", text)
+
+    _, report = run_watched(EXAMPLES / "pile_up.py", cwd=tmp_path)
+    page = (ROOT / "docs/errors/out_of_memory.md").read_text()
+    assert without_figures(str(Report.from_dict(report))) in without_figures(page)
