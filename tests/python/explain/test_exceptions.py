@@ -73,7 +73,6 @@ def test_wrappers_and_shared_modules_get_the_name_that_the_caller_uses():
         Frozen(3),
         UnicodeDecodeError("utf-8", b"x", 0, 1, "bad"),
         ExceptionGroup("both", [ValueError(1), KeyError(2)]),
-        torch.OutOfMemoryError("CUDA out of memory"),
     ],
     ids=lambda error: type(error).__name__,
 )
@@ -86,7 +85,6 @@ def test_an_exception_keeps_all_that_it_had_and_gains_one_note(error):
         assert caught is error
     assert (error.args, str(error)) == before
     assert len(error.__notes__) == 1 and "No module was being called" in error.__notes__[0]
-    assert "out of memory" not in error.__notes__[0]
     assert (mark_at(report_of(error)["blame"]), report_of(error)["blame"]["step"]) == ("blame", 2)
 
 

@@ -95,13 +95,13 @@ def summed_without_it():
 
 
 @look_alike
-def tested_first():
+def examined_first():
     recall = spoiled()
     return torch.isfinite(recall).all() or recall.tolist()
 
 
 @look_alike
-def tested_in_python():
+def examined_in_python():
     score = spoiled().sum().item()
     return math.isnan(score)
 
@@ -121,7 +121,7 @@ def reduced_in_numpy_by_the_caller():
 
 
 @look_alike
-def tested_by_a_helper_later():
+def examined_by_a_helper_later():
     class Meter:
         def note(self, value):
             self.latest = value
