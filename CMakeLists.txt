@@ -6,7 +6,10 @@ project(torchblame VERSION ${_version} LANGUAGES CXX)
 option(TORCHBLAME_TESTS "Build the GoogleTest suites" OFF)
 option(TORCHBLAME_PYTHON "Build the extension module" ON)
 set(TORCHBLAME_SANITIZE "" CACHE STRING "For -fsanitize=, such as address,undefined")
-set(TORCHBLAME_TORCH "" CACHE STRING "What cmake/probe_torch.py prints; found with Python if empty")
+set(TORCHBLAME_TORCH_DIR "" CACHE PATH "The folder of the torch package; Python's if empty")
+set(TORCHBLAME_SOURCE_ARCHIVE "" CACHE FILEPATH "Installed, for building for another torch")
+string(COMPARE NOTEQUAL "${CMAKE_SYSTEM_NAME}" Linux _cannot_watch)
+option(TORCHBLAME_VIEWER_ONLY "Build only what opens stored reports" ${_cannot_watch})
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,26 +26,39 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
-set(_torch "${TORCHBLAME_TORCH}")
-if(NOT _torch)
-  execute_process(COMMAND "${Python_EXECUTABLE}" -W ignore "${PROJECT_SOURCE_DIR}/cmake/probe_torch.py"
-    OUTPUT_VARIABLE _torch OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+include(cmake/TorchBuild.cmake)
+if(NOT TORCHBLAME_TORCH_DIR)
+  torchblame_torch_of_python("${Python_EXECUTABLE}" TORCHBLAME_TORCH_DIR)
 endif()
-list(POP_FRONT _torch TORCHBLAME_TORCH_DIR TORCHBLAME_TORCH_VERSION TORCHBLAME_CXX11_ABI)
+torchblame_identify_torch("${TORCHBLAME_TORCH_DIR}" TORCHBLAME_TORCH_VERSION TORCHBLAME_TORCH_BUILD)
 message(STATUS "Building for torch ${TORCHBLAME_TORCH_VERSION} in ${TORCHBLAME_TORCH_DIR}")
 if(TORCHBLAME_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "torchblame needs torch 2.11 or later, and found ${TORCHBLAME_TORCH_VERSION}")
 endif()
-include(cmake/Torch.cmake)
-include(cmake/CheckEngine.cmake)
 
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition -fno-plt)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 add_compile_definitions(FMT_HEADER_ONLY)
 include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include")
 if(TORCHBLAME_SANITIZE)
   add_compile_options(-fsanitize=${TORCHBLAME_SANITIZE} -fno-sanitize-recover=all -O0)
   add_link_options(-fsanitize=${TORCHBLAME_SANITIZE})
 endif()
+
+if(TORCHBLAME_PYTHON)
+  add_subdirectory(bindings/viewer)
+  install(DIRECTORY bindings/torchblame DESTINATION . PATTERN __pycache__ EXCLUDE)
+  install(FILES bindings/torchblame.pth DESTINATION .)
+  if(TORCHBLAME_SOURCE_ARCHIVE)
+    install(FILES "${TORCHBLAME_SOURCE_ARCHIVE}" DESTINATION torchblame OPTIONAL)
+  endif()
+endif()
+if(TORCHBLAME_VIEWER_ONLY)
+  return()
+endif()
+
+include(cmake/Torch.cmake)
+include(cmake/CheckEngine.cmake)
+add_compile_options(-fno-semantic-interposition -fno-plt)
 
 # Compiles the files that match the patterns as one unit, and adds them to the list named `sources`.
 # A file that is in several groups belongs to the last.
@@ -77,11 +93,14 @@ compile_together(_torch_free provenance anomaly/alarms/recovery.cpp
 list(REMOVE_ITEM _sources ${_torch_free})
 add_library(torchblame_core OBJECT ${_torch_free})
 target_include_directories(torchblame_core SYSTEM PUBLIC "${TORCHBLAME_TORCH_DIR}/include")
-target_compile_definitions(torchblame_core PUBLIC _GLIBCXX_USE_CXX11_ABI=${TORCHBLAME_CXX11_ABI})
+target_compile_definitions(torchblame_core PUBLIC _GLIBCXX_USE_CXX11_ABI=1)
 target_link_libraries(torchblame_core PUBLIC Threads::Threads)
 
-# The build tree holds a whole package, which is importable with build/python on the path.
-set(TORCHBLAME_PACKAGE_DIR "${PROJECT_BINARY_DIR}/python/torchblame")
+# A wheel may hold a folder like this one for each of several builds of torch.
+set(TORCHBLAME_BINARY_DIR "torchblame/_binaries/${TORCHBLAME_TORCH_BUILD}")
+set(CMAKE_INSTALL_RPATH "$ORIGIN;$ORIGIN/../../../torch/lib")
+# The build tree has the layout of the package, so that find_package works there too.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python/${TORCHBLAME_BINARY_DIR}")
 
 foreach(_file kernel_abi.h elementwise.cuh kernels.cu scan.cu predicate_prelude.cuh)
   file(READ cuda_assert/kernels/${_file} _${_file})
@@ -93,9 +112,6 @@ set_target_properties(torchblame torchblame_core PROPERTIES UNITY_BUILD_MODE GRO
 target_link_libraries(torchblame PUBLIC torchblame::torch PRIVATE torchblame_core ${CMAKE_DL_LIBS})
 target_link_options(torchblame PRIVATE
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" LINKER:-Bsymbolic-functions)
-set_target_properties(torchblame PROPERTIES
-  LIBRARY_OUTPUT_DIRECTORY "${TORCHBLAME_PACKAGE_DIR}"
-  INSTALL_RPATH "$ORIGIN/../torch/lib")
 
 # torch's threads are libgomp's. Any other OpenMP runtime would start a second pool.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
@@ -113,10 +129,16 @@ if(TORCHBLAME_HAS_LIBBACKTRACE)
   target_link_libraries(torchblame PRIVATE backtrace)
 endif()
 
-configure_file(cmake/torchblameConfig.cmake.in "${TORCHBLAME_PACKAGE_DIR}/cmake/torchblameConfig.cmake" @ONLY)
-configure_file(cmake/Torch.cmake "${TORCHBLAME_PACKAGE_DIR}/cmake/Torch.cmake" COPYONLY)
-install(TARGETS torchblame LIBRARY DESTINATION torchblame)
-install(DIRECTORY include "${TORCHBLAME_PACKAGE_DIR}/cmake" DESTINATION torchblame)
+set(_package "${PROJECT_BINARY_DIR}/python/torchblame")
+if(NOT TORCHBLAME_PORTABLE)
+  set(_built_with "${TORCHBLAME_TORCH_DIR}")
+endif()
+configure_file(cmake/torchblameConfig.cmake.in "${_package}/cmake/torchblameConfig.cmake" @ONLY)
+foreach(_file Torch.cmake TorchBuild.cmake probe_torch.py)
+  configure_file(cmake/${_file} "${_package}/cmake/${_file}" COPYONLY)
+endforeach()
+install(TARGETS torchblame LIBRARY DESTINATION "${TORCHBLAME_BINARY_DIR}")
+install(DIRECTORY include "${_package}/cmake" DESTINATION torchblame)
 
 if(TORCHBLAME_PYTHON)
   add_subdirectory(bindings)

@@ -11,6 +11,7 @@
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"
 #include "bindings/stack.h"
+#include "bindings/viewer/stored.h"
 #include "cuda_assert/checks/check.h"
 #include "cuda_assert/checks/predicate.h"
 
@@ -55,7 +56,7 @@ void run_predicate(const detail::Predicate& predicate, py::handle tensors,
 void bind_checks(py::module_& module) {
   py::class_<TracedLine>(module, "TracedLine", py::module_local())
       .def(py::init([](py::handle report) {
-        return TracedLine{std::make_shared<const Blame>(from_dict(report).blame)};
+        return TracedLine{std::make_shared<const Blame>(stored::read_report(report).blame)};
       }));
   module.def("blame_of", [](py::handle frames) {
     Report report;

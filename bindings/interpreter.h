@@ -2,12 +2,9 @@
 
 #include <pybind11/pybind11.h>
 
-#include <string>
-#include <string_view>
+#include "bindings/viewer/strings.h"
 
 namespace torchblame::python {
-
-namespace py = pybind11;
 
 /// Takes the GIL from any thread, unless the interpreter is shutting down: a daemon thread that
 /// asked for it then would be killed in the middle of torch's code.
@@ -43,7 +40,7 @@ void without_gil(const Work& work) {
   if (error) std::rethrow_exception(error);
 }
 
-/// The module `torchblame._glue`: the Python that C++ calls.
+/// The module `torchblame._runtime.answers`: the Python that C++ calls.
 py::handle answers();
 void set_answers(py::handle module);
 
@@ -61,9 +58,5 @@ py::object ask_python(const char* function, Args&&... args) {
     return py::none();
   }
 }
-
-/// Any `str` as UTF-8, and back. What does not encode is escaped.
-std::string to_utf8(py::handle text);
-py::str from_utf8(std::string_view text);
 
 }  // namespace torchblame::python

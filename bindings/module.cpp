@@ -66,9 +66,6 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("shut_down", shut_down);
   module.def("fail_at_exit", detail::fail_at_exit);
-  module.def("render", [](py::handle data, bool colour) {
-    return from_utf8(to_string(from_dict(data), colour));
-  });
   module.def("trace_of", trace_of);
   module.def("is_node", [](py::handle object) { return static_cast<bool>(to_node(object)); });
   module.def("current_frames", current_frames);

@@ -11,10 +11,6 @@ namespace torchblame::python {
 
 py::dict to_dict(const Report& report);
 
-/// Reads the fields that every release has, which are enough to render a report.
-/// It throws a ValueError that names a field of the wrong type. Unknown fields are passed over.
-Report from_dict(py::handle data);
-
 /// The typed fields alone, for the Python layers to add to and for a worker process to send.
 py::dict to_dict(const detail::Diagnosis& diagnosis);
 detail::Diagnosis diagnosis_from_dict(py::handle data);

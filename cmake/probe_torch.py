@@ -1,12 +1,10 @@
-"""Prints the folder, version and C++ ABI of this interpreter's torch, as a CMake list."""
+"""Prints the folder of this interpreter's torch, without the seconds that importing it takes."""
 
+import importlib.util
 import os
+import sys
 
-import torch
-
-print(
-    os.path.dirname(torch.__file__),
-    torch.__version__,
-    int(torch.compiled_with_cxx11_abi()),
-    sep=";",
-)
+spec = importlib.util.find_spec("torch")
+if spec is None or spec.origin is None:
+    sys.exit(f"{sys.executable} has no torch")
+print(os.path.dirname(spec.origin))

@@ -33,10 +33,12 @@ LAYERS = [
     "cuda_assert/driver",
     "cuda_assert/checks",
     "cuda_assert/runtime",
+    "bindings/viewer",
     "bindings",
 ]
 # The rest of the code reaches this folder only through `Accelerator`.
 SEALED = "cuda_assert/runtime"
+TORCH_FREE = ("exceptions", "bindings/viewer")
 STATE_TABLE = "docs/design.md"
 
 _INCLUDE = re.compile(r'^#include ([<"])(.+)[>"]', re.MULTILINE)
@@ -74,9 +76,9 @@ def _layer_faults(sources: Sources) -> Iterator[str]:
             elif other == SEALED != layer:
                 yield f"{path}: includes {included}, which only Accelerator may reach"
         for _, name in _INCLUDE.findall(text):
-            if name.startswith(("Python.h", "pybind11/")) and layer != "bindings":
+            if name.startswith(("Python.h", "pybind11/")) and not layer.startswith("bindings"):
                 yield f"{path}: includes {name}, but only bindings may know Python"
-            if name.startswith(("ATen/", "c10/", "torch/")) and layer.startswith("exceptions"):
+            if name.startswith(("ATen/", "c10/", "torch/")) and layer.startswith(TORCH_FREE):
                 yield f"{path}: includes {name}, but reports must need no torch"
 
 

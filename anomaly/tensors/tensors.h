@@ -116,7 +116,8 @@ void each_element(const Layout& layout, Visit visit) {
   const std::size_t outer = layout.sizes.empty() ? 0 : layout.sizes.size() - 1;
   const std::int64_t length = layout.sizes.empty() ? 1 : layout.sizes[outer];
   const std::int64_t step = layout.sizes.empty() ? 0 : layout.strides[outer];
-  c10::SmallVector<std::int64_t, 8> index(outer, 0);
+  c10::SmallVector<std::int64_t, 8> index;
+  index.resize(outer);
   for (std::int64_t offset = 0;;) {
     for (std::int64_t i = 0; i < length; ++i) {
       if (!visit(offset + (i * step))) return;

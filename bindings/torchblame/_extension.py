@@ -1,23 +1,14 @@
-"""Loads the extension, once it is sure that this is the torch that it was built for.
+"""Loads the extension that was built for this torch.
 
-No other file imports ``_C``, so nothing can load it past this test.
+No other file imports ``_C``, and it cannot be found before this one has chosen its folder.
 """
 
-import sys
+import torchblame
+from torchblame._binary_choice import binary_folder
 
-import torch
+torchblame.__path__.append(binary_folder())
 
-from torchblame._built_for import CXX11_ABI, TORCH_VERSION
-
-# A class whose layout has changed would load cleanly and crash later.
-if (str(torch.__version__), torch.compiled_with_cxx11_abi()) != (TORCH_VERSION, bool(CXX11_ABI)):
-    raise ImportError(
-        f"torchblame was built for torch {TORCH_VERSION} (C++11 ABI {CXX11_ABI}), but this is "
-        f"torch {torch.__version__} (C++11 ABI {int(torch.compiled_with_cxx11_abi())}). "
-        f"Rebuild it from its source folder: {sys.executable} -m pip install "
-        "--force-reinstall --no-deps --no-cache-dir ."
-    )
-
-from torchblame import _C
+# The viewer is loaded now, as there may be no memory for that by the time of a report.
+from torchblame import _C, _viewer  # noqa: E402, F401
 
 C = _C

@@ -1,13 +1,13 @@
-"""Imported by ``torchblame.pth`` as a child process of a watched program starts."""
+"""Imported by ``torchblame.pth`` as a child of a watched program starts, or under TORCHBLAME."""
 
 from torchblame._launch.processes import report_failures
 from torchblame._util.imports import when_imported
 
 
 def _start(_: object) -> None:
-    from torchblame._launch.run import watch_inherited
+    from torchblame._launch.environment import watch
 
-    watch_inherited()
+    watch()
 
 
 when_imported("torch", _start)

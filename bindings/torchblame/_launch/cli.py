@@ -4,45 +4,32 @@ import argparse
 import os
 import shutil
 import sys
-import tempfile
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import TextIO
 
 from torchblame import __version__
 from torchblame._launch import program, report_file
+from torchblame._launch.flags import BadUsage, Parser, begin_run, own_rank, say_in_one_line
 from torchblame._launch.lint import lint_lines
 from torchblame._launch.processes import report_failures
 from torchblame._launch.run import Run, wants_colour
-from torchblame._launch.settings import Settings
 from torchblame._reports.report import Report, render
 from torchblame._util.imports import when_imported
-from torchblame._util.options import Options
 
 
-def _refuse(cause: str) -> NoReturn:
-    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in cause)
-    print(f"torchblame: {text}", file=sys.stderr)
-    sys.exit(2)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        _refuse(f"{message} (see --help)")
-
-
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="torchblame",
         usage="%(prog)s [options] [-m] script [args ...]\n"
         "       %(prog)s --show REPORT [--format lint]",
         description="Runs a PyTorch program unchanged, and names the line that broke it.",
+        epilog="Where the command cannot be changed, set TORCHBLAME=1 in its environment, and put "
+        "the options of the run into TORCHBLAME_OPTIONS.",
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    add("--report", metavar="FILE", help="write the report as JSON if the run fails")
-    Options.add_flags(parser)
-    add("--native-frames", action="store_true", help="continue tracebacks into C++")
+    parser.add_run_flags()
     add("--show", metavar="REPORT", help="print a stored report, and run nothing")
     add("--format", choices=("text", "lint"), default="text", help="lint: lintrunner's JSON lines")
     add("--version", action="version", version=f"%(prog)s {__version__}")
@@ -54,22 +41,9 @@ def _show(path: str, as_lint: bool) -> None:
     try:
         data = Report.from_dict(report_file.read(Path(path))).to_dict()
     except (OSError, ValueError, RecursionError) as error:
-        _refuse(f"cannot show {path}: {getattr(error, 'strerror', None) or error}")
+        raise BadUsage(f"cannot show {path}: {getattr(error, 'strerror', None) or error}") from None
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     print("\n".join(lint_lines(data)) if as_lint else render(data, wants_colour(sys.stdout)))
-
-
-def _prepare_report(path: str, script: str, rank: str | None) -> str:
-    full_path = os.path.realpath(path)
-    if full_path == os.path.realpath(script) or full_path.endswith(".py"):
-        _refuse(f"cannot write the report to {path}: that would replace a program")
-    file = report_file.ReportFile(full_path)
-    try:
-        file.check_writable()
-        file.remove(None if rank == "0" else rank)
-    except OSError as error:
-        _refuse(f"cannot write the report to {path}: {error.strerror}")
-    return full_path
 
 
 def _take_stdout() -> TextIO:
@@ -84,14 +58,8 @@ def _run(flags: argparse.Namespace) -> None:
     try:
         start = program.load(target, arguments, flags.is_module)
     except OSError as error:
-        _refuse(f"cannot open {target}: {error.strerror}")
-    rank = os.environ.get("RANK") if "WORLD_SIZE" in os.environ else None
-    report = None if flags.report is None else _prepare_report(flags.report, target, rank)
-    scratch = os.path.join(tempfile.gettempdir(), f"torchblame-{os.urandom(12).hex()}")
-    settings = Settings(Options.taken_from(flags), report, scratch)
-    settings.export()
-    if flags.native_frames:
-        os.environ["TORCHBLAME_NATIVE_FRAMES"] = "1"
+        raise BadUsage(f"cannot open {target}: {error.strerror}") from None
+    settings, rank = begin_run(flags, target, removes_stale=True), own_rank()
     lint_output = _take_stdout() if flags.format == "lint" else None
 
     run, process = Run(settings), os.getpid()
@@ -121,7 +89,7 @@ def _run(flags: argparse.Namespace) -> None:
     finally:
         failure = run.file.current()
         if os.getpid() == process:  # A child of `os.fork` comes back here too.
-            shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(settings.scratch, ignore_errors=True)
             if not status and rank is None:
                 run.file.remove()  # The program has dealt with its child's failure.
     if lint_output and status and failure:
@@ -130,7 +98,7 @@ def _run(flags: argparse.Namespace) -> None:
     sys.exit(status)
 
 
-def main() -> None:
+def _obey() -> None:
     parser = _parser()
     flags = parser.parse_args()
     if flags.command[:1] == ["--"]:
@@ -143,3 +111,11 @@ def main() -> None:
         _run(flags)
     else:
         parser.error("no script was given")
+
+
+def main() -> None:
+    try:
+        _obey()
+    except BadUsage as error:
+        say_in_one_line(str(error))
+        sys.exit(2)

@@ -42,8 +42,17 @@ def is_specific(data: dict[str, Any]) -> bool:
 class ReportFile:
     """``NAME.json``, and beside it ``NAME.rankN.json`` for each rank that fails."""
 
-    def __init__(self, path: str) -> None:
-        self._path = Path(path)
+    def __init__(self, path: str, stale: str | None = None) -> None:
+        """A file with the identity ``stale`` is an earlier run's, and counts as absent."""
+        self._path, self._stale = Path(path), stale
+
+    def identity(self) -> str | None:
+        """It changes each time that the file is replaced."""
+        try:
+            status = self._path.stat()
+        except OSError:
+            return None
+        return f"{status.st_ino}-{status.st_mtime_ns}"
 
     def _for_rank(self, rank: object) -> Path:
         return self._path.with_name(f"{self._path.stem}.rank{rank}{self._path.suffix}")
@@ -65,6 +74,8 @@ class ReportFile:
                 path.unlink(missing_ok=True)
 
     def current(self) -> dict[str, Any] | None:
+        if self.identity() == self._stale:
+            return None
         try:
             data: dict[str, Any] = read(self._path)
         except (OSError, ValueError):

@@ -6,10 +6,8 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
 from typing import Any, TextIO
 
-from torchblame._launch.program import hide_our_frames
 from torchblame._launch.report_file import ReportFile, is_specific
 from torchblame._launch.settings import Settings
 from torchblame._reports.attach import adds_to_traceback, logger, note_text, stored_report
@@ -30,7 +28,8 @@ class Run:
         self._is_watching = False
         # A process that fails may have run out of memory, and needs some for saying so.
         self.make_room: Callable[[], None] = lambda: None
-        self.file = ReportFile(settings.report or os.path.join(settings.scratch, "report.json"))
+        path = settings.report or os.path.join(settings.scratch, "report.json")
+        self.file = ReportFile(path, settings.stale)
         _active[:] = [self]
 
     def watch(self, _torch: object = None) -> None:
@@ -66,8 +65,10 @@ class Run:
     def store(self, error: BaseException, is_final: bool = False) -> dict[str, Any] | None:
         """Annotates the error that ends this process, and offers its report to the run's file."""
         self.make_room()
-        from torchblame._runtime.annotate import annotate
-
+        try:
+            from torchblame._runtime.annotate import annotate
+        except ImportError:  # There is no torch, or no binary for it. The error may say just that.
+            return None
         annotate(error)
         data = stored_report(error)
         if data is not None:
@@ -146,27 +147,3 @@ def active_runs() -> list[Run]:
 
 def _is_pythons_or_torchs(hook: object) -> bool:
     return hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
-
-
-def watch_inherited() -> None:
-    """Starts watching in a child process, as it imports torch."""
-    settings = None if _active else Settings.inherited()
-    if settings is None:  # This process has a command line of its own.
-        return
-    run, show = Run(settings), sys.excepthook
-    try:
-        run.watch()
-    except ImportError as error:  # The child has another torch, and must still run.
-        print(f"torchblame: not watching process {os.getpid()}: {error}", file=sys.stderr)
-        return
-
-    def hook(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        if isinstance(error, Exception):
-            run.fail(error, show)
-        else:
-            hide_our_frames(error)
-            show(kind, error, error.__traceback__)
-
-    sys.excepthook = hook

@@ -1,4 +1,4 @@
-"""What the command line tells the processes that the program starts."""
+"""What the first process of a run tells the processes that the program starts."""
 
 import json
 import os
@@ -15,9 +15,19 @@ class Settings:
     options: Options
     report: str | None
     scratch: str  # The processes of the run may make this folder, and share it.
+    stale: str | None = None  # The identity of a file that an earlier run has left at `report`.
 
     def export(self) -> None:
         os.environ[_VARIABLE] = json.dumps(asdict(self))
+
+    @staticmethod
+    def decline() -> None:
+        """Tells the processes that this one starts that there is no run, and that it has said why."""
+        os.environ[_VARIABLE] = ""
+
+    @staticmethod
+    def is_declined() -> bool:
+        return os.environ.get(_VARIABLE) == ""
 
     @classmethod
     def inherited(cls) -> Self | None:

@@ -7,9 +7,10 @@ VERSION = 1
 
 
 def render(data: dict[str, Any], colour: bool = False) -> str:
-    from torchblame._extension import C
+    # This is put off, so that the program itself decides which C++ library is loaded first.
+    from torchblame import _viewer
 
-    return C.render(data, colour)
+    return _viewer.render(data, colour)
 
 
 class Report:

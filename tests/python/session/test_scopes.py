@@ -122,19 +122,3 @@ from torchblame import *
 assert state() == before and "torch._dynamo" not in sys.modules
 """)  # fmt: skip
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        "import torch; torch.__version__ = '2.1.0'; import torchblame",
-        "import torchblame, torch; torch.__version__ = '2.1.0'; torchblame.detect_anomaly",
-        "import torchblame, torch; torch.__version__ = '2.1.0'; torchblame.debug",
-    ],
-)
-def test_another_torch_is_refused_before_the_binary_loads(program):
-    maps = "import atexit; atexit.register(lambda: print(open('/proc/self/maps').read()))"
-    done = python("-c", f"{maps}\n{program}")
-    assert "libtorch_cpu.so" in done.stdout and "libtorchblame.so" not in done.stdout
-    assert "ImportError: torchblame was built for torch" in done.stderr
-    assert "pip install --force-reinstall" in done.stderr

@@ -1,0 +1,3 @@
+from typing import Any
+
+def render(report: dict[str, Any], colour: bool, /) -> str: ...

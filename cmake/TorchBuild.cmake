@@ -1,0 +1,36 @@
+# Finds a torch, and tells its builds apart. Our own build and find_package both use this.
+
+function(torchblame_torch_of_python python folder)
+  execute_process(COMMAND "${python}" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/probe_torch.py"
+    OUTPUT_VARIABLE _folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(NOT _folder)
+    message(FATAL_ERROR "torchblame found no torch: install it, or set TORCHBLAME_TORCH_DIR to its folder")
+  endif()
+  set(${folder} "${_folder}" PARENT_SCOPE)
+endfunction()
+
+# Sets `build` to the name of the binary that fits, as `build_name` in _binary_choice.py does.
+function(torchblame_identify_torch folder version build)
+  set(_debug "")
+  if(EXISTS "${folder}/version.py")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${folder}/version.py")
+    file(READ "${folder}/version.py" _text)
+    string(REGEX MATCH "__version__ *= *['\"]([^'\"]*)" _ "${_text}")
+    set(_version "${CMAKE_MATCH_1}")
+    string(REGEX MATCH "git_version *= *['\"]([^'\"]*)" _ "${_text}")
+    set(_commit "${CMAKE_MATCH_1}")
+    if(_text MATCHES "debug *= *True")
+      set(_debug "-debug")
+    endif()
+  elseif(EXISTS "${folder}/build-version") # An archive of LibTorch has no Python.
+    file(STRINGS "${folder}/build-version" _version)
+    file(STRINGS "${folder}/build-hash" _commit)
+  else()
+    message(FATAL_ERROR "torchblame found no torch in ${folder}")
+  endif()
+  string(REGEX REPLACE "\\+(cpu|xpu|cu[0-9]+|rocm[0-9.]+)$" "+official" _name "${_version}")
+  string(SUBSTRING "${_commit}" 0 12 _commit)
+  string(REGEX REPLACE "[^A-Za-z0-9.+-]" "_" _name "${_name}-${_commit}${_debug}")
+  set(${version} "${_version}" PARENT_SCOPE)
+  set(${build} "${_name}" PARENT_SCOPE)
+endfunction()
