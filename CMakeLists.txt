@@ -83,6 +83,12 @@ compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/blocks.cpp ano
 compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/batches.cpp
   anomaly/observer/results.cpp anomaly/makers/record.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
 
+# Ninja starts with the target that is declared first, and this one takes longest.
+if(TORCHBLAME_PYTHON)
+  file(GLOB _bindings CONFIGURE_DEPENDS bindings/*.cpp)
+  add_library(bindings OBJECT ${_bindings})
+endif()
+
 # This part needs no torch. Its headers are on the path only for fmt.
 compile_together(_torch_free exceptions exceptions/*.cpp)
 compile_together(_torch_free provenance anomaly/alarms/recovery.cpp

@@ -116,7 +116,7 @@ void each_element(const Layout& layout, Visit visit) {
   const std::size_t outer = layout.sizes.empty() ? 0 : layout.sizes.size() - 1;
   const std::int64_t length = layout.sizes.empty() ? 1 : layout.sizes[outer];
   const std::int64_t step = layout.sizes.empty() ? 0 : layout.strides[outer];
-  c10::SmallVector<std::int64_t, 8> index;
+  c10::SmallVector<std::int64_t, 8> index{0};  // GCC 12 warns if an empty one grows.
   index.resize(outer);
   for (std::int64_t offset = 0;;) {
     for (std::int64_t i = 0; i < length; ++i) {
