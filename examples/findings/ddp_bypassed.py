@@ -3,6 +3,7 @@ import tempfile
 
 import torch
 from torch import distributed, nn
+from torch.multiprocessing.spawn import start_processes
 
 
 def work(rank: int, store: str) -> None:
@@ -20,4 +21,4 @@ def work(rank: int, store: str) -> None:
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(work, (f"{folder}/store",), 2, start_method="fork")
+        start_processes(work, (f"{folder}/store",), 2, start_method="fork")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module, Parameter
@@ -43,8 +43,8 @@ def _weights_in(value: object, path: str, depth: int = 0) -> Iterator[tuple[str,
                 if isinstance(weight, Parameter):
                     yield ".".join((path, *inner, name)), weight
     elif depth < _MAX_DEPTH and issubclass(kind, dict | list | tuple):
-        base = next(each for each in (dict, list, tuple) if issubclass(kind, each))
-        items = dict.items(value) if base is dict else enumerate(base.__iter__(value))  # type: ignore[arg-type,attr-defined]
+        base: Any = next(each for each in (dict, list, tuple) if issubclass(kind, each))
+        items = base.items(value) if issubclass(kind, dict) else enumerate(base.__iter__(value))
         for key, item in list(itertools.islice(items, _MAX_ITEMS)):
             label = repr(key) if type(key) in (int, str) else "..."
             yield from _weights_in(item, f"{path}[{label}]", depth + 1)

@@ -56,7 +56,7 @@ def _find(pairs: Iterable[tuple[Any, object]], child: object) -> list[Any]:
 def _into_container(parent: Any, child: object) -> Step | None:
     for base in (list, tuple, collections.deque):
         if issubclass(type(parent), base):
-            positions = _find(enumerate(base.__iter__(parent)), child)  # type: ignore[attr-defined]
+            positions = _find(enumerate(base.__iter__(parent)), child)
             return Step(f"[{positions[0]}]") if positions else None
     for key in _find(dict.items(parent), child) if issubclass(type(parent), dict) else ():
         return Step(f"[{key!r}]", key=key) if type(key) in (str, int) else Step("[...]")
@@ -81,7 +81,7 @@ def steps_along(path: Sequence[Any]) -> list[Step]:
         parent, child, *further = rest
         used = 1
         if type(parent) is types.FunctionType and child is parent.__closure__ and further:
-            cells = zip(parent.__code__.co_freevars, child, strict=True)
+            cells = zip(parent.__code__.co_freevars, child or (), strict=True)
             (name,) = _find(cells, further[0])
             step, used = Step(f".<closure>.{name}", name), 3
         elif further and child is own_attributes(parent):

@@ -22,7 +22,7 @@ class Settings:
 
     @staticmethod
     def decline() -> None:
-        """Tells the processes that this one starts that there is no run, and that it has said why."""
+        """Tells this process's children that there is no run, and that it has said why."""
         os.environ[_VARIABLE] = ""
 
     @staticmethod

@@ -109,11 +109,17 @@ def test_torchblame_itself_may_be_what_imports_torch(run, first):
     assert "not watching" not in done.stderr and mark_at(report["blame"]) == "blame"
 
 
+def test_torchblame_may_import_torch_under_the_command_line_too(run):
+    launcher = ["-m", "torchblame", "--report", "the report.json"]
+    _, report = run(f"from torchblame import step\n{RAISING}", switch="0", launcher=launcher)
+    assert mark_at(report["blame"]) == "blame"
+
+
 def test_a_program_with_a_hook_of_its_own_still_gets_its_report(run):
     hook = "import sys, torch\nsys.excepthook = lambda *_: print('its own hook')\n"
     done, report = run(hook + RAISING)
     assert (done.returncode, done.stdout) == (1, "its own hook\n")
-    assert mark_at(report["blame"]) == "blame" and done.stderr.count("# <- blame") == 1
+    assert mark_at(report["blame"]) == "blame" and done.stderr.count("torchblame: ") == 1
 
 
 def test_an_error_that_pytest_has_caught_is_no_failure_of_the_run(run):
