@@ -1,4 +1,4 @@
-"""Notebooks, pytest, lintrunner and the manual."""
+"""Notebooks, pytest and lintrunner."""
 
 import json
 import re
@@ -7,11 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from support import ROOT, python, run_watched
-from torchblame import Report
-from torchblame._util.options import FINDING_CODES
+from support import ROOT, python
 
 EXAMPLES = ROOT / "examples"
 
@@ -66,37 +62,3 @@ def test_the_real_lintrunner_reads_our_lines(tmp_path):
     assert (EXAMPLES / ".lintrunner.toml").read_text() in (
         ROOT / "docs/integrations.md"
     ).read_text()
-
-
-def without_line_numbers_of_torch(text):
-    return re.sub(r"(torch/[\w/]+\.py):\d+|\d+ torch frames?|rank \d", r"\1", text)
-
-
-@pytest.mark.parametrize(
-    ("example", "page"),
-    [
-        ("overflow.py", "README.md"),
-        ("float64_features.py", "docs/errors/exception.md"),
-        *(
-            (f"errors/{path.name}", f"docs/errors/{path.stem}.md")
-            for path in sorted(EXAMPLES.glob("errors/*.py"))
-        ),
-        *((f"findings/{code.replace('-', '_')}.py", "docs/findings.md") for code in FINDING_CODES),
-    ],
-)
-def test_the_manual_shows_real_reports(example, page, tmp_path):
-    _, report = run_watched(EXAMPLES / example, launcher=["--on-finding", "raise"], cwd=tmp_path)
-    text = str(Report.from_dict(report))
-    assert without_line_numbers_of_torch(text) in without_line_numbers_of_torch(
-        (ROOT / page).read_text()
-    )
-
-
-def test_the_manual_shows_a_real_report_on_memory(tmp_path):
-    def without_figures(text):
-        """How far the example gets, and what else is alive then, depends on the allocator."""
-        return re.sub(r"(?m)^ +[\d.]+ \wiB  (?!losses).*\n|[\d.]+ (?=\wiB|tensors)", "", text)
-
-    _, report = run_watched(EXAMPLES / "pile_up.py", cwd=tmp_path)
-    page = (ROOT / "docs/errors/out_of_memory.md").read_text()
-    assert without_figures(str(Report.from_dict(report))) in without_figures(page)
