@@ -1,4 +1,7 @@
-"""Names the line that broke your training: NaNs, backward failures, exceptions, GPU assertions."""
+"""Names the line that broke your training: NaNs, backward failures, exceptions, GPU assertions.
+
+PYTEST_DONT_REWRITE: pytest would otherwise warn whenever this was imported before its plugins.
+"""
 
 # The command line, its child processes and the pytest plugin pass through this file, and must not
 # import torch before the program does. So the names below are loaded on first use.

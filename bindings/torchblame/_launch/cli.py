@@ -55,11 +55,13 @@ def _take_stdout() -> TextIO:
 
 def _run(flags: argparse.Namespace) -> None:
     target, *arguments = flags.command
+    if target.endswith(".json") and not flags.is_module:
+        raise BadUsage(f"{target} is no script; to print a report, use --show {target}")
     try:
         start = program.load(target, arguments, flags.is_module)
     except OSError as error:
         raise BadUsage(f"cannot open {target}: {error.strerror}") from None
-    settings, rank = begin_run(flags, target, removes_stale=True), own_rank()
+    settings, rank = begin_run(flags, target, is_own_command=True), own_rank()
     lint_output = _take_stdout() if flags.format == "lint" else None
 
     run, process = Run(settings), os.getpid()

@@ -31,8 +31,7 @@ def _new_settings() -> Settings | None:
     parser.add_run_flags()
     try:
         flags = parser.parse_args(shlex.split(os.environ.get("TORCHBLAME_OPTIONS", "")))
-        # The report may be that of an earlier command of the same job, and must not be lost.
-        settings = begin_run(flags, sys.argv[0] if sys.argv else "", removes_stale=False)
+        settings = begin_run(flags, sys.argv[0] if sys.argv else "", is_own_command=False)
     except (BadUsage, ValueError) as error:
         raise BadUsage(f"TORCHBLAME_OPTIONS: {error}") from None
     atexit.register(_remove_scratch, settings.scratch, os.getpid())

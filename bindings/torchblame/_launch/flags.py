@@ -35,27 +35,30 @@ def own_rank() -> str | None:
     return os.environ.get("RANK") if "WORLD_SIZE" in os.environ else None
 
 
-def _prepare_report(path: str, script: str, removes_stale: bool) -> tuple[str, str | None]:
+def _prepare_report(path: str, script: str, is_own_command: bool) -> tuple[str, str | None]:
     """The full path, and the identity of an earlier run's file that has been left there."""
-    full_path = os.path.realpath(path)
+    full_path = os.path.realpath(os.path.expanduser(path))
     if full_path == os.path.realpath(script) or full_path.endswith(".py"):
         raise BadUsage(f"cannot write the report to {path}: that would replace a program")
     file, rank = ReportFile(full_path), own_rank()
     try:
         file.check_writable()
-        if removes_stale:
+        # Otherwise the file may be that of an earlier command of the job, and must not be lost.
+        if is_own_command:
             file.remove(None if rank == "0" else rank)
             return full_path, None
     except OSError as error:
-        raise BadUsage(f"cannot write the report to {path}: {error.strerror}") from None
+        if is_own_command or not isinstance(error, FileNotFoundError):
+            raise BadUsage(f"cannot write the report to {path}: {error.strerror}") from None
+        say_in_one_line(f"--report {path} can be written only once the job has made its folder")
     return full_path, file.identity()
 
 
-def begin_run(flags: argparse.Namespace, script: str, removes_stale: bool) -> Settings:
+def begin_run(flags: argparse.Namespace, script: str, is_own_command: bool) -> Settings:
     """Makes the settings of a new run, and passes them on to the processes that it will start."""
     report, stale = None, None
     if flags.report is not None:
-        report, stale = _prepare_report(flags.report, script, removes_stale)
+        report, stale = _prepare_report(flags.report, script, is_own_command)
     scratch = os.path.join(tempfile.gettempdir(), f"torchblame-{os.urandom(12).hex()}")
     settings = Settings(Options.taken_from(flags), report, scratch, stale)
     settings.export()

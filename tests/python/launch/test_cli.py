@@ -100,6 +100,7 @@ def test_flags_that_let_the_run_go_on(tmp_path, flags, says):
         (["--rep", "x", "train.py"], "--rep"),
         (["--max-skips", "many", "train.py"], "expected 0 or more"),
         ([], "no script"),
+        (["report.json"], "use --show report.json"),
     ],
 )
 def test_bad_input_gets_one_line_before_the_program_starts(tmp_path, arguments, cause):

@@ -86,6 +86,20 @@ def test_a_wrong_flag_gets_one_line_and_the_job_runs_unwatched(run, switch, opti
     assert named in done.stderr
 
 
+def test_the_report_may_go_to_a_folder_at_home_that_the_job_makes(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    done, _ = run(f"import torch, os; os.mkdir('out')\n{RAISING}", "--report ~/out/report.json")
+    assert done.stderr.startswith("torchblame: --report ~/out/report.json can be written only")
+    assert mark_at(json.loads((tmp_path / "out/report.json").read_text())["blame"]) == "blame"
+
+
+@pytest.mark.parametrize(("switch", "launcher"), [("1", []), ("0", ["-m", "torchblame"])])
+def test_pytest_has_nothing_to_warn_of(run, switch, launcher):
+    launcher = [*launcher, "-m", "pytest", "-W", "error"]
+    done, _ = run("def test_nothing(): pass", switch=switch, launcher=launcher)
+    assert done.returncode == 0 and "warning" not in done.stdout, done.stderr
+
+
 def test_a_process_without_torch_is_left_alone(run):
     show = "import os, sys; print('TORCHBLAME_RUN' in os.environ, 'argparse' in sys.modules)"
     done, _ = run(show, "--wrong")
