@@ -47,7 +47,7 @@ def commands():
     found = {}
     for page, text in blocks_of("sh"):
         for command in [text] if "cmake" in text else text.splitlines():
-            if not BUILDS.match(command):
+            if command and not BUILDS.match(command):
                 found.setdefault(command.partition("  #")[0].strip(), page)
     return [pytest.param(page, command, id=command[:60]) for command, page in found.items()]
 
