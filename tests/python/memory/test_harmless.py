@@ -124,7 +124,7 @@ def test_accelerate_finds_the_batch_that_it_finds_unwatched(tmp_path):
     with torchblame.detect_anomaly() if sys.argv[1] == "watched" else contextlib.nullcontext():
         attempt(64)
         watched = torchblame.step(model)(attempt) if sys.argv[1] == "watched" else attempt
-        limit(300)
+        limit(283)  # It lies midway between what two of the sizes need, so no stray page decides.
         print(find_executable_batch_size(watched, 2**17)())
     """
     script = write_script(tmp_path, LIMIT + source)
