@@ -48,7 +48,7 @@ def _compiled_anew(file: str, _changed_at: float) -> list[CodeType]:
 def _terms(code: CodeType, line: int | None) -> set[str]:
     """The names, constants and operators of one line."""
     return {
-        each.argrepr
+        each.argrepr or repr(each.arg)  # CPython 3.14 has small integers only as the argument.
         for each in dis.get_instructions(code)
         if each.positions and each.positions.lineno == line
         if each.opname.startswith(("LOAD_", "BINARY_OP")) and not isinstance(each.argval, CodeType)
