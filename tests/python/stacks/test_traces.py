@@ -155,7 +155,8 @@ def test_code_that_dies_right_after_making_a_view_stays_in_its_trace():
 def test_a_node_of_no_registered_type_has_its_own_metadata():
     with torchblame.detect_anomaly():
         nodes = [leaf().clone()[:1].mul_(2)._base.grad_fn, leaf().nextafter(leaf()).grad_fn]
-        nodes += [torch.autograd.graph.get_gradient_edge(leaf()).node, Twice.apply(leaf()).grad_fn]
+        doubled = Twice.apply(leaf())  # In torch 2.11 a custom node dies with its output.
+        nodes += [torch.autograd.graph.get_gradient_edge(leaf()).node, doubled.grad_fn]
     assert len({id(node.metadata) for node in nodes}) == len(nodes)
 
 
