@@ -65,6 +65,22 @@ TEST(Released, OptionsKeepTheirOrderAndDefaults) {
   EXPECT_EQ(by_position.max_skips, 3);
 }
 
+static_assert(has<ScanMode>(&Options::scan) && has<OnFinding>(&Options::on_finding) &&
+              has<std::function<void(const Report&)>>(&Options::finding_handler) &&
+              has<Lines>(&Options::ignore));
+static_assert(has<std::string>(&Report::trend) && has<Text>(&Report::code));
+static_assert(ScanMode::EveryOp != ScanMode::AtBackward && OnFinding::Raise != OnFinding::Off);
+
+TEST(Released, TheOptionsOfScanningAndFindingsKeepTheirOrderAndDefaults) {
+  const Options defaults;
+  EXPECT_EQ(defaults.scan, ScanMode::Auto);
+  EXPECT_EQ(defaults.on_finding, OnFinding::Log);
+  EXPECT_TRUE(!defaults.finding_handler && defaults.ignore.empty());
+  const Options by_position{true,           OnAnomaly::Raise, nullptr,    0, ScanMode::AtBackward,
+                            OnFinding::Off, nullptr,          {"flat-op"}};
+  EXPECT_EQ(by_position.ignore, Lines{"flat-op"});
+}
+
 TEST(Released, AProgramMayMakeAndRenderAReportOfItsOwn) {
   const Report report{"mine", "it broke", {}, {{"see here", "a.py", 4}}, {}, {"a note"}, {"mend"}};
   const AnomalyError error(report);

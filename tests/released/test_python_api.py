@@ -36,6 +36,12 @@ ERRORS = {
     "CheckError": AssertionError,
     "AnomalyWarning": RuntimeWarning,
 }
+CODES = [
+    *("dead-loss-term", "revived-loss", "cut-weight", "cut-by-checkpoint"),
+    *("unregistered-parameter", "stale-optimizer", "cleared-early", "never-cleared", "flat-op"),
+    *("lost-to-rounding", "zero-rate", "broadcast", "squashed-twice", "ddp-bypassed"),
+    "escaped-nan",
+]
 RANGE = "SymInt value, int? low, int? high, str subject, str message, str site"
 OPS = {
     "check": "Tensor condition, str message, int on_fail, str site",
@@ -64,6 +70,27 @@ def test_a_function_takes_what_it_took_and_demands_nothing_more(name):
 def test_a_star_import_gives_the_released_names():
     names = {name.partition(".")[0] for name in SIGNATURES if "ipython" not in name}
     assert names | ERRORS.keys() <= set(torchblame.__all__)
+
+
+@pytest.mark.parametrize("name", ["detect_anomaly", "set_detect_anomaly"])
+def test_the_options_of_scanning_and_findings_follow_the_first_ones(name):
+    released = parameters_of(lambda scan="auto", on_finding="log", ignore=(): ...)
+    first = len(parameters_of(SIGNATURES[name]))
+    assert parameters_of(getattr(torchblame, name))[first : first + 3] == released
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_skips": "auto"},
+        *({"scan": each} for each in ("auto", "every_op", "at_backward")),
+        *({"on_finding": each} for each in ("log", "raise", "off", print)),
+        {"ignore": CODES},
+    ],
+)
+def test_the_released_values_of_options_are_taken(options):
+    with pytest.raises(torchblame.AnomalyError), torchblame.detect_anomaly(**options):
+        torch.zeros((), requires_grad=True).log().backward()
 
 
 @pytest.mark.parametrize("name", ERRORS)
@@ -107,9 +134,32 @@ def test_the_line_in_a_saved_program_is_still_read():
         "--report out.json --on-anomaly raise --max-skips 3 --native-frames --format text hello.py",
         "--on-anomaly warn --no-check-nan -m hello",
         "--format lint -- hello.py",
+        "--max-skips auto --scan auto --on-finding log --ignore broadcast hello.py",
+        "--scan every_op --on-finding raise --ignore flat-op,zero-rate --ignore broadcast hello.py",
+        "--scan at_backward --on-finding off hello.py",
     ],
 )
 def test_the_released_flags_are_taken(tmp_path, flags):
     write_script(tmp_path, "print('hello')", "hello.py")
     done = python("-m", "torchblame", *flags.split(), cwd=tmp_path)
     assert (done.returncode, done.stdout + done.stderr) == (0, "hello\n")
+
+
+@pytest.mark.parametrize(
+    ("comment", "options", "status"),
+    [
+        ("", "", 1),
+        ("", "--ignore broadcast", 0),
+        ("# torchblame: ignore", "", 0),
+        ("# torchblame: ignore[broadcast, flat-op]", "", 0),
+    ],
+)
+def test_the_released_variables_and_comments_are_obeyed(tmp_path, comment, options, status):
+    script = write_script(tmp_path, f"""
+        import torch
+        errors = torch.nn.Linear(2, 1)(torch.ones(4, 2)) - torch.ones(4)  {comment}
+        errors.square().mean().backward()
+    """)  # fmt: skip
+    variables = {"TORCHBLAME": "1", "TORCHBLAME_OPTIONS": f"--on-finding raise {options}"}
+    done = python(script, env=variables)
+    assert (done.returncode, "[broadcast]" in done.stderr) == (status, status == 1)

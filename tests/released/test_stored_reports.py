@@ -11,6 +11,8 @@ from torchblame import Report
 FOLDER = Path(__file__).with_name("reports")
 EXAMPLES = {
     "non_finite": "overflow.py",
+    "finding": "findings/never_cleared.py",
+    "out_of_memory": "pile_up.py",
     **{
         kind: f"errors/{kind}.py"
         for kind in ("backward_error", "check", "exception", "freed_graph", "inplace", "no_graph")
@@ -48,8 +50,10 @@ def fields_of(value, path=""):
 
 @pytest.mark.parametrize("kind", EXAMPLES)
 def test_a_new_report_has_only_gained_fields(kind, tmp_path):
-    old, new = stored(kind), run_watched(ROOT / "examples" / EXAMPLES[kind], cwd=tmp_path)[1]
-    assert (new["version"], new["kind"]) == (1, kind)
+    script, flags = ROOT / "examples" / EXAMPLES[kind], ("--on-finding", "raise")
+    old, new = stored(kind), run_watched(script, launcher=flags, cwd=tmp_path)[1]
+    old.pop("evidence", None)  # The reference says that its layout may change.
+    assert (new["version"], new["kind"], new["code"]) == (1, kind, old.get("code"))
     assert fields_of(old) <= fields_of(new)
     for field in ("line", "phase", "module", "step"):
         assert new["blame"][field] == old["blame"][field]
