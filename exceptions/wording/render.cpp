@@ -64,6 +64,15 @@ std::pair<std::size_t, std::size_t> window_in(std::string_view line, std::size_t
   return {first, at_character(std::min(first + kMaxSourceBytes, line.size()))};
 }
 
+bool ends_lower(std::string_view one, std::string_view other) {
+  return std::lexicographical_compare(one.rbegin(), one.rend(), other.rbegin(), other.rend());
+}
+
+std::size_t shared_tail(std::string_view one, std::string_view other) {
+  return static_cast<std::size_t>(
+      std::mismatch(one.rbegin(), one.rend(), other.rbegin(), other.rend()).first - one.rbegin());
+}
+
 // One entry of `called from`.
 struct Caller {
   std::string text;
@@ -102,7 +111,7 @@ class Renderer {
       if (place.file) files_.emplace_back(*place.file);
     }
     for (const Frame& frame : report.blame.stack) files_.emplace_back(frame.file);
-    std::ranges::sort(files_);
+    std::ranges::sort(files_, ends_lower);
     files_.erase(std::unique(files_.begin(), files_.end()), files_.end());
   }
 
@@ -124,14 +133,12 @@ class Renderer {
   // A package's file from its top folder; any other, the shortest tail that no other file shares.
   std::string_view short_path(std::string_view path) const {
     if (const auto inside = detail::path_in_package(path)) return *inside;
-    for (auto slash = path.rfind('/'); slash != std::string_view::npos && slash > 0;
-         slash = path.rfind('/', slash - 1)) {
-      const auto shares_tail = [&](std::string_view other) {
-        return other != path && other.ends_with(path.substr(slash));
-      };
-      if (std::ranges::none_of(files_, shares_tail)) return path.substr(slash + 1);
-    }
-    return path;
+    // In the order of `files_`, the longest tail is shared with a neighbour.
+    const auto own = std::ranges::lower_bound(files_, path, ends_lower);
+    std::size_t shared = own == files_.begin() ? 0 : shared_tail(path, own[-1]);
+    if (files_.end() - own > 1) shared = std::max(shared, shared_tail(path, own[1]));
+    const auto slash = path.substr(0, path.size() - shared).rfind('/');
+    return slash == std::string_view::npos || slash == 0 ? path : path.substr(slash + 1);
   }
 
   std::string location(std::string_view file, int line) const {
@@ -201,7 +208,8 @@ class Renderer {
   std::string related_lines() const {
     std::size_t width = 0;
     for (const Place& place : report_.related) {
-      width = std::max(width, display_width(location(place)));
+      const std::size_t own = display_width(location(place));
+      if (own <= kWideLine) width = std::max(width, own);  // A longer one is not lined up.
     }
     std::string text;
     for (const Place& place : report_.related) {
