@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-import tempfile
 from typing import NoReturn
 
 from torchblame._launch.report_file import ReportFile
@@ -54,12 +53,19 @@ def _prepare_report(path: str, script: str, is_own_command: bool) -> tuple[str, 
     return full_path, file.identity()
 
 
+def _temporary_folder() -> str:
+    """`tempfile` would write a file to find out, and would fix its answer for the program too."""
+    named = (os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP"))
+    usable = (each for each in named if each and os.access(each, os.W_OK | os.X_OK))
+    return os.path.abspath(next(usable, "/tmp"))
+
+
 def begin_run(flags: argparse.Namespace, script: str, is_own_command: bool) -> Settings:
     """Makes the settings of a new run, and passes them on to the processes that it will start."""
     report, stale = None, None
     if flags.report is not None:
         report, stale = _prepare_report(flags.report, script, is_own_command)
-    scratch = os.path.join(tempfile.gettempdir(), f"torchblame-{os.urandom(12).hex()}")
+    scratch = os.path.join(_temporary_folder(), f"torchblame-{os.urandom(12).hex()}")
     settings = Settings(Options.taken_from(flags), report, scratch, stale)
     settings.export()
     if flags.native_frames:
