@@ -65,7 +65,8 @@ const Value& unscaled(const Value& value) {
 // The weight that the op behind a score has read, if that op is a layer's.
 const Weight* last_weight_of(const Value* score) {
   score = &unscaled(*score);
-  if (score->op == nullptr || score->op->family != Family::MatrixProduct) return nullptr;
+  if (score->op == nullptr || score->op->family != Family::MatrixProduct || score->inputs.empty())
+    return nullptr;
   const Value* weight = score->inputs.back();
   while (weight->source == Source::View && !weight->inputs.empty()) weight = weight->inputs[0];
   return weight->weight.get();
@@ -170,14 +171,24 @@ class Broadcast final : public Detector {
   // A target that was computed without a graph, as in Q-learning, then meets one value for each
   // row.
   bool is_target_of_rows(const Value& meeting) const {
-    return std::ranges::any_of(readers_of(meeting), [&](const Value* reader) {
-      if (!reader->has_graph) return is_target_of_rows(*reader);
-      return (reader->is({"sub"}) || (reader->op && reader->op->family == Family::Loss)) &&
-             std::ranges::any_of(reader->inputs, [&](const Value* each) {
-               const std::int64_t size = unexpanded(*each).numel;
-               return each->has_graph && size * size == meeting.numel;
-             });
-    });
+    std::set<const Value*> seen;
+    for (std::vector<const Value*> pending{&meeting}; !pending.empty();) {
+      const Value& target = *pending.back();
+      pending.pop_back();
+      const auto has_value_for_each_row = [&](const Value* each) {
+        const std::int64_t size = unexpanded(*each).numel;
+        return each->has_graph && size * size == target.numel;
+      };
+      for (const Value* reader : readers_of(target)) {
+        if (!reader->has_graph) {
+          if (seen.insert(reader).second) pending.push_back(reader);
+        } else if ((reader->is({"sub"}) || (reader->op && reader->op->family == Family::Loss)) &&
+                   std::ranges::any_of(reader->inputs, has_value_for_each_row)) {
+          return true;
+        }
+      }
+    }
+    return false;
   }
 
   // The result is empty if only a later pass can tell.

@@ -40,10 +40,14 @@ bool source_leads(const Value& exit, const Value& user, Inquiry& inquiry) {
 std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry) {
   const auto all = survey_records().tape.exits();
   const std::uint64_t since = survey_records().tape.first_id_of_pass();
+  // A tensor of an earlier pass, such as a batch that was read ahead, has none of this one's
+  // numbers. One that is 0 is where a sum begins.
+  if (user.id < since || (user.source == Source::Lift && user.numel == 1 && user.number == 0))
+    return {};
   const auto id_of = [](const Value* each) { return each->id; };
   const std::ranges::subrange candidates(std::ranges::lower_bound(all, since, {}, id_of),
                                          std::ranges::lower_bound(all, user.id, {}, id_of));
-  // A whole number, such as a loss of 0, may well have been written as one.
+  // A whole number, such as a loss of 1, may well have been written as one.
   const bool is_telling = user.source == Source::Lift && user.number != std::trunc(user.number);
   std::vector<Value*> found;
   for (Value* exit : candidates | std::views::reverse | std::views::take(kMaxFollowedExits)) {
