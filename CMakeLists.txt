@@ -39,6 +39,9 @@ endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 add_compile_definitions(FMT_HEADER_ONLY)
 include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include")
+if(TORCHBLAME_TESTS OR TORCHBLAME_SANITIZE)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+endif()
 if(TORCHBLAME_SANITIZE)
   add_compile_options(-fsanitize=${TORCHBLAME_SANITIZE} -fno-sanitize-recover=all -O0)
   add_link_options(-fsanitize=${TORCHBLAME_SANITIZE})
@@ -92,10 +95,10 @@ endif()
 # This part needs no torch. Its headers are on the path only for fmt.
 compile_together(_torch_free exceptions exceptions/*.cpp)
 compile_together(_torch_free provenance anomaly/alarms/recovery.cpp
-  anomaly/base/progress.cpp anomaly/ops/op_*.cpp
+  anomaly/base/progress.cpp anomaly/base/record_memory.cpp anomaly/ops/op_*.cpp
   anomaly/provenance/marks.cpp anomaly/provenance/origin.cpp anomaly/provenance/provenance.cpp
   anomaly/provenance/unscanned.cpp
-  anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp)
+  anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp anomaly/tensors/storages.cpp)
 list(REMOVE_ITEM _sources ${_torch_free})
 add_library(torchblame_core OBJECT ${_torch_free})
 target_include_directories(torchblame_core SYSTEM PUBLIC "${TORCHBLAME_TORCH_DIR}/include")

@@ -72,8 +72,11 @@ class PythonProgram final : public detail::Program {
   bool may_reach(Frames from, Frames to) override {
     return ask_source("may_reach", false, from, to);
   }
-  bool may_be_tested_for_nan(Frames from) override {
-    return ask_source("may_be_tested_for_nan", true, from);
+  std::optional<bool> tests_value(Frames from, detail::Kinds kinds) override {
+    const Gil gil;
+    if (!gil) return std::nullopt;
+    return ask_python("tests_value", positions_of(from), (kinds & detail::kInfs) != 0)
+        .cast<std::optional<bool>>();
   }
   bool may_be_stepped(Frames from) override { return ask_source("may_be_stepped", true, from); }
 

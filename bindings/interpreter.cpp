@@ -46,12 +46,13 @@ void set_answers(py::handle module) {
   answers_module = module.inc_ref().ptr();
 }
 
-void pass_on_if_interruption(const py::error_already_set& error) {
+void swallow(const char* where, const py::error_already_set& error) {
   const auto answer = py::reinterpret_steal<py::object>(
       PyObject_CallMethod(answers_module, "is_interruption", "OO", error.value().ptr(),
                           error.trace() ? error.trace().ptr() : Py_None));
   PyErr_Clear();
-  if (answer ? answer.ptr() != Py_True : error.matches(PyExc_Exception)) return;
+  if (answer ? answer.ptr() != Py_True : error.matches(PyExc_Exception))
+    return detail::count_own_error(where, error.what());
   const auto raise = [](void* owned) {
     const auto value = py::reinterpret_steal<py::object>(static_cast<PyObject*>(owned));
     PyErr_SetObject(py::type::handle_of(value).ptr(), value.ptr());

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include "bindings/viewer/strings.h"
+#include "exceptions/own_errors.h"
 
 namespace torchblame::python {
 
@@ -44,8 +45,24 @@ void without_gil(const Work& work) {
 py::handle answers();
 void set_answers(py::handle module);
 
-/// A signal handler can run inside an answer. What it raises is raised again when Python next runs.
-void pass_on_if_interruption(const py::error_already_set& error);
+/// Counts an error that has come out of our own Python. A signal handler can run in there too, and
+/// what that raises is instead raised again when Python next runs.
+void swallow(const char* where, const py::error_already_set& error);
+
+/// Runs work that holds the GIL and raises no alarm, so that no failure in it reaches the program.
+/// The result is false after one.
+template <class Work>
+bool without_failing(const char* where, const Work& work) {
+  try {
+    work();
+    return true;
+  } catch (const py::error_already_set& error) {
+    swallow(where, error);
+  } catch (const std::exception& error) {
+    detail::count_own_error(where, error.what());
+  }
+  return false;
+}
 
 /// Calls one of the answers where a failure must not reach the program. Returns None if it fails.
 template <class... Args>
@@ -54,7 +71,7 @@ py::object ask_python(const char* function, Args&&... args) {
   try {
     return answers().attr(function)(std::forward<Args>(args)...);
   } catch (const py::error_already_set& error) {
-    pass_on_if_interruption(error);
+    swallow(function, error);
     return py::none();
   }
 }

@@ -82,7 +82,8 @@ void adopt_batch(py::handle values, const py::tuple& examined) {
          {flaw[4].cast<std::vector<std::string>>(),
           flaw[5].is_none() ? std::nullopt : std::optional(diagnosis_from_dict(flaw[5]))}});
   }
-  detail::adopt_batch(tensors, {examined[0].cast<std::vector<std::string>>()}, std::move(flaws));
+  detail::adopt_batch(tensors, {examined[0].cast<detail::RecordVector<std::string>>()},
+                      std::move(flaws));
 }
 
 }  // namespace

@@ -66,6 +66,9 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("shut_down", shut_down);
   module.def("fail_at_exit", detail::fail_at_exit);
+  module.def("count_own_error", [](py::handle where, py::handle what) {
+    detail::count_own_error(to_utf8(where), to_utf8(what));
+  });
   module.def("trace_of", trace_of);
   module.def("is_node", [](py::handle object) { return static_cast<bool>(to_node(object)); });
   module.def("current_frames", current_frames);

@@ -6,6 +6,7 @@
 #include "anomaly/alarms/held.h"
 #include "anomaly/alarms/queued.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/base/shield.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/journal/journal.h"
@@ -58,6 +59,11 @@ std::shared_ptr<Policy> make_policy(py::handle chosen) {
   return policy;
 }
 
+template <class Work>
+void at_end_of_scope(const Work& work) {
+  without_gil([&] { detail::shielded("the end of a scope", work); });
+}
+
 }  // namespace
 
 void bind_scopes(py::module_& module) {
@@ -80,23 +86,29 @@ void bind_scopes(py::module_& module) {
   module.def("set_torch_switch",
              [](bool enabled, bool check_nan) { detail::set_torch_switch({enabled, check_nan}); });
   module.def("deliver_queued",
-             [](bool wait) { without_gil([wait] { detail::deliver_queued(wait); }); });
-  module.def("end_journal", [] { detail::end_journal(); });
+             [](bool wait) { at_end_of_scope([wait] { detail::deliver_queued(wait); }); });
+  module.def("end_journal", [] { at_end_of_scope([] { detail::end_journal(); }); });
   module.def("flush", [] { without_gil(flush); });
   module.def("settle", [](const std::shared_ptr<Policy>& policy) {
-    without_gil([&] {
+    at_end_of_scope([&] {
       detail::settle(policy.get());
       if (policy) detail::conclude_findings();
     });
   });
-  module.def("settle_all", [](bool has_failed) {
-    without_gil([&] {
-      detail::review_held(detail::Deadline::End, nullptr, has_failed);
-      if (!has_failed) detail::conclude_findings();
+  module.def("settle_all", [] {
+    at_end_of_scope([] {
+      detail::review_held(detail::Deadline::End, nullptr);
+      detail::conclude_findings();
+    });
+  });
+  module.def("settle_after_failure", [](bool do_others_go_on) {
+    at_end_of_scope([&] {
+      detail::review_held(do_others_go_on ? detail::Deadline::EndOfThread : detail::Deadline::End,
+                          nullptr, true);
     });
   });
   module.def("log_queued", [](const std::shared_ptr<Policy>& policy) {
-    without_gil([&] { detail::log_queued(policy.get()); });
+    at_end_of_scope([&] { detail::log_queued(policy.get()); });
   });
   module.def("start_afresh", detail::start_afresh);
   module.def("reports_made", detail::reports_made);

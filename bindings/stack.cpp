@@ -53,7 +53,7 @@ class KnownModules {
 
  private:
   static constexpr std::size_t kSpare = 256;
-  std::unordered_map<const void*, py::object> by_address_;
+  detail::RecordMap<const void*, py::object> by_address_;
   std::size_t limit_ = kSpare;
 };
 
@@ -242,7 +242,7 @@ detail::Stack to_stack(py::handle rows) {
                      .source = unless_none<std::string>(row.attr("source")),
                      .column = unless_none<int>(row.attr("column")),
                      .end_column = unless_none<int>(row.attr("end_column")),
-                     .tests_numbers = row.attr("tests_numbers").cast<bool>(),
+                     .names_a_test = row.attr("names_a_test").cast<bool>(),
                      .callee = unless_none<std::string>(row.attr("callee")),
                      .has_changed = row.attr("has_changed").cast<bool>()});
   }
@@ -254,7 +254,8 @@ py::list positions_of(detail::Frames stack) {
   for (const detail::StackFrame& frame : stack) {
     if (frame.owner == detail::Owner::Framework) continue;
     rows.append(py::make_tuple(from_utf8(frame.file), frame.source ? frame.line : 0, frame.column,
-                               frame.end_column, frame.owner == detail::Owner::User));
+                               frame.end_column, frame.owner == detail::Owner::User,
+                               frame.names_a_test));
   }
   return rows;
 }

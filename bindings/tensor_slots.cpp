@@ -1,7 +1,8 @@
 #include "bindings/tensor_slots.h"
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "anomaly/provenance/marks.h"
@@ -28,16 +29,15 @@ bool has_nan(PyObject* value) {
 
 PyObject* after_exit(PyObject* self, FindingForm way, PyObject* result) {
   if (result == nullptr || !detail::is_seeking_findings()) return result;
-  try {
-    const at::Tensor& tensor = to_tensor(self);
+  without_failing("a value that leaves torch", [&] {
+    const at::Tensor& tensor = THPVariable_Unpack(self);
     const detail::ThreadState& thread = detail::thread_state();
     if (thread.surveying == detail::Surveying::Ops && thread.unobserved_depth == 0)
-      detail::survey_records().tape.add_exit(tensor, way, std::numeric_limits<double>::quiet_NaN());
+      detail::survey_exit(tensor, way);
     detail::note_exit(
         tensor, way,
         !tensor.is_cpu() && detail::may_be_marked(detail::storage_of(tensor)) && has_nan(result));
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the program has its result
-  }
+  });
   return result;
 }
 
@@ -52,10 +52,9 @@ PyObject* tolist(PyObject* self, PyObject* args) {
 int set_grad(PyObject* self, PyObject* gradient, void* closure) {
   if (gradient == Py_None && detail::is_seeking_findings() &&
       detail::thread_state().surveying >= detail::Surveying::Weights) {
-    try {
-      detail::survey_records().weights.note_dropped_gradient(to_tensor(self));
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): torch's setter must run
-    }
+    without_failing("the setter of grad", [&] {
+      detail::survey_records().weights.note_dropped_gradient(THPVariable_Unpack(self));
+    });
   }
   return torchs_set_grad(self, gradient, closure);
 }

@@ -8,6 +8,7 @@
 
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/replays.h"
+#include "anomaly/base/shield.h"
 #include "anomaly/growth/sizes.h"
 #include "anomaly/journal/journal.h"
 #include "anomaly/makers/record.h"
@@ -66,8 +67,11 @@ bool is_being_traced(const detail::BackwardRequest& request) {
 py::object run_backward(const py::object& original, const py::args& args,
                         const py::kwargs& kwargs) {
   if (!detail::is_tracing_nodes() && !detail::has_own_policy()) return original(*args, **kwargs);
-  detail::BackwardCall call(request_of(args, kwargs));
-  if (is_being_traced(call.request())) return original(*args, **kwargs);
+  detail::BackwardRequest request;
+  if (!without_failing("backward", [&] { request = request_of(args, kwargs); }) ||
+      is_being_traced(request))
+    return original(*args, **kwargs);
+  detail::BackwardCall call(std::move(request));
   without_gil([&] { call.enter(); });
   py::object results;
   try {
@@ -82,31 +86,43 @@ py::object run_backward(const py::object& original, const py::args& args,
   return results;
 }
 
-// Fused kernels run no ops, so the call of a compiled graph is observed as one op.
-py::object run_compiled(const py::object& original, const py::object& graph,
-                        const py::object& inputs, const py::object& mutated) {
-  detail::ThreadState* thread = detail::observing_thread();
-  if (thread == nullptr) return original(graph, inputs);
-  // A backward graph frees its inputs as it goes, so only those that matter are held.
-  const bool holds_all = !torch::autograd::get_current_node();
-  std::vector<std::pair<std::size_t, at::Tensor>> held;
+struct CompiledInputs {
+  std::vector<std::pair<std::size_t, at::Tensor>> held;  // Each has 1 if it is written, else 0.
   std::vector<detail::WeakView> unheld;
+};
+
+// A backward graph frees its inputs as it goes, so only those that matter are held.
+CompiledInputs inputs_of(const py::object& graph, const py::object& inputs) {
+  const bool holds_all = !torch::autograd::get_current_node();
+  const py::object mutated = graph.attr("mutated_input_idxs");
+  CompiledInputs found;
   int index = 0;
   for (const py::handle input : inputs) {
     const bool is_written = mutated.contains(index++);
     if (!is_tensor(input)) continue;
     const at::Tensor& tensor = to_tensor(input);
     if (holds_all || is_written || detail::may_be_marked(detail::storage_of(tensor))) {
-      held.emplace_back(is_written ? 1 : 0, tensor);
+      found.held.emplace_back(is_written ? 1 : 0, tensor);
     } else if (const auto memory =
                    detail::is_journaled(tensor) ? detail::memory_of(tensor) : std::nullopt) {
-      unheld.emplace_back(*memory);
+      found.unheld.emplace_back(*memory);
     }
   }
+  return found;
+}
+
+// Fused kernels run no ops, so the call of a compiled graph is observed as one op.
+py::object run_compiled(const py::object& original, const py::object& graph,
+                        const py::object& inputs) {
+  detail::ThreadState* thread = detail::observing_thread();
+  CompiledInputs read;
+  if (thread == nullptr ||
+      !without_failing("a compiled graph", [&] { read = inputs_of(graph, inputs); }))
+    return original(graph, inputs);
   static const detail::OpInfo& op = detail::pseudo_op(detail::kCompiledGraph);
   detail::Call call(op);
   for (const std::size_t wanted : {0, 1}) {
-    for (const auto& [argument, tensor] : held) {
+    for (const auto& [argument, tensor] : read.held) {
       if (argument == wanted) call.add(argument, tensor);
     }
   }
@@ -118,9 +134,9 @@ py::object run_compiled(const py::object& original, const py::object& graph,
     const auto is_same_storage = [&](const auto& input) {
       return detail::storage_of(input.second) == detail::storage_of(result);
     };
-    if (std::ranges::none_of(held, is_same_storage)) call.add_result(result);
+    if (std::ranges::none_of(read.held, is_same_storage)) call.add_result(result);
   }
-  if (observation.finish()) observation.write_down({}, unheld);
+  if (observation.finish()) observation.write_down({}, read.unheld);
   return outputs;
 }
 
@@ -136,26 +152,62 @@ double rate_of(py::handle group) {
 
 using detail::GroupEnd;
 
-std::vector<at::Tensor> parameters_of(py::handle groups, std::vector<GroupEnd>* ends = nullptr) {
-  std::vector<at::Tensor> parameters;
-  if (!detail::is_scanning_ops() && !detail::has_own_policy()) return parameters;
-  for (const py::handle group : groups) {
-    std::ranges::move(tensors_in(group["params"]), std::back_inserter(parameters));
-    if (ends != nullptr) ends->push_back({parameters.size(), rate_of(group)});
+// A wrapper's groups may hold anything. An iterator is left alone, as reading would use it up.
+struct Groups {
+  explicit Groups(py::handle groups) {
+    if (!detail::is_scanning_ops() && !detail::has_own_policy()) return;
+    without_failing("an optimizer", [&] {
+      if (!py::isinstance<py::sequence>(groups)) return;
+      for (const py::handle group : groups) {
+        const py::object weights =
+            group.contains("params") ? py::object(group["params"]) : py::none();
+        if (PyIter_Check(weights.ptr()) != 0) continue;
+        std::ranges::move(tensors_in(weights), std::back_inserter(parameters));
+        ends.push_back({parameters.size(), rate_of(group)});
+      }
+    });
   }
-  return parameters;
+
+  std::vector<at::Tensor> parameters;
+  std::vector<GroupEnd> ends;
+};
+
+template <class Work>
+void around_step(const Work& work) {
+  without_gil([&] { detail::shielded("an optimizer", work); });
 }
 
 // This is not written in Python, so that the closure's caller is still the optimizer.
 py::object run_closure(const py::object& closure, detail::OptimizerId optimizer, py::handle groups,
                        int kind, const py::args& args, const py::kwargs& kwargs) {
   py::object loss = closure(*args, **kwargs);
-  std::vector<GroupEnd> ends;
-  const std::vector<at::Tensor> parameters = parameters_of(groups, &ends);
-  without_gil([&] {
-    detail::after_closure({optimizer, parameters, ends}, static_cast<detail::OptimizerKind>(kind));
+  const Groups read(groups);
+  around_step([&] {
+    detail::after_closure({optimizer, read.parameters, read.ends},
+                          static_cast<detail::OptimizerKind>(kind));
   });
   return loss;
+}
+
+void before_optimizer_step(detail::OptimizerId optimizer, py::handle groups, int kind,
+                           bool has_closure) {
+  const Groups read(groups);
+  around_step([&] {
+    std::size_t first = 0;
+    for (const auto [end, rate] : read.ends) {
+      detail::note_rate(std::span(read.parameters).subspan(first, end - first), rate);
+      first = end;
+    }
+    detail::before_optimizer_step({optimizer, read.parameters, read.ends},
+                                  static_cast<detail::OptimizerKind>(kind), has_closure);
+  });
+}
+
+void after_optimizer_step(py::handle groups, int kind) {
+  const Groups read(detail::needs_weights_after_step() ? groups : py::none());
+  around_step([&] {
+    detail::after_optimizer_step(read.parameters, static_cast<detail::OptimizerKind>(kind));
+  });
 }
 
 void note_scaled_losses(py::handle outputs, py::handle scaled, py::handle scale) {
@@ -174,31 +226,14 @@ void bind_training(py::module_& module) {
   module.def("run_backward", run_backward);
   module.def("run_compiled", run_compiled);
   module.def("run_closure", run_closure);
-  module.def("before_optimizer_step", [](detail::OptimizerId optimizer, py::handle groups, int kind,
-                                         bool has_closure) {
-    std::vector<GroupEnd> ends;
-    const std::vector<at::Tensor> parameters = parameters_of(groups, &ends);
-    without_gil([&] {
-      std::size_t first = 0;
-      for (const auto [end, rate] : ends) {
-        detail::note_rate(std::span(parameters).subspan(first, end - first), rate);
-        first = end;
-      }
-      detail::before_optimizer_step({optimizer, parameters, ends},
-                                    static_cast<detail::OptimizerKind>(kind), has_closure);
-    });
-  });
-  module.def("after_optimizer_step", [](py::handle groups, int kind) {
-    const auto parameters =
-        detail::needs_weights_after_step() ? parameters_of(groups) : std::vector<at::Tensor>();
-    without_gil([&] {
-      detail::after_optimizer_step(parameters, static_cast<detail::OptimizerKind>(kind));
-    });
-  });
+  module.def("before_optimizer_step", before_optimizer_step);
+  module.def("after_optimizer_step", after_optimizer_step);
   module.def("after_replay", [] {
     detail::note_replay();
-    if (const auto policy = detail::active_policy())
-      without_gil([&] { detail::deliver_from_replays(*policy); });
+    const auto policy = detail::active_policy();
+    if (!policy) return;
+    without_gil(
+        [&] { detail::shielded("a CUDA graph", [&] { detail::deliver_from_replays(*policy); }); });
   });
   module.def("note_loaded_state", [](py::handle tensors) {
     static const detail::OpInfo& op = detail::pseudo_op("load_state_dict");

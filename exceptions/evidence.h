@@ -127,6 +127,7 @@ enum class Outcome : std::uint8_t {
   // The program has dealt with it in one of these ways.
   Replaced,
   Withheld,
+  SkippedByScaler,
   LeftFinite,  ///< An optimizer has taken its step, and has left weights and state finite.
   MovedOn,
   EmptyBatch,

@@ -38,7 +38,7 @@ struct StackFrame {
   std::optional<std::string> source;
   std::optional<int> column;
   std::optional<int> end_column;
-  bool tests_numbers = false;  ///< Its function uses `isnan`, `isinf` or `isfinite` somewhere.
+  bool names_a_test = false;  ///< Its function uses `isnan` or one of its kin somewhere.
   std::optional<std::string>
       callee;                ///< The innermost line that can be blamed calls this of torch's.
   bool has_changed = false;  ///< Its file no longer holds the code that ran.

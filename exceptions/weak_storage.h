@@ -1,45 +1,59 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <utility>
 
 namespace torchblame::detail {
 
-/// The operations on a storage's weak count. They let code that has no torch refer to a storage.
-struct StorageTraits {
-  void (*hold)(const void* storage);
-  void (*release)(const void* storage);
-  bool (*is_alive)(const void* storage);
+struct StorageTraits;
+
+/// What is left of a storage for as long as any record refers to it. `anomaly/tensors/storages`
+/// owns these.
+struct KnownStorage {
+  const void* address = nullptr;
+  const StorageTraits* traits = nullptr;
+  mutable std::atomic<std::uint32_t> handles{0};
+  /// We hold a weak reference, so no other storage can have the address.
+  std::atomic<bool> is_pinned{false};
+  std::uint64_t pinned_until = 0;  ///< This many makings had been recorded as that was dropped.
 };
 
-/// Refers to a storage without keeping its memory. No other storage can get the same address while
-/// this lives, so every record that outlives a call holds one of these in place of the address.
+/// Tells storages apart, dead ones too, while a `WeakStorage` refers to them.
+using StorageId = const KnownStorage*;
+
+/// Refers to a storage without keeping any of its memory. Addresses are used again, so every record
+/// that outlives a call holds one of these in place of the address.
 class WeakStorage {
  public:
   WeakStorage() = default;
-  WeakStorage(const void* storage, const StorageTraits* traits)
-      : storage_(storage), traits_(traits) {
-    if (storage_ != nullptr) traits_->hold(storage_);
+  explicit WeakStorage(StorageId id) : id_(id) {
+    if (id_ != nullptr) id_->handles.fetch_add(1, std::memory_order_relaxed);
   }
-  WeakStorage(const WeakStorage& other) : WeakStorage(other.storage_, other.traits_) {}
-  WeakStorage(WeakStorage&& other) noexcept
-      : storage_(std::exchange(other.storage_, nullptr)), traits_(other.traits_) {}
+  WeakStorage(const WeakStorage& other) : WeakStorage(other.id_) {}
+  WeakStorage(WeakStorage&& other) noexcept : id_(std::exchange(other.id_, nullptr)) {}
   WeakStorage& operator=(WeakStorage other) noexcept {
-    std::swap(storage_, other.storage_);
-    std::swap(traits_, other.traits_);
+    std::swap(id_, other.id_);
     return *this;
   }
   ~WeakStorage() {
-    if (storage_ != nullptr) traits_->release(storage_);
+    if (id_ != nullptr) id_->handles.fetch_sub(1, std::memory_order_release);
   }
 
   /// True if this refers to a storage, even one that has been freed since.
-  explicit operator bool() const { return storage_ != nullptr; }
-  const void* address() const { return storage_; }
-  bool is_alive() const { return storage_ != nullptr && traits_->is_alive(storage_); }
+  explicit operator bool() const { return id_ != nullptr; }
+  StorageId id() const { return id_; }
+  /// This takes no lock, and so may be false for a while after the storage has died.
+  bool is_known_dead() const {
+    return id_ == nullptr || !id_->is_pinned.load(std::memory_order_acquire);
+  }
+  /// The caller keeps the storage at that address alive.
+  bool refers_to(const void* living) const { return !is_known_dead() && id_->address == living; }
+  /// Once the storage is dead, another may have this address.
+  const void* last_address() const { return id_ == nullptr ? nullptr : id_->address; }
 
  private:
-  const void* storage_ = nullptr;
-  const StorageTraits* traits_ = nullptr;
+  StorageId id_ = nullptr;
 };
 
 }  // namespace torchblame::detail

@@ -8,13 +8,13 @@ if(NOT GTest_FOUND)
 endif()
 
 file(GLOB_RECURSE _core CONFIGURE_DEPENDS cpp/core/*.cpp)
-add_executable(core_tests ${_core})
+add_executable(core_tests ${_core} cpp/own_errors.cpp)
 target_link_libraries(core_tests PRIVATE torchblame_core GTest::gtest_main)
 add_test(NAME core_tests COMMAND core_tests)
 
 # With line tables, which is all that a report needs.
 file(GLOB_RECURSE _with_torch CONFIGURE_DEPENDS cpp/torch/*.cpp released/*_test.cpp)
-add_executable(torch_tests ${_with_torch})
+add_executable(torch_tests ${_with_torch} cpp/own_errors.cpp)
 target_compile_options(torch_tests PRIVATE -g1 -O0)
 target_link_libraries(torch_tests PRIVATE torchblame GTest::gtest_main)
 add_test(NAME torch_tests COMMAND torch_tests)

@@ -15,6 +15,31 @@
 namespace torchblame::detail {
 namespace {
 
+// To list all state costs more than a pass through a small part of it, such as one expert. So a
+// line whose values an audit has found in no state, as it finds a mask, is audited again only as
+// often as that costs little on average.
+class InnocentLines {
+ public:
+  bool may_skip_audit(std::span<const std::uint64_t> lines) {
+    return std::ranges::all_of(lines, [&](auto line) { return lines_.contains(line); }) &&
+           audits_to_skip_-- > 0;
+  }
+
+  void learn(std::span<const Suspect> suspects, const std::unordered_set<const Suspect*>& in_state,
+             std::int64_t state_size) {
+    constexpr std::size_t kMaxLines = 4096;
+    constexpr std::int64_t kTensorsListedForEachCall = 16;
+    audits_to_skip_ = state_size / kTensorsListedForEachCall;
+    if (lines_.size() > kMaxLines) lines_.clear();
+    for (const Suspect& suspect : suspects) lines_.insert(suspect.line);
+    for (const Suspect* suspect : in_state) lines_.erase(suspect->line);
+  }
+
+ private:
+  std::unordered_set<std::uint64_t> lines_;
+  std::int64_t audits_to_skip_ = 0;
+};
+
 bool is_harm(const Suspect& suspect, TensorRole role) {
   const HowBorn how = suspect.origin->blamed().how;
   if (role == TensorRole::OptimizerState) return true;
@@ -23,7 +48,7 @@ bool is_harm(const Suspect& suspect, TensorRole role) {
     return suspect.kind == kNaN ||
            (suspect.write && (suspect.kind == kPosInf || !suspect.write->op->only_copies()));
   }
-  if (suspect.origin->holder.address() == suspect.storage.address()) return false;
+  if (suspect.origin->holder.id() == suspect.storage.id()) return false;
   // A buffer may hold missing values, but not statistics that were computed from them.
   return suspect.kind == kNaN && how != HowBorn::Literal &&
          (how == HowBorn::Computed || (suspect.write && !suspect.write->op->only_copies()));
@@ -40,11 +65,11 @@ struct FirstDamage {};  // Its lock guards `Origin::first_damaged`.
 bool is_known_damage(const Origin& origin, const Inspection& inspection,
                      std::span<const Hit> hits) {
   const Locked<FirstDamage> lock;
-  const void* damaged = origin.blamed().first_damaged.address();
+  const StorageId damaged = origin.blamed().first_damaged.id();
   if (damaged == nullptr) return was_just_reported(origin);
   return std::ranges::none_of(inspection.bad, [&](const BadTensor& bad) {
     const Suspect& suspect = *hits[bad.index].suspect;
-    return suspect.write && suspect.storage.address() == damaged;
+    return suspect.write && suspect.storage.id() == damaged;
   });
 }
 
@@ -66,7 +91,10 @@ Harm harm_of(const Hit& hit, const BadTensor& bad, std::size_t count) {
 
 }  // namespace
 
-std::optional<Harm> audit_state() {
+std::optional<Harm> audit_state(bool is_due) {
+  const std::vector<std::uint64_t> lines = lines_of_suspects();
+  if (!is_due && !lines.empty() && Locked<InnocentLines>()->may_skip_audit(lines))
+    return std::nullopt;
   const std::vector<Suspect> suspects = take_suspects();
   if (suspects.empty()) return std::nullopt;
   std::unordered_multimap<const void*, const Suspect*> by_storage;
@@ -74,22 +102,26 @@ std::optional<Harm> audit_state() {
   for (at::Tensor& weight : weights_of_held())
     state.push_back({std::move(weight), TensorRole::Parameter});
   for (const Suspect& suspect : suspects) {
-    by_storage.emplace(suspect.storage.address(), &suspect);
+    by_storage.emplace(suspect.storage.last_address(), &suspect);
     if (suspect.write && suspect.write->parameter) {
       state.push_back({suspect.write->parameter->lock(), TensorRole::Parameter});
     }
   }
+  std::unordered_set<const Suspect*> in_state;
   std::vector<Hit> hits;
   std::vector<at::Tensor> tensors;
   for (const StateTensor& owned : state) {
     for (const at::Tensor& part : unwrapped(owned.tensor)) {
       for (auto [match, end] = by_storage.equal_range(storage_of(part)); match != end; ++match) {
+        if (!match->second->storage.refers_to(storage_of(part))) continue;
+        in_state.insert(match->second);
         if (!is_harm(*match->second, owned.role)) continue;
         hits.push_back({match->second, owned.role});
         tensors.push_back(part);
       }
     }
   }
+  Locked<InnocentLines>()->learn(suspects, in_state, std::ssize(state));
   // Marks say what was written. The values say whether it is still there.
   static const OpInfo& reader = pseudo_op("the audit");
   Inspection inspection = inspect(tensors, reader);

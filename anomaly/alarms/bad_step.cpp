@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "anomaly/base/frontend.h"
+#include "anomaly/findings/program.h"
 #include "anomaly/provenance/looks.h"
 
 namespace torchblame::detail {
@@ -42,17 +43,17 @@ GradientsNow state_of(std::span<const at::Tensor> gradients) {
   return are_zero ? GradientsNow::Cleared : GradientsNow::Finite;
 }
 
-std::unordered_set<const void*> storages_of(std::span<const WeakView> views) {
-  std::unordered_set<const void*> storages;
-  for (const WeakView& view : views) storages.insert(view.storage().address());
+std::unordered_set<StorageId> storages_of(std::span<const WeakView> views) {
+  std::unordered_set<StorageId> storages;
+  for (const WeakView& view : views) storages.insert(view.storage().id());
   return storages;
 }
 
 void add_unknown(std::vector<WeakView>& views, std::vector<WeakView> more) {
-  std::erase_if(views, [](const WeakView& each) { return !each.storage().is_alive(); });
+  std::erase_if(views, [](const WeakView& each) { return !is_alive(each.storage()); });
   const auto known = storages_of(views);
   for (WeakView& view : more) {
-    if (!known.contains(view.storage().address())) views.push_back(std::move(view));
+    if (!known.contains(view.storage().id())) views.push_back(std::move(view));
   }
 }
 
@@ -111,8 +112,9 @@ bool BadStep::concerns_any(std::span<const at::Tensor> weights) const {
   // FSDP's graphs hold other tensors than its optimizers do, and those have been freed.
   if (own.empty()) return true;
   return std::ranges::any_of(weights, [&](const at::Tensor& weight) {
-    return std::ranges::any_of(
-        unwrapped(weight), [&](const at::Tensor& part) { return own.contains(storage_of(part)); });
+    return std::ranges::any_of(unwrapped(weight), [&](const at::Tensor& part) {
+      return own.contains(id_of(storage_of(part)));
+    });
   });
 }
 
@@ -125,7 +127,8 @@ void BadStep::add_looks(Conduct& conduct) const {
     if (look.way != Look::Way::Repair && !is_programs_look(stack)) continue;
     if (look.way == Look::Way::Read) {
       conduct.has_read = true;
-      conduct.has_tested |= std::ranges::any_of(stack, &StackFrame::tests_numbers);
+      conduct.has_tested =
+          conduct.has_tested || program().tests_value(stack, harm.facts.kinds).value_or(false);
     } else {
       conduct.has_tested = true;
       conduct.has_repaired_in_backward |= entered_at_ < look.tick && look.tick < left_at_;
@@ -145,6 +148,7 @@ bool BadStep::has_changed_weights() const {
 Conduct BadStep::conduct() const {
   Conduct conduct{.had_bad_gradients = had_bad_gradients_,
                   .gradients = state_of(lock_living(gradients_)),
+                  .has_scaler_skipped = had_bad_gradients_ && scaler_step.has_ended(),
                   .has_changed_weights = has_changed_weights(),
                   .has_optimizer = frontend().has_optimizer()};
   add_looks(conduct);

@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/policy.h"
 #include "anomaly/alarms/recovery.h"
 #include "anomaly/explain/harm.h"
@@ -42,6 +43,7 @@ class BadStep {
   std::shared_ptr<Policy> policy;
   Harm harm;
   std::thread::id thread = std::this_thread::get_id();
+  ScalerStep scaler_step;
   int calls = 1;  ///< This many bad calls have been held as this one.
 
  private:

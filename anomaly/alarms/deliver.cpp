@@ -49,12 +49,17 @@ void deliver(Report report, Channel channel, const std::function<void(const Repo
   const Nested unobserved(thread.unobserved_depth);
   const Nested in_handler(thread.handler_depth);
   const auto after_unobserved_ops = c10::make_scope_exit(forget_bounds);
-  if (channel == Channel::Handler) {
-    handler(report);
-  } else if (channel == Channel::Warn) {
-    frontend().warn(report);
-  } else {
-    frontend().log(level_of(channel), report);
+  try {
+    if (channel == Channel::Handler) {
+      handler(report);
+    } else if (channel == Channel::Warn) {
+      frontend().warn(report);
+    } else {
+      frontend().log(level_of(channel), report);
+    }
+  } catch (const std::exception&) {
+    thread.has_handler_thrown = true;
+    throw;
   }
 }
 

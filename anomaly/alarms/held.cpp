@@ -31,7 +31,7 @@ void conclude(const BadStep& step, Outcome outcome) {
   Policy& policy = *step.policy;
   std::atomic<int>& in_a_row = policy.bad_calls(step.is_of_backward());
   int bad_calls = step.calls;
-  if (outcome != Outcome::Withheld) {
+  if (outcome != Outcome::Withheld && outcome != Outcome::SkippedByScaler) {
     in_a_row = 0;
   } else if (++in_a_row >= kMaxDroppedSteps) {
     outcome = Outcome::NeverRecovered;
@@ -146,7 +146,8 @@ void review_held(Deadline deadline, const Policy* policy, bool has_failed) {
   if (!is_any_alarm_held()) return;
   Taken due([&](const BadStep& each) {
     return (policy == nullptr || each.policy.get() == policy) &&
-           (deadline == Deadline::End || (is_own(each) && each.is_of_backward()));
+           (deadline == Deadline::End ||
+            (is_own(each) && (deadline == Deadline::EndOfThread || each.is_of_backward())));
   });
   due.conclude_each([&](const BadStep& step) {
     Conduct conduct = step.conduct();

@@ -24,9 +24,9 @@ void hold(BadStep step);
 /// A healthy call of `backward` or `grad` has ended on this thread.
 void note_healthy_call(Policy& policy, bool is_backward);
 
-/// Forgives, keeps or delivers held alarms: this thread's before its next backward pass, and those
-/// of all threads at the end. `policy` may be null for all. If the program `has_failed`, a test is
-/// no excuse.
+/// Forgives, keeps or delivers held alarms: this thread's before its next backward pass or as it
+/// ends, and those of all threads at the end. `policy` may be null for all. If the program
+/// `has_failed`, a test is no excuse.
 void review_held(Deadline deadline, const Policy* policy, bool has_failed = false);
 
 /// Delivers the held alarm that stands against a step on these weights, if one does. `bad_gradient`

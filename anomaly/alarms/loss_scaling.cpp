@@ -45,9 +45,9 @@ struct Scalers {
   std::vector<Scaler> latest_last;
 
   Scaler& use(const at::Tensor& scale) {
-    std::erase_if(latest_last, [](const Scaler& each) { return !each.scale.storage().is_alive(); });
+    std::erase_if(latest_last, [](const Scaler& each) { return !is_alive(each.scale.storage()); });
     const auto own = std::ranges::find_if(latest_last, [&](const Scaler& each) {
-      return each.scale.storage().address() == storage_of(scale);
+      return each.scale.storage().refers_to(storage_of(scale));
     });
     if (own == latest_last.end()) {
       return latest_last.emplace_back(
@@ -74,6 +74,10 @@ std::vector<ScaledLoss> take_behind(Edges roots, std::vector<ScaledLoss>& scaled
 }
 
 }  // namespace
+
+bool ScalerStep::has_ended() const {
+  return updates_of(version) != updates;
+}
 
 void note_scaled_loss(const at::Tensor& loss, const at::Tensor& scaled, const at::Tensor& scale) {
   if (!memory_of(scale)) return;
@@ -102,7 +106,10 @@ LossScaling find_loss_scaling(Edges roots, bool keeps_graph, bool starts_from_gr
     const at::Tensor scale = scaler.scale.lock();
     if (!scale.defined() || updates_of(scaler.version) != scaler.updates_when_used) continue;
     const std::vector<ScaledLoss> behind = take_behind(roots, scaler.losses, keeps_graph);
-    if (!behind.empty() || starts_from_gradients || scaler.has_lost_track) found.scale = scale;
+    if (!behind.empty() || starts_from_gradients || scaler.has_lost_track) {
+      found.scale = scale;
+      found.step = {scaler.version, scaler.updates_when_used};
+    }
     for (const ScaledLoss& each : behind)
       std::ranges::copy(each.parts, std::back_inserter(found.losses));
     if (!behind.empty()) break;

@@ -15,7 +15,16 @@ namespace torchblame::detail {
 
 void note_scaled_loss(const at::Tensor& loss, const at::Tensor& scaled, const at::Tensor& scale);
 
+/// Tells whether a scaler has ended the step that it was in.
+struct ScalerStep {
+  bool has_ended() const;
+
+  c10::VariableVersion version{c10::VariableVersion::DISABLED};
+  std::int64_t updates = 0;
+};
+
 struct LossScaling {
+  ScalerStep step;
   at::Tensor scale;                ///< Undefined if the gradients are not scaled.
   std::vector<at::Tensor> losses;  ///< As they were before scaling.
 };

@@ -14,8 +14,8 @@ bool is_optimizer_recovering() {
          has_role(Trace::capture().resolve(Naming::LinesOnly), Role::OptimizerStep);
 }
 
-void deliver_damage(Policy& policy) {
-  if (auto harm = audit_state()) {
+void deliver_damage(Policy& policy, bool is_last_chance) {
+  if (auto harm = audit_state(is_last_chance || is_any_alarm_held())) {
     merge_held_into(*harm);
     sound_alarm(policy, *harm);
   }
@@ -27,7 +27,7 @@ void deliver_queued(bool wait) {
   if (!policy) return;
   if (wait) conclude_put_off(true);
   deliver_from_replays(*policy);
-  if (!is_optimizer_recovering()) deliver_damage(*policy);
+  if (!is_optimizer_recovering()) deliver_damage(*policy, wait);
 }
 
 void settle(const Policy* policy) {

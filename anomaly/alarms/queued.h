@@ -10,7 +10,7 @@ namespace torchblame::detail {
 void deliver_queued(bool wait);
 
 /// Audits lasting state, whatever is at work.
-void deliver_damage(Policy& policy);
+void deliver_damage(Policy& policy, bool is_last_chance = false);
 
 /// Delivers what is queued at the end of a scope, and decides on the alarms that `policy` still
 /// holds.

@@ -10,7 +10,7 @@
 namespace torchblame::detail {
 
 /// When a held alarm is looked at again.
-enum class Deadline : std::uint8_t { NextBackward, End };
+enum class Deadline : std::uint8_t { NextBackward, EndOfThread, End };
 
 enum class GradientsNow : std::uint8_t { Bad, Finite, Cleared };
 
@@ -19,6 +19,7 @@ struct Conduct {
   bool had_bad_gradients = false;
   GradientsNow gradients = GradientsNow::Bad;
   bool has_tested = false;
+  bool has_scaler_skipped = false;  ///< The `GradScaler` of the bad gradients has ended its step.
   bool has_read = false;  ///< It has taken the value out of torch, and may have tested it there.
   bool has_repaired_in_backward = false;  ///< A hook has tested or replaced a bad gradient.
   bool has_changed_weights = false;  ///< They are still finite, or the audit would have said so.

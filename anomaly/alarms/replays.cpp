@@ -66,7 +66,7 @@ void watch_in_graph(std::span<const at::Tensor> losses, std::span<const at::Tens
   const Locked<CapturedSteps> steps;
   std::erase_if(*steps, [](const auto& each) {
     return std::ranges::none_of(each->harm.weights,
-                                [](const WeakView& weight) { return weight.storage().is_alive(); });
+                                [](const WeakView& weight) { return is_alive(weight.storage()); });
   });
   steps->push_back(std::move(step));
   any_captured = true;

@@ -31,7 +31,7 @@ std::atomic<std::int64_t> node_counts{0};
 
 struct SpareBlocks : std::vector<void*> {
   ~SpareBlocks() {
-    for (void* block : *this) ::operator delete(block);
+    for (void* block : *this) free_record(block, sizeof(NodeTrace));
   }
 };
 
@@ -80,7 +80,7 @@ struct EngineThreadFailure : OwnFailure {};
 
 [[gnu::hot]] void* NodeTrace::operator new(std::size_t size) {
   auto& spare = per_thread<SpareBlocks>();
-  if (spare.empty()) return ::operator new(size);
+  if (spare.empty()) return allocate_record(size);
   void* block = spare.back();
   spare.pop_back();
   return block;
@@ -89,7 +89,7 @@ struct EngineThreadFailure : OwnFailure {};
 [[gnu::hot]] void NodeTrace::operator delete(void* block) {
   auto& spare = per_thread<SpareBlocks>();
   if (spare.size() < kMaxSpareBlocks) return spare.push_back(block);
-  ::operator delete(block);
+  free_record(block, sizeof(NodeTrace));
 }
 
 [[gnu::hot, gnu::flatten]] void NodeTrace::store_stack() {

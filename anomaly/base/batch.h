@@ -3,11 +3,15 @@
 #include <string>
 #include <vector>
 
+#include "anomaly/base/record_memory.h"
+
 namespace torchblame::detail {
 
 /// The samples that a loader put into one batch.
 struct Batch {
-  std::vector<std::string> indices;
+  std::vector<std::string> all_indices() const { return {indices.begin(), indices.end()}; }
+
+  RecordVector<std::string> indices;
 };
 
 }  // namespace torchblame::detail

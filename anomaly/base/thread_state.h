@@ -33,8 +33,9 @@ struct ThreadState {
   }
 
   bool has_unfinished_trace = false;
-  int unobserved_depth = 0;  ///< It is above 0 inside another op, and during our own work.
-  int handler_depth = 0;     ///< It is above 0 while an alarm's handler runs.
+  int unobserved_depth = 0;         ///< It is above 0 inside another op, and during our own work.
+  int handler_depth = 0;            ///< It is above 0 while an alarm's handler runs.
+  bool has_handler_thrown = false;  ///< The exception in flight is that handler's, and not ours.
   int backward_depth = 0;
   bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
   bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.

@@ -21,7 +21,7 @@ constexpr std::size_t kMaxCandidates = 12;
 
 // An operand as the op read it. An op that wrote to it has a making of its own, which is too late.
 Sight sight_at_birth(const TensorFacts& operand, const Origin& birth) {
-  return {{.storage = operand.storage.address()},
+  return {{.storage = operand.storage.last_address()},
           birth.context.makings + (operand.overwritten && !birth.context.in_backward ? 0 : 1)};
 }
 
@@ -95,7 +95,7 @@ std::optional<GraphClues::Function> function_behind(const Origin& birth, Edges r
     const at::Tensor* leaf = leaf_of(node);
     if (leaf == nullptr) return birth.context.in_backward && ran(birth)(node);
     return leaf->grad().defined() && leaf->grad().has_storage() &&
-           storage_of(leaf->grad()) == birth.holder.address();
+           birth.holder.refers_to(storage_of(leaf->grad()));
   };
   // In backward, a parameter that was saved may hold the value as well as a gradient.
   if (birth.how != HowBorn::Outside || birth.doubt || birth.facts.result.is_parameter ||
@@ -206,7 +206,7 @@ void add_samples(Diagnosis& diagnosis, const Origin& origin) {
     }
   } else {
     diagnosis.evidence.sample_basis = SampleBasis::Batch;
-    diagnosis.samples = batch->indices;
+    diagnosis.samples = batch->all_indices();
   }
 }
 

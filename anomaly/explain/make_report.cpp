@@ -8,6 +8,7 @@
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/tensors/storages.h"
 #include "exceptions/wording/words.h"
 
 namespace torchblame::detail {
@@ -35,7 +36,7 @@ Diagnosis start_diagnosis(ReportKind kind) {
 }
 
 std::optional<Name> name_of(const WeakStorage& storage, bool may_search) {
-  return storage.is_alive() ? frontend().name_of(storage.address(), may_search) : std::nullopt;
+  return is_alive(storage) ? frontend().name_of(storage.last_address(), may_search) : std::nullopt;
 }
 
 OpFacts with_names(OpFacts facts) {

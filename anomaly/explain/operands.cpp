@@ -112,8 +112,8 @@ void add_samples_of_index(Diagnosis& diagnosis, const Batch& batch,
   const bool has_rows =
       !position.empty() && !shape.empty() && shape[0] == std::ssize(batch.indices);
   diagnosis.evidence.sample_basis = has_rows ? SampleBasis::Rows : SampleBasis::Batch;
-  diagnosis.samples =
-      has_rows ? std::vector{batch.indices[static_cast<std::size_t>(position[0])]} : batch.indices;
+  diagnosis.samples = has_rows ? std::vector{batch.indices[static_cast<std::size_t>(position[0])]}
+                               : batch.all_indices();
 }
 
 }  // namespace torchblame::detail

@@ -26,7 +26,8 @@ bool is_dealt_with(const Escape& escape) {
            !is_printing(look.trace);
   };
   const auto is_tested_outside = [](const Exit& exit) {
-    return exit.way != FindingForm::Save && program().may_be_tested_for_nan(lines_of(exit.trace));
+    return exit.way != FindingForm::Save &&
+           program().tests_value(lines_of(exit.trace), kNaN).value_or(true);
   };
   return std::ranges::any_of(escape.origins, has_alarm) ||
          std::ranges::any_of(looks_at(escape.origins), tests) ||

@@ -67,7 +67,7 @@ class NeverCleared final : public Detector {
   // A gradient, as a step has used it.
   struct Used {
     bool is_held_by(const at::Tensor& leaf) const {
-      return leaf.grad().defined() && storage_of(leaf.grad()) == writes->storage.address() &&
+      return leaf.grad().defined() && writes->storage.refers_to(storage_of(leaf.grad())) &&
              writes->last_fill < since;
     }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "anomaly/stacks/trace.h"
+#include "exceptions/facts.h"
 
 namespace torchblame::detail {
 
@@ -23,7 +24,8 @@ class Program {
   /// The next three follow the value that the innermost line of `from` computes, by the names in
   /// the source. This one asks whether it goes into what the innermost line of `to` computes.
   virtual bool may_reach(Frames /*from*/, Frames /*to*/) { return false; }
-  virtual bool may_be_tested_for_nan(Frames /*from*/) { return true; }
+  /// This one asks whether the program tests it for these kinds, and has no answer without source.
+  virtual std::optional<bool> tests_value(Frames /*from*/, Kinds /*kinds*/) { return {}; }
   virtual bool may_be_stepped(Frames /*from*/) { return true; }
 
   /// A weight of a module in training, which lies in a container that torch does not look into.

@@ -51,10 +51,9 @@ class RevivedLoss final : public Detector {
       const bool is_concerned = suspect.weights.empty() || step.holds_any(suspect.weights);
       if (!is_concerned && ++suspect.absence < 2 * kFewSteps) continue;
       const bool is_passed_on =
-          suspect.is_term
-              ? suspect.leaf->gradient &&
-                    survey_records().tape.has_read(suspect.leaf->gradient->storage.address())
-              : step.has_gradient;
+          suspect.is_term ? suspect.leaf->gradient &&
+                                survey_records().tape.has_read(suspect.leaf->gradient->storage.id())
+                          : step.has_gradient;
       const bool holds = is_concerned && std::exchange(suspect.is_seen, false) && !is_passed_on;
       suspect.absence = 0;
       suspect.steps = holds ? suspect.steps + 1 : 0;

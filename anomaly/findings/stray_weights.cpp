@@ -22,7 +22,7 @@ void StrayWeights::see_step() {
   }
   std::erase_if(strays_, [](const auto& each) {
     const auto& [weight, stray] = each;
-    return weight->is_optimised || !weight->view.storage().is_alive() ||
+    return weight->is_optimised || !is_alive(weight->view.storage()) ||
            weight->writes->last > stray.since || stray.absence > 2 * kFewSteps;
   });
 }

@@ -29,9 +29,6 @@ constexpr std::int64_t kLongestGap = 1024;
 // Beyond this many, at most one step in a hundred is surveyed.
 constexpr std::int64_t kFreeSteps = 256;
 constexpr std::size_t kMaxKnown = 1024;
-// A tape that is shorter than these outlives a step or a pass, as a GAN's forward pass does.
-constexpr std::size_t kKeptOverStep = 20000;
-constexpr std::size_t kKeptOverPass = 100000;
 
 // A loss that is put together on a new line may have a new term.
 std::uint64_t identity_of_loss(const BackwardRequest& request, const Trace& call) {
@@ -153,7 +150,7 @@ void Surveyor::after_pass(const BackwardRequest& request, const Trace& call,
       pass.reached.push_back(weight);
     }
     for (const auto& detector : detectors_) detector->see_pass(pass);
-    if (tape.values().size() > kKeptOverPass) tape.clear();
+    if (tape.is_half_full()) tape.clear();
     tape.end_pass();
     const int limit = steps_ > 0 || !optimizers_.empty() ? kMaxPassesInStep : kShortestSurvey;
     if (++passes_since_step_ >= limit) {
@@ -171,7 +168,7 @@ std::shared_ptr<OptimizerRecord> Surveyor::record_of(const Update& update) {
   std::shared_ptr<OptimizerRecord>& record = optimizers_[update.optimizer];
   const bool has_other_weights =
       record && record->size != 0 &&
-      record->first_weight.address() != storage_of(update.weights.front());
+      record->first_weight.id() != weak_storage_of(update.weights.front()).id();
   // One that was built unseen may have the address of an earlier one. Some replace their storages.
   if (!record || (has_other_weights && !record->construction)) {
     record = std::make_shared<OptimizerRecord>();
@@ -240,7 +237,8 @@ void Surveyor::plan_next_step() {
   for (const auto& detector : detectors_) needed = std::max(needed, detector->needs());
   if (needed == Surveying::Off || ++steps_of_survey_ >= kLongestSurvey) return stop();
   Tape& tape = survey_records().tape;
-  if (needed != Surveying::Ops || tape.values().size() > kKeptOverStep) tape.clear();
+  // A short tape outlives a step or a pass, as a GAN's forward pass does.
+  if (needed != Surveying::Ops || tape.is_half_full()) tape.clear();
   thread_state().surveying = needed;
 }
 
@@ -254,7 +252,7 @@ void Surveyor::conclude() {
   find_escaped_nans(inquiry, 0);
   const bool has_any_learnt = std::ranges::any_of(optimizers_, [](const auto& each) {
     return each.second->stepped_at != 0 && !each.second->is_idle &&
-           each.second->first_weight.is_alive();
+           is_alive(each.second->first_weight);
   });
   for (const auto& [id, record] : optimizers_) {
     if (record->if_idle_to_the_end && !has_any_learnt && !std::exchange(record->has_had_rate, true))

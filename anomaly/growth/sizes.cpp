@@ -4,9 +4,10 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <unordered_map>
+
 #include "anomaly/base/progress.h"
 #include "anomaly/inspection/torch_scan.h"
+#include "anomaly/tensors/storage_map.h"
 #include "anomaly/tensors/weak_view.h"
 #include "exceptions/shared_state.h"
 
@@ -14,7 +15,6 @@ namespace torchblame::detail {
 namespace {
 
 constexpr std::size_t kMaxWeights = 4096;
-constexpr std::size_t kSpareWeights = 64;
 constexpr std::size_t kLatestSamples = 32;
 constexpr std::int64_t kWholeBytes = 1024;
 constexpr std::int64_t kPieces = 4;
@@ -43,10 +43,7 @@ struct Weight {
 };
 
 struct Weights {
-  Weight* find(const void* storage) {
-    const auto found = by_storage.find(storage);
-    return found == by_storage.end() ? nullptr : &found->second;
-  }
+  Weight* find(const void* storage) { return by_storage.find(id_of(storage)); }
 
   // The result is null if there is no room.
   Weight* obtain(const Memory& memory) {
@@ -54,18 +51,15 @@ struct Weights {
       // Weights that share one storage are represented by the first.
       return known->view.region().begin == memory.region.begin ? known : nullptr;
     }
-    if (++newcomers > by_storage.size() / 2 + kSpareWeights) {
-      newcomers = 0;
-      std::erase_if(by_storage,
-                    [](const auto& each) { return !each.second.view.storage().is_alive(); });
+    if (by_storage.size() == kMaxWeights) {
+      by_storage.count_newcomer();
+      return nullptr;
     }
-    if (by_storage.size() == kMaxWeights) return nullptr;
-    return &by_storage.emplace(memory.region.storage, Weight{WeakView(memory), seen++})
-                .first->second;
+    const WeakView view(memory);
+    return &by_storage.obtain(view.storage(), view, seen++);
   }
 
-  std::unordered_map<const void*, Weight> by_storage;
-  std::size_t newcomers = 0;
+  StorageMap<Weight> by_storage;
   std::size_t seen = 0;
 };
 
@@ -163,7 +157,7 @@ Sizes sizes_so_far(bool may_wait) {
   std::vector<Weight> weights;
   {
     const Locked<Weights> known;
-    for (const auto& [storage, weight] : known->by_storage) weights.push_back(weight);
+    known->by_storage.each_value([&](const Weight& weight) { weights.push_back(weight); });
   }
   std::ranges::sort(weights, {}, &Weight::order);
   Sizes sizes;

@@ -134,7 +134,7 @@ class Gap {
     carried_.offer(origins);
     // A weight that holds -inf on purpose still does so after each update.
     if (holder.access == Access::Update &&
-        holder.view.storage().address() == bad_.use->view.storage().address() && origins[kind_] &&
+        holder.view.storage().id() == bad_.use->view.storage().id() && origins[kind_] &&
         (kind_ != kNaN || !may_drop_)) {
       kept_ = origins[kind_];
     }
@@ -160,7 +160,7 @@ class Gap {
         is_sampled(flow_.entry(read.entry), *read.use))
       return;
     is_open_ = true;
-    if (OriginPtr older = guess_from_unscanned(read.use->view.storage().address(), kind_))
+    if (OriginPtr older = guess_from_unscanned(read.use->view.region(), kind_))
       older_.push_back(older->context);
     candidates_.insert({Suspicion::Arrival, read.entry});
   }

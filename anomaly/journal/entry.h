@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "anomaly/base/record_memory.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/provenance/origin.h"
 #include "anomaly/tensors/weak_view.h"
@@ -47,7 +48,7 @@ struct Use {
   std::optional<Kinds> kinds;
   Ticket ticket = 0;  ///< This scan will tell the kinds.
   /// These are the bytes of a small storage on the host, which is mostly gone when it is needed.
-  c10::SmallVector<std::byte, 16> constant;
+  RecordVector<std::byte> constant;
   std::shared_ptr<const Context> function;  ///< This call of a custom Function has returned it.
   std::shared_ptr<const Origins> origins;   ///< They are set once the use has been judged.
 };
@@ -72,11 +73,13 @@ enum class Purpose : std::uint8_t {
 };
 
 /// One call of an op, or one reading of tensors. It keeps no tensor alive.
-struct Entry {
+struct Entry : InRecordMemory {
   std::span<Use> operands() { return std::span(uses).first(operand_count); }
   std::span<Use> results() { return std::span(uses).subspan(operand_count); }
   /// The floating-point operands that the values of `result` can come from.
   std::vector<Use*> feeding(const Use& result);
+  /// About this much memory goes into the entry.
+  std::size_t bytes() const;
   void clear();
 
   const OpInfo* op = nullptr;
@@ -85,18 +88,19 @@ struct Entry {
   bool is_in_optimizer = false;
   Context context;
   std::optional<std::uint64_t>
-      node_sequence;      ///< This numbers the op's node, if it may have made a loss.
-  std::vector<Use> uses;  ///< The operands come first.
+      node_sequence;       ///< This numbers the op's node, if it may have made a loss.
+  RecordVector<Use> uses;  ///< The operands come first.
   std::size_t operand_count = 0;
   /// Each argument of the op. A tensor stands here as none, and a list of tensors as its length.
-  std::vector<c10::IValue> arguments;
+  RecordVector<c10::IValue> arguments;
   std::optional<at::Generator> generator;  ///< It is a copy from before the op drew from it.
   std::shared_ptr<Answers> answers;
 };
 
 using Entries = std::vector<std::unique_ptr<Entry>>;
 
-/// Fills in an empty entry, except for its arguments. `unheld` are further operands.
-void describe_call(Entry& entry, const Call& call, std::span<const WeakView> unheld);
+/// Fills in an empty entry. `unheld` are further operands.
+void describe_call(Entry& entry, const Call& call, std::span<c10::IValue> arguments,
+                   std::span<const WeakView> unheld);
 
 }  // namespace torchblame::detail

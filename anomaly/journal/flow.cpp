@@ -41,7 +41,7 @@ Flow::Flow(const Entries& entries) : entries_(entries) {
   for (std::size_t index = 0; index < entries.size(); ++index) {
     for (Use& use : entries[index]->uses) {
       if (!use.view.storage() || (!use.is_result && use.access == Access::Overwrite)) continue;
-      std::vector<Spot>& spots = by_storage_[use.view.storage().address()];
+      std::vector<Spot>& spots = by_storage_[use.view.storage().id()];
       // The ops inside a custom op have entries of their own, whose lines are closer.
       const bool is_made_inside = entries[index]->op->custom && use.is_result &&
                                   use.access == Access::Read &&
@@ -55,7 +55,7 @@ Flow::Flow(const Entries& entries) : entries_(entries) {
 }
 
 std::pair<std::span<const Spot>, std::span<const Spot>> Flow::around(Spot spot) const {
-  const auto found = by_storage_.find(spot.use->view.storage().address());
+  const auto found = by_storage_.find(spot.use->view.storage().id());
   if (found == by_storage_.end()) return {};
   const std::span<const Spot> spots = found->second;
   const auto [first, last] =
@@ -79,7 +79,7 @@ Sources Flow::sources_of(Spot read) const {
 
 bool Flow::is_current(Spot spot) const {
   const auto after = around(spot).second;
-  return spot.use->view.storage().is_alive() && after.size() <= kMaxSearch &&
+  return is_alive(spot.use->view.storage()) && after.size() <= kMaxSearch &&
          std::ranges::none_of(after, [&](Spot each) { return writes_over(each, spot); });
 }
 

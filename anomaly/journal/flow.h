@@ -38,7 +38,7 @@ class Flow {
   std::pair<std::span<const Spot>, std::span<const Spot>> around(Spot spot) const;
 
   const Entries& entries_;
-  std::unordered_map<const void*, std::vector<Spot>> by_storage_;
+  std::unordered_map<StorageId, std::vector<Spot>> by_storage_;
 };
 
 }  // namespace torchblame::detail

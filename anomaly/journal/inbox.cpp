@@ -11,14 +11,14 @@
 namespace torchblame::detail {
 namespace {
 
-constexpr std::size_t kMaxUses = 100000;
 constexpr std::size_t kMaxSpareEntries = 8192;
-constexpr std::size_t kMaxSpareUses = 16;
+constexpr std::size_t kMaxSpareUses = 6;
 
 struct Inbox {
   Entries fresh;
   Entries spare;
-  std::size_t uses = 0;  // It counts those of the whole journal.
+  std::size_t bytes = 0;  // It counts those of the whole journal.
+  RecordBudget budget;
 };
 
 std::atomic<bool> any_entries{false};
@@ -37,9 +37,9 @@ std::unique_ptr<Entry> blank_entry() {
 bool hand_in(std::unique_ptr<Entry> entry) {
   if (!any_entries.load(std::memory_order_relaxed) && !any_entries.exchange(true)) pin_marks(true);
   const Locked<Inbox> inbox;
-  inbox->uses += entry->uses.size();
+  inbox->bytes += entry->bytes();
   inbox->fresh.push_back(std::move(entry));
-  return inbox->uses >= kMaxUses;
+  return inbox->budget.is_spent_by(inbox->bytes);
 }
 
 void take_handed_in(Entries& entries) {
@@ -59,7 +59,7 @@ void recycle(Entries& entries) {
       inbox->spare.push_back(std::move(entries.back()));
       entries.pop_back();
     }
-    inbox->uses = 0;
+    inbox->bytes = 0;
     is_empty = inbox->fresh.empty();
     any_entries = !is_empty;
   }

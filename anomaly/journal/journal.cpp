@@ -209,8 +209,7 @@ void write_down(const Call& call, std::span<c10::IValue> arguments,
                 std::span<const WeakView> unheld) {
   if (!is_written_down(call)) return;
   std::unique_ptr<Entry> entry = blank_entry();
-  describe_call(*entry, call, unheld);
-  std::ranges::move(arguments, std::back_inserter(entry->arguments));
+  describe_call(*entry, call, arguments, unheld);
   if (call.op.is_seeded)
     entry->generator = std::exchange(per_thread<Drawing>().generator, std::nullopt);
   scan_with_op(*entry, call);

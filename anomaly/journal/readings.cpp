@@ -1,5 +1,7 @@
 #include "anomaly/journal/readings.h"
 
+#include <c10/util/flat_hash_map.h>
+
 #include <algorithm>
 #include <ranges>
 #include <unordered_map>
@@ -21,8 +23,8 @@ namespace {
 
 constexpr std::int64_t kSmallBytes = 1 << 20;
 
-// Each of these is among the journal's uses, which keep its address from being used again.
-struct ScannedStorages : std::unordered_set<const void*> {};
+// Each of these is among the journal's uses, which keep its id from being used again.
+struct ScannedStorages : ska::flat_hash_set<StorageId> {};
 
 void take_scan(Use& use, const StartedScan& started) {
   use.ticket = started.ticket;
@@ -44,8 +46,8 @@ bool is_first_read(const Use& use) {
   const Region& region = use.view.region();
   const Locked<ScannedStorages> scanned;
   if (region.dense && std::cmp_equal(region.end - region.begin, use.view.storage_bytes()))
-    return scanned->insert(region.storage).second;
-  return !scanned->contains(region.storage);
+    return scanned->insert(region.known).second;
+  return scanned->count(region.known) == 0;
 }
 
 // What these ops make is freed or overwritten at once, and they are few.
@@ -118,14 +120,14 @@ void scan_with_op(Entry& entry, const Call& call) {
 
 std::vector<at::Tensor> living_tensors(std::span<const std::unique_ptr<Entry>> entries) {
   std::vector<at::Tensor> living;
-  std::unordered_set<const void*> seen;
+  std::unordered_set<StorageId> seen;
   for (const auto& entry : entries) {
     if (entry->purpose != Purpose::Op || entry->is_in_optimizer) continue;
     for (const Use& use : entry->uses) {
       if (use.is_floating() && !use.is_parameter && use.view.region().dense &&
-          !use.view.device().is_cpu() && use.view.storage().is_alive() &&
+          !use.view.device().is_cpu() && is_alive(use.view.storage()) &&
           !is_sparse_write(*entry, use) && (use.is_result || !is_sampled(*entry, use)) &&
-          seen.insert(use.view.storage().address()).second) {
+          seen.insert(use.view.storage().id()).second) {
         if (at::Tensor tensor = use.view.lock(); tensor.defined())
           living.push_back(std::move(tensor));
       }
@@ -146,21 +148,21 @@ std::vector<at::Tensor> without_large_tables(std::span<const at::Tensor> weights
 
 Survivors find_survivors(const Entries& entries, std::span<const at::Tensor> gradients) {
   Locked<ScannedStorages>()->clear();
-  std::unordered_set<const void*> of_gradients;
-  for (const at::Tensor& gradient : gradients) of_gradients.insert(storage_of(gradient));
+  std::unordered_set<StorageId> of_gradients;
+  for (const at::Tensor& gradient : gradients) of_gradients.insert(id_of(storage_of(gradient)));
   Survivors survivors;
-  std::unordered_map<const void*, const WeakView*> done;
+  std::unordered_map<StorageId, const WeakView*> done;
   for (const auto& entry : entries | std::views::reverse) {
     if (entry->purpose == Purpose::Gated) continue;
     for (const Use& use : entry->uses | std::views::reverse) {
       const bool is_scanned = use.ticket != 0 || use.kinds;
-      if ((!use.is_result && !is_scanned) || !use.is_floating() || !use.view.storage().is_alive())
+      if ((!use.is_result && !is_scanned) || !use.is_floating() || !is_alive(use.view.storage()))
         continue;
-      const WeakView*& latest = done[use.view.storage().address()];
+      const WeakView*& latest = done[use.view.storage().id()];
       if (latest != nullptr && latest->contains(use.view)) continue;
       latest = &use.view;
       if (is_scanned) continue;
-      const bool is_gradient = of_gradients.contains(use.view.storage().address());
+      const bool is_gradient = of_gradients.contains(use.view.storage().id());
       if (!is_gradient && !is_worth_scanning(*entry, use)) {
         note_unscanned(use.view.storage(), *entry->op, entry->context);
       } else if (at::Tensor tensor = use.view.lock(); tensor.defined()) {

@@ -64,7 +64,7 @@ void Recomputation::plan(std::size_t index) {
       continue;
     const Sources sources = flow_.sources_of({index, &operand});
     if (sources.reach_back) continue;
-    last_needed_at_.try_emplace(operand.view.storage().address(), index);
+    last_needed_at_.try_emplace(operand.view.storage().id(), index);
     for (const Spot& write : sources.writes) must_run_[write.entry] = true;
   }
 }
@@ -77,7 +77,7 @@ at::Tensor Recomputation::value_of(Spot spot) {
   const bool is_just_made = spot.use->is_result && has_run_[spot.entry] &&
                             !is_statistic(flow_.entry(spot.entry), *spot.use);
   if (!is_just_made && flow_.is_current(spot)) return living(view);
-  const auto twin = twins_.find(view.storage().address());
+  const auto twin = twins_.find(view.storage().id());
   if (twin == twins_.end()) return {};
   const Sources sources = spot.use->is_result ? Sources{{spot}} : flow_.sources_of(spot);
   const bool is_complete =
@@ -92,7 +92,7 @@ at::Tensor Recomputation::value_of(Spot spot) {
 at::Tensor Recomputation::place_for(const Use& use) {
   const WeakView& view = use.view;
   if (!view.storage()) return at::empty(view.sizes(), options_of(view));
-  c10::Storage& twin = twins_[view.storage().address()];
+  c10::Storage& twin = twins_[view.storage().id()];
   if (!twin || twin.nbytes() < view.storage_bytes()) {
     twin = at::empty({static_cast<std::int64_t>(view.storage_bytes())},
                      options_of(view).dtype(c10::kByte))
@@ -130,7 +130,7 @@ bool Recomputation::run(std::size_t index, std::span<const at::Tensor> operands)
     if (use.access != Access::Read || !use.view.storage()) continue;
     const auto is_operand = [&](const at::Tensor& each) { return each.is_alias_of(results[i]); };
     if (use.view.has_layout_of(results[i]) && std::ranges::none_of(given, is_operand)) {
-      twins_[use.view.storage().address()] = results[i].storage();
+      twins_[use.view.storage().id()] = results[i].storage();
     } else {
       place_for(use).copy_(results[i]);
     }
@@ -155,9 +155,9 @@ std::vector<at::Tensor> Recomputation::results_of(std::size_t index,
 
 void Recomputation::release(std::size_t index) {
   for (const Use& use : flow_.entry(index).uses) {
-    const auto last = last_needed_at_.find(use.view.storage().address());
+    const auto last = last_needed_at_.find(use.view.storage().id());
     if (last == last_needed_at_.end() || last->second <= index)
-      twins_.erase(use.view.storage().address());
+      twins_.erase(use.view.storage().id());
   }
 }
 

@@ -40,8 +40,8 @@ class Recomputation {
   std::vector<bool> has_run_;
   bool is_stopped_ = false;
   // Both are keyed by the program's storages, which the journal refers to.
-  std::unordered_map<const void*, std::size_t> last_needed_at_;
-  std::unordered_map<const void*, c10::Storage> twins_;
+  std::unordered_map<StorageId, std::size_t> last_needed_at_;
+  std::unordered_map<StorageId, c10::Storage> twins_;
 };
 
 /// A tensor of the same shape and dtype that has no values. A number keeps its value.

@@ -17,22 +17,22 @@ constexpr std::uint64_t kGrace = 1024;
 }  // namespace
 
 bool Archive::admits(const Making& making, std::uint64_t now) {
-  if (entries_.contains(making.result.storage)) return size_ < kMaxMakings;
+  if (find(making.result.storage, Making::kStillHeld) != nullptr) return size_ < kMaxMakings;
   if (++newcomers_ > (entries_.size() / 2) + kSpareEntries) prune(now);
   const auto line = storages_by_line_.find(making.trace.hash());
   return size_ < kMaxMakings &&
          (line == storages_by_line_.end() || line->second < kMaxStoragesOfLine);
 }
 
-void Archive::add(const WeakStorage& storage, std::vector<Making> lineage) {
+void Archive::add(const WeakStorage& storage, RecordVector<Making> lineage) {
   Entry& entry = entry_for(storage, lineage.front());
-  std::vector<Making>& kept = entry.first.empty() ? entry.first : entry.last_write;
+  auto& kept = entry.first.empty() ? entry.first : entry.last_write;
   size_ = size_ + lineage.size() - kept.size();
   kept = std::move(lineage);
 }
 
 void Archive::add_view(const WeakStorage& storage, const Making& view) {
-  std::vector<Making>& views = entry_for(storage, view).views;
+  auto& views = entry_for(storage, view).views;
   const auto replace = [&](Making& old) { old = view; };
   // Most views are made anew in each step.
   const auto twin = std::ranges::find_if(views, [&](const Making& each) {
@@ -45,16 +45,21 @@ void Archive::add_view(const WeakStorage& storage, const Making& view) {
   ++size_;
 }
 
-bool Archive::knows(const Sight& read) const {
-  const auto found = entries_.find(read.tensor.storage);
-  return found != entries_.end() && found->second.since < read.before;
+const Archive::Entry* Archive::find(const void* address, std::uint64_t reader) const {
+  for (auto [each, end] = entries_.equal_range(address); each != end; ++each) {
+    if (each->second.since < reader && reader <= each->second.held_until()) return &each->second;
+  }
+  return nullptr;
 }
 
-void Archive::extend(std::vector<Making>& lineage, const Sight& read) const {
-  const auto found = entries_.find(read.tensor.storage);
-  if (found == entries_.end()) return;
-  const Entry& entry = found->second;
-  for (const auto* part : {&entry.first, &entry.views, &entry.last_write}) {
+bool Archive::knows(const Sight& read) const {
+  return find(read.tensor.storage, read.before) != nullptr;
+}
+
+void Archive::extend(RecordVector<Making>& lineage, const Sight& read) const {
+  const Entry* entry = find(read.tensor.storage, read.before);
+  if (entry == nullptr) return;
+  for (const auto* part : {&entry->first, &entry->views, &entry->last_write}) {
     for (const Making& making : *part) {
       if (lineage.size() == kMaxLineage) return;
       if (making.number >= read.before ||
@@ -68,29 +73,29 @@ void Archive::extend(std::vector<Making>& lineage, const Sight& read) const {
 
 void Archive::copy_into(std::vector<Making>& makings) const {
   for (const auto& [address, entry] : entries_) {
-    for (const auto* part : {&entry.first, &entry.views, &entry.last_write})
-      std::ranges::copy(*part, std::back_inserter(makings));
+    for (const auto* part : {&entry.first, &entry.views, &entry.last_write}) {
+      for (const Making& making : *part)
+        makings.emplace_back(making).held_until = std::min(making.held_until, entry.held_until());
+    }
   }
 }
 
 Archive::Entry& Archive::entry_for(const WeakStorage& storage, const Making& making) {
-  const auto [place, is_new] = entries_.try_emplace(storage.address());
-  Entry& entry = place->second;
-  if (is_new) {
-    entry.storage = storage;
-    entry.since = making.number;
-    entry.line = making.trace.hash();
-    ++storages_by_line_[entry.line];
+  for (auto [each, end] = entries_.equal_range(storage.last_address()); each != end; ++each) {
+    if (each->second.storage.id() == storage.id()) return each->second;
   }
-  return entry;
+  ++storages_by_line_[making.trace.hash()];
+  return entries_
+      .emplace(storage.last_address(), Entry{storage, making.number, making.trace.hash()})
+      ->second;
 }
 
 void Archive::prune(std::uint64_t now) {
   newcomers_ = 0;
+  release_dead_storages(SIZE_MAX);
   for (auto each = entries_.begin(); each != entries_.end();) {
-    Entry& entry = each->second;
-    if (entry.dead_since == 0 && !entry.storage.is_alive()) entry.dead_since = now;
-    if (entry.dead_since == 0 || now - entry.dead_since < kGrace) {
+    const Entry& entry = each->second;
+    if (entry.held_until() >= now || now - entry.held_until() < kGrace) {
       ++each;
       continue;
     }

@@ -12,7 +12,8 @@ namespace torchblame::detail {
 namespace {
 
 constexpr std::uint64_t kRingSize = 1024;
-// A dead storage that stays pinned splits the heap, and most are dead by this age.
+// A dead storage that stays pinned splits the heap. Most are dead by this age, and large ones are
+// also swept by their bytes.
 constexpr std::uint64_t kReleaseAge = 16;
 // A tensor that is read at a greater age has been archived, and a younger one is still in the ring
 // when its reader is.
@@ -20,17 +21,18 @@ constexpr std::uint64_t kArchiveAge = kRingSize / 2;
 constexpr std::size_t kMaxResults = 4;
 constexpr std::int64_t kMaxTestedCast = 65536;
 
+// Each op comes here, so the ring holds weak references of its own and asks `storages.h` for none.
+using Pin = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
 class Makings {
  public:
   // The caller fills in the rest of the making before it lets go of the lock.
   Making& add(const OpInfo& op, Trace::OfCall&& caller, Act act, const at::Tensor& result) {
     const std::uint64_t number = making_count() + 1;
     set_making_count(number);
-    if (Slot& young = at(number - kReleaseAge); young.storage && !young.storage.is_alive())
-      release(young, number);
-    if (Slot& old = at(number - kArchiveAge); old.storage) retire(old, number);
-    Slot& slot = at(number);
-    Making& making = slot.making;
+    release_if_dead(number - kReleaseAge, number);
+    if (pin_at(number - kArchiveAge)) retire(number - kArchiveAge, number);
+    Making& making = at(number);
     making.number = number;
     making.held_until = Making::kStillHeld;
     making.op = &op;
@@ -40,48 +42,59 @@ class Makings {
     making.rounding = Rounding::Unknown;
     making.operand_count = 0;
     making.has_more_operands = false;
-    if (making.result.take(result)) slot.storage = weak_storage_of(result);
+    if (!making.result.take(result)) return making;
+    pin_at(number) = result.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl();
+    if (act != Act::Makes) return making;
+    if (const std::size_t due = schedule_.count(host_bytes_of(*storage_of(result)))) [[unlikely]]
+      sweep(due, number);
     return making;
   }
 
   std::vector<Making> all() const {
     std::vector<Making> makings;
-    for (const Slot& slot : ring_) {
-      if (slot.making.result.storage != nullptr) makings.push_back(slot.making);
-    }
+    std::ranges::copy_if(ring_, std::back_inserter(makings),
+                         [](const Making& each) { return each.result.storage != nullptr; });
     archive_.copy_into(makings);
     return makings;
   }
 
  private:
-  struct Slot {
-    WeakStorage storage;
-    Making making;
-  };
+  Making& at(std::uint64_t number) { return ring_[number % kRingSize]; }
+  std::optional<Pin>& pin_at(std::uint64_t number) { return pins_[number % kArchiveAge]; }
 
-  Slot& at(std::uint64_t number) { return ring_[number % kRingSize]; }
-
-  static void release(Slot& slot, std::uint64_t now) {
-    slot.storage = {};
-    slot.making.held_until = now;
+  void release(std::uint64_t number, std::uint64_t now) {
+    pin_at(number).reset();
+    at(number).held_until = now;
   }
 
-  [[gnu::noinline]] void retire(Slot& slot, std::uint64_t now) {
-    const Making& making = slot.making;
+  void release_if_dead(std::uint64_t number, std::uint64_t now) {
+    if (const auto& pin = pin_at(number); pin && pin->expired()) release(number, now);
+  }
+
+  [[gnu::noinline]] void sweep(std::size_t newest, std::uint64_t now) {
+    for (std::uint64_t age = 1; age <= newest && age < kArchiveAge; ++age)
+      release_if_dead(now - age, now);
+    release_dead_storages(newest);
+  }
+
+  [[gnu::noinline]] void retire(std::uint64_t number, std::uint64_t now) {
+    const Making& making = at(number);
+    const auto& pin = pin_at(number);
     // What a graph has saved lives long in a deep model, and is no operand of a later op.
     const bool is_activation = making.act == Act::Makes && making.result.requires_grad;
-    if (!is_activation && slot.storage.is_alive() && archive_.admits(making, now)) {
+    if (!is_activation && pin && !pin->expired() && archive_.admits(making, now)) {
+      const WeakStorage storage = weak_storage_of(*pin);
       if (making.act == Act::Views) {
-        archive_.add_view(slot.storage, making);
+        archive_.add_view(storage, making);
       } else {
-        archive_.add(slot.storage, lineage_of(making, now));
+        archive_.add(storage, lineage_of(making, now));
       }
     }
-    release(slot, now);
+    release(number, now);
   }
 
-  [[gnu::noinline]] std::vector<Making> lineage_of(const Making& heir, std::uint64_t now) {
-    std::vector<Making> lineage;
+  [[gnu::noinline]] RecordVector<Making> lineage_of(const Making& heir, std::uint64_t now) {
+    RecordVector<Making> lineage;
     c10::SmallVector<Sight, 16> wanted;
     c10::SmallVector<Sight, 16> archived;
     const auto keep = [&](const Making& making) {
@@ -99,7 +112,7 @@ class Makings {
          number > 0 && number + kRingSize > now && !wanted.empty() &&
          lineage.size() < Archive::kMaxLineage;
          --number) {
-      const Making& older = at(number).making;
+      const Making& older = at(number);
       const auto is_read = [&](const Sight& sight) { return older.concerns(sight); };
       if (std::ranges::none_of(wanted, is_read)) continue;
       if (older.act == Act::Makes)
@@ -113,7 +126,9 @@ class Makings {
     return lineage;
   }
 
-  std::array<Slot, kRingSize> ring_;
+  std::array<Making, kRingSize> ring_;
+  std::array<std::optional<Pin>, kArchiveAge> pins_;
+  SweepSchedule schedule_;
   Archive archive_;
 };
 

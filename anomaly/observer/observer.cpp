@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstdio>
 #include <span>
 #include <utility>
 
@@ -24,6 +23,7 @@
 #include "anomaly/provenance/marks.h"
 #include "anomaly/survey/records.h"
 #include "anomaly/tensors/tensors.h"
+#include "exceptions/own_errors.h"
 
 namespace torchblame::detail {
 namespace {
@@ -34,20 +34,12 @@ std::atomic<void (*)()> deferred_work{nullptr};
   if (const auto work = deferred_work.exchange(nullptr)) work();
 }
 
-// This does not go through torch's warnings, which a program can turn into errors.
-[[gnu::noinline, gnu::cold]] void complain(const Call& call, const std::exception& error) {
-  static std::atomic<bool> said{false};
-  if (said.exchange(true)) return;
-  std::fprintf(stderr, "torchblame could not observe %s, so its reports may be incomplete: %s\n",
-               call.op.name.c_str(), error.what());
-}
-
 template <class Work>
-void shielded(const Call& call, Work work) {
+void observe_safely(const Call& call, Work work) {
   try {
     work();
   } catch (const std::exception& error) {
-    complain(call, error);
+    announce_own_error(call.op.name, error.what());
   }
 }
 
@@ -143,7 +135,7 @@ void run_after_next_op(void (*work)()) {
   if (!is_scanning_ops()) return;
   if (thread_.before_next_write) [[unlikely]]
     run_before_write(call_, thread_);
-  shielded(call_, [&] {
+  observe_safely(call_, [&] {
     if (call_.op.is_unusual) [[unlikely]]
       prepare_unusual(call_);
     if (call_.op.written == 0) return;
@@ -161,7 +153,7 @@ void run_after_next_op(void (*work)()) {
 
 [[gnu::hot, gnu::flatten]] bool Observation::finish() {
   bool is_for_journal = false;
-  shielded(call_, [&] {
+  observe_safely(call_, [&] {
     if (deferred_work.load(std::memory_order_relaxed) != nullptr) run_deferred_work();
     if (thread_.has_unfinished_trace) [[unlikely]]
       finish_node_trace(has_node(call_));
@@ -197,13 +189,13 @@ void run_after_next_op(void (*work)()) {
 
 void Observation::write_down(std::span<c10::IValue> arguments, std::span<const WeakView> unheld) {
   if (call_.op.changes_only_view) return;
-  shielded(call_, [&] { detail::write_down(call_, arguments, unheld); });
+  observe_safely(call_, [&] { detail::write_down(call_, arguments, unheld); });
 }
 
 void Observation::fail(const std::exception& error) {
   if (!is_scanning_ops()) return;
   if (call_.op.written != 0) forget_bounds();  // It may have written a part.
-  shielded(call_, [&] {
+  observe_safely(call_, [&] {
     if (has_batches()) track_batches(call_, thread_);
     record_op_failure(call_, error);
   });

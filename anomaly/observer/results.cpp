@@ -105,7 +105,7 @@ void confirm_marks_of_targets(const Call& call) {
       // A backend's own thread, which has no stack, may still be in the middle of the collective.
       if (has_peers() && result.access == Access::Overwrite && covers_storage(*memory) &&
           Trace::capture_call().trace)
-        forget_collective(memory->region.storage);
+        forget_collective(memory->region);
     }
   }
   if (!non_finite.empty() && call.reads_device()) trace_operands_on_device(call);

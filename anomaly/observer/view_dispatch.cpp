@@ -7,6 +7,7 @@
 #include "anomaly/makers/record.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/survey/records.h"
+#include "exceptions/own_errors.h"
 
 namespace torchblame::detail {
 namespace {
@@ -19,11 +20,17 @@ namespace {
   Observation(call, thread).fail(error);
 }
 
-void note_views(const OpInfo& op, const at::Tensor& base, std::span<const at::Tensor> views,
-                const ThreadState& thread) {
-  note_view(op, base, views);
-  if (thread.surveying == Surveying::Ops) [[unlikely]]
-    survey_views(op, base, views);
+// With no views, the op has pointed `base` at a storage.
+void note_views(const OpInfo& op, const at::Tensor& base,
+                std::optional<std::span<const at::Tensor>> views, const ThreadState& thread) {
+  try {
+    if (!views) return note_source(op, base, Act::Adopts);
+    note_view(op, base, *views);
+    if (thread.surveying == Surveying::Ops) [[unlikely]]
+      survey_views(op, base, *views);
+  } catch (const std::exception& error) {
+    announce_own_error(op.name, error.what());
+  }
 }
 
 template <class Signature>
@@ -43,9 +50,9 @@ class ViewKernel<Result(Base, Args...)> final : public c10::OperatorKernel {
       const Nested inside(thread->unobserved_depth);
       Result result = redispatch_(keys & kBelowObserver, base, std::forward<Args>(args)...);
       if constexpr (std::is_reference_v<Result>) {
-        note_source(op_, result, Act::Adopts);
+        note_views(op_, result, std::nullopt, *thread);
       } else if constexpr (std::is_same_v<Result, at::Tensor>) {
-        note_views(op_, base, {&result, 1}, *thread);
+        note_views(op_, base, std::span(&result, 1), *thread);
       } else {
         note_views(op_, base, result, *thread);
       }

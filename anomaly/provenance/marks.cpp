@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <atomic>
 #include <span>
-#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
 #include "anomaly/base/progress.h"
+#include "anomaly/base/record_memory.h"
 #include "anomaly/base/tag_table.h"
 #include "exceptions/shared_state.h"
 
@@ -15,7 +15,7 @@ namespace torchblame::detail {
 namespace {
 
 constexpr std::size_t kMaxMarksPerStorage = 24;
-constexpr std::size_t kSpareStorages = 16;  // A dead one that stays allocated splits the heap.
+constexpr std::size_t kSpareStorages = 16;
 constexpr std::size_t kCheapToPrune = 256;
 constexpr std::int64_t kCheapToRecheck = 16384;  // It counts bytes.
 
@@ -29,6 +29,7 @@ struct Mark {
   bool suspect;
   OriginPtr origin;
   std::shared_ptr<const Write> write;
+  std::uint64_t line = 0;
   bool is_doubtful = false;
 
   bool overlaps(const Region& region) const { return begin < region.end && region.begin < end; }
@@ -40,7 +41,7 @@ struct Mark {
 
 struct Record {
   WeakStorage storage;
-  std::vector<Mark> marks;
+  RecordVector<Mark> marks;
   Origins from_collective;
   std::int64_t collective_began = 0;  // The process had begun this many backward calls by then.
 
@@ -58,58 +59,65 @@ AddressFilter filter;
 std::atomic<bool> any_doubtful{false};
 
 struct Ledger {
-  using Records = std::unordered_map<const void*, Record>;
+  using Records = RecordMap<StorageId, Record>;
   Records records;
-  std::unordered_set<const void*> with_suspects;
+  std::unordered_set<StorageId> with_suspects;
   std::size_t limit = kSpareStorages;
   bool is_pinned = false;
 
-  Record* find(const void* storage) {
-    const auto found = records.find(storage);
+  Record* find(const Region& region) {
+    const auto found = records.find(region.id());
     return found == records.end() ? nullptr : &found->second;
   }
 
-  std::span<Mark> marks_of(const void* storage) {
-    Record* record = find(storage);
+  std::span<Mark> marks_of(const Region& region) {
+    Record* record = find(region);
     return record == nullptr ? std::span<Mark>() : record->marks;
   }
 
   Record& obtain(const Region& region) {
-    if (Record* record = find(region.storage)) return *record;
+    if (Record* record = find(region)) return *record;
     if (records.size() >= limit) prune();
     filter.add(region.storage);
-    Record& record = records[region.storage];
-    record.storage = region.weak_storage();
+    WeakStorage storage = region.weak_storage();
+    Record& record = records[storage.id()];
+    record.storage = std::move(storage);
     return record;
   }
 
   Records::iterator erase(Records::iterator entry) {
     with_suspects.erase(entry->first);
-    filter.remove(entry->first);
+    filter.remove(entry->second.storage.last_address());
     return records.erase(entry);
   }
 
   void prune() {
     if (is_pinned) return;
     for (auto entry = records.begin(); entry != records.end();) {
-      entry = entry->second.storage.is_alive() ? std::next(entry) : erase(entry);
+      entry = is_alive(entry->second.storage) ? std::next(entry) : erase(entry);
     }
     limit = (2 * records.size()) + kSpareStorages;
     if (records.empty()) any_doubtful = false;
   }
 };
 
+// The filter also has the addresses of dead storages, which are the likeliest to be used again.
+[[gnu::noinline]] bool has_record_at(const void* storage) {
+  const Locked<Ledger> ledger;
+  return ledger->records.contains(id_of(storage));
+}
+
 }  // namespace
 
 bool may_be_marked(const void* storage) {
-  return filter.may_contain(storage);
+  return filter.may_contain(storage) && has_record_at(storage);
 }
 
 Origins marks_in(const Region& region) {
   Origins origins;
-  if (!may_be_marked(region.storage)) return origins;
+  if (!filter.may_contain(region.storage)) return origins;
   const Locked<Ledger> ledger;
-  if (const Record* record = ledger->find(region.storage)) {
+  if (const Record* record = ledger->find(region)) {
     for (const Mark& mark : record->marks) {
       if (mark.overlaps(region)) origins.offer(mark.kind, mark.origin);
     }
@@ -117,12 +125,11 @@ Origins marks_in(const Region& region) {
   return origins;
 }
 
-void replace_marks(const Region& region, const Origins& origins, Kinds suspect,
-                   const std::shared_ptr<const Write>& write) {
+void replace_marks(const Region& region, const Origins& origins, const NewSuspects& suspects) {
   Kinds missing = origins.kinds();
-  if (missing == 0 && !may_be_marked(region.storage)) return;
+  if (missing == 0 && !filter.may_contain(region.storage)) return;
   const Locked<Ledger> ledger;
-  if (missing == 0 && ledger->find(region.storage) == nullptr) return;
+  if (missing == 0 && ledger->find(region) == nullptr) return;
   Record& record = ledger->obtain(region);
   std::erase_if(record.marks, [&](const Mark& mark) {
     // A value that stays where it was keeps its mark, and so does not look newly written.
@@ -134,12 +141,12 @@ void replace_marks(const Region& region, const Origins& origins, Kinds suspect,
   });
   for (const NonFinite kind : kEachKind) {
     if ((missing & kind) == 0) continue;
-    record.add({region.begin, region.end, region.count, kind, (suspect & kind) != 0, origins[kind],
-                write});
+    record.add({region.begin, region.end, region.count, kind, (suspects.kinds & kind) != 0,
+                origins[kind], suspects.write, suspects.line});
   }
-  if ((suspect & missing) != 0) ledger->with_suspects.insert(region.storage);
+  if ((suspects.kinds & missing) != 0) ledger->with_suspects.insert(record.storage.id());
   if (record.marks.empty() && record.from_collective.kinds() == 0) {
-    ledger->erase(ledger->records.find(region.storage));
+    ledger->erase(ledger->records.find(record.storage.id()));
   }
 }
 
@@ -153,7 +160,7 @@ void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin) {
 
 void doubt_marks(const Region& region) {
   const Locked<Ledger> ledger;
-  for (Mark& mark : ledger->marks_of(region.storage)) {
+  for (Mark& mark : ledger->marks_of(region)) {
     if (mark.overlaps(region)) any_doubtful = mark.is_doubtful = true;
   }
 }
@@ -161,7 +168,7 @@ void doubt_marks(const Region& region) {
 void recheck_short_marks(const Region& written, std::span<const std::byte> storage,
                          const Encoding& encoding) {
   const Locked<Ledger> ledger;
-  Record* record = ledger->find(written.storage);
+  Record* record = ledger->find(written);
   if (record == nullptr) return;
   std::erase_if(record->marks, [&](const Mark& mark) {
     const std::int64_t length = mark.end - mark.begin;
@@ -174,7 +181,7 @@ void recheck_short_marks(const Region& written, std::span<const std::byte> stora
 
 bool has_doubtful_marks(const Region& region) {
   const Locked<Ledger> ledger;
-  return std::ranges::any_of(ledger->marks_of(region.storage), [&](const Mark& mark) {
+  return std::ranges::any_of(ledger->marks_of(region), [&](const Mark& mark) {
     return mark.is_doubtful && mark.overlaps(region);
   });
 }
@@ -185,7 +192,7 @@ bool is_any_mark_doubtful() {
 
 void confirm_marks(const Region& region, Kinds held) {
   const Locked<Ledger> ledger;
-  Record* record = ledger->find(region.storage);
+  Record* record = ledger->find(region);
   if (record == nullptr) return;
   std::erase_if(record->marks, [&](const Mark& mark) {
     return mark.is_replaced_by(region) && (mark.kind & held) == 0;
@@ -200,31 +207,45 @@ void expect_collective(const Region& region, const Origins& origins) {
   record.collective_began = total_progress().backward_calls;
 }
 
-void forget_collective(const void* storage) {
+void forget_collective(const Region& region) {
   const Locked<Ledger> ledger;
-  if (Record* record = ledger->find(storage)) record->from_collective = {};
+  if (Record* record = ledger->find(region)) record->from_collective = {};
 }
 
 Origins expected_from_collective(const Region& region) {
-  if (!may_be_marked(region.storage)) return {};
+  if (!filter.may_contain(region.storage)) return {};
   const Locked<Ledger> ledger;
-  const Record* record = ledger->find(region.storage);
+  const Record* record = ledger->find(region);
   const bool is_recent =
       record != nullptr &&
       total_progress().backward_calls - record->collective_began <= kCollectiveLifetime;
   return is_recent ? record->from_collective : Origins();
 }
 
+std::vector<std::uint64_t> lines_of_suspects() {
+  std::vector<std::uint64_t> lines;
+  const Locked<Ledger> ledger;
+  for (const StorageId storage : ledger->with_suspects) {
+    const Record& record = ledger->records.at(storage);
+    if (!is_alive(record.storage)) continue;
+    for (const Mark& mark : record.marks) {
+      if (mark.suspect) lines.push_back(mark.line);
+    }
+  }
+  return lines;
+}
+
 std::vector<Suspect> take_suspects() {
   std::vector<Suspect> suspects;
   const Locked<Ledger> ledger;
   if (ledger->with_suspects.empty()) return suspects;
-  for (const void* storage : std::exchange(ledger->with_suspects, {})) {
-    Record& record = *ledger->find(storage);
-    if (!record.storage.is_alive()) continue;
+  for (const StorageId storage : std::exchange(ledger->with_suspects, {})) {
+    Record& record = ledger->records.at(storage);
+    if (!is_alive(record.storage)) continue;
     for (Mark& mark : record.marks) {
       if (std::exchange(mark.suspect, false)) {
-        suspects.push_back({record.storage, mark.kind, mark.origin, std::move(mark.write)});
+        suspects.push_back(
+            {record.storage, mark.kind, mark.origin, std::move(mark.write), mark.line});
       }
     }
   }
@@ -236,7 +257,7 @@ std::vector<OriginPtr> living_nans() {
   std::unordered_set<const Origin*> seen;
   const Locked<Ledger> ledger;
   for (const auto& [storage, record] : ledger->records) {
-    if (!record.storage.is_alive()) continue;
+    if (!is_alive(record.storage)) continue;
     for (const Mark& mark : record.marks) {
       const Origin& blamed = mark.origin->blamed();
       if (mark.kind == kNaN && !mark.is_doubtful && blamed.how == HowBorn::Computed &&

@@ -28,16 +28,23 @@ struct Suspect {
   NonFinite kind;
   OriginPtr origin;
   std::shared_ptr<const Write> write;  ///< Null if the storage was made with the value in it.
+  std::uint64_t line;  ///< It is the hash of the stacks of the op that made or wrote the storage.
 };
 
-/// False if the storage certainly has no marks. Takes no lock.
+/// The kinds in a result that are worth an audit. The other fields are those of `Suspect`.
+struct NewSuspects {
+  Kinds kinds = 0;
+  std::shared_ptr<const Write> write;
+  std::uint64_t line = 0;
+};
+
+/// False if a living storage certainly has no marks. For most of those it takes no lock.
 bool may_be_marked(const void* storage);
 
 Origins marks_in(const Region& region);
 
-/// Records that `region` now holds exactly these kinds. `suspect` are those worth an audit.
-void replace_marks(const Region& region, const Origins& origins, Kinds suspect = 0,
-                   const std::shared_ptr<const Write>& write = nullptr);
+/// Records that `region` now holds exactly these kinds.
+void replace_marks(const Region& region, const Origins& origins, const NewSuspects& suspects = {});
 
 /// Records a kind that was found in `region`, leaving the others as they are.
 void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin);
@@ -61,7 +68,10 @@ void confirm_marks(const Region& region, Kinds held);
 void expect_collective(const Region& region, const Origins& origins);
 /// This is empty once the run has moved on, or the program has overwritten the storage.
 Origins expected_from_collective(const Region& region);
-void forget_collective(const void* storage);
+void forget_collective(const Region& region);
+
+/// The lines of the suspects that `take_suspects` would give.
+std::vector<std::uint64_t> lines_of_suspects();
 
 /// The suspects in living storages since the last call.
 std::vector<Suspect> take_suspects();

@@ -44,8 +44,7 @@ class Inputs {
       if (OriginPtr received = expected_from_collective(*target)[kind]) return received;
     }
     if (OriginPtr maker = probe_.maker_of(index, kind)) return maker;
-    if (OriginPtr guess = unplaced ? nullptr : guess_from_unscanned(region.storage, kind))
-      return guess;
+    if (OriginPtr guess = unplaced ? nullptr : guess_from_unscanned(region, kind)) return guess;
     auto origin = make_origin(kind, HowBorn::Outside, &op_, probe_.context());
     origin->facts.result = probe_.input_facts(index, deserves_measuring(*origin));
     origin->holder = region.weak_storage();
@@ -208,11 +207,15 @@ Origins attribute(const Event& event, Probe& probe) {
     if (is_computed || (kind == kNaN && output.in_place)) suspect |= kind;
   }
   suspect &= event.excused ? 0 : attribution.newly_held(origins);
-  std::shared_ptr<const Write> write;
-  if (suspect != 0 && output.in_place) {
-    write = std::make_shared<Write>(Write{probe.context(), event.op, probe.written_parameter()});
+  NewSuspects suspects{suspect};
+  if (suspect != 0) {
+    Context context = probe.context();
+    suspects.line = context.stacks_hash();
+    if (output.in_place)
+      suspects.write =
+          make_record<Write>(Write{std::move(context), event.op, probe.written_parameter()});
   }
-  replace_marks(output.region, origins, suspect, write);
+  replace_marks(output.region, origins, suspects);
   return origins;
 }
 

@@ -11,6 +11,6 @@ namespace torchblame::detail {
 void note_unscanned(const WeakStorage& storage, const OpInfo& op, const Context& context);
 
 /// If the storage has had such a write, that is the best guess for an unmarked value in it.
-OriginPtr guess_from_unscanned(const void* storage, NonFinite kind);
+OriginPtr guess_from_unscanned(const Region& region, NonFinite kind);
 
 }  // namespace torchblame::detail

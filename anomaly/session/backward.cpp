@@ -7,6 +7,7 @@
 #include "anomaly/alarms/deliver.h"
 #include "anomaly/alarms/queued.h"
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/shield.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/observer/cuts.h"
 #include "anomaly/provenance/marks.h"
@@ -17,6 +18,12 @@
 namespace torchblame::detail {
 
 void BackwardCall::enter() {
+  if (!shielded("backward", [&] { look_before(); })) verdict_.reset();
+  running_.emplace(thread_state().backward_depth);
+  thread_state().is_updating = true;
+}
+
+void BackwardCall::look_before() {
   restore_torch_flag();
   take_node_failure();  // That was an earlier call's.
   is_nested_ = torch::autograd::get_current_graph_task_id() != -1;
@@ -34,8 +41,6 @@ void BackwardCall::enter() {
   walk_graph();
   if (verdict_ && request_.accumulates)
     survey([&](Surveyor& surveyor) { surveyor.before_pass(leaves_); });
-  running_.emplace(thread_state().backward_depth);
-  thread_state().is_updating = true;
 }
 
 void BackwardCall::stop_running() {
@@ -47,6 +52,10 @@ void BackwardCall::stop_running() {
 
 void BackwardCall::leave(std::span<const at::Tensor> results) {
   stop_running();
+  shielded("backward", [&] { look_after(results); });
+}
+
+void BackwardCall::look_after(std::span<const at::Tensor> results) {
   if (is_scanning_ops() && !is_nested_) note_gradients(results, trace_);
   if (is_nested_) {
     if (needs_leaves_) note_nested_leaves(leaves_);

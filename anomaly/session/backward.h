@@ -29,6 +29,8 @@ class BackwardCall {
   const Trace& trace() const { return trace_; }
 
  private:
+  void look_before();
+  void look_after(std::span<const at::Tensor> results);
   void stop_running();
   void walk_graph();
 

@@ -15,7 +15,7 @@ namespace {
 std::vector<std::string> samples_with(NonFinite kind, const Memory& memory, const Batch& batch) {
   const Layout& layout = memory.layout;
   if (layout.sizes.empty() || std::cmp_not_equal(layout.sizes[0], batch.indices.size())) {
-    return batch.indices;
+    return batch.all_indices();
   }
   std::vector<std::string> samples;
   Layout row = layout;

@@ -12,6 +12,7 @@
 #include "anomaly/session/native_frontend.h"
 #include "anomaly/stacks/native_frames.h"
 #include "anomaly/stacks/throw_site.h"
+#include "exceptions/own_errors.h"
 #include "exceptions/shared_state.h"
 #include "exceptions/text.h"
 #include "torchblame/anomaly.h"
@@ -60,7 +61,8 @@ void explain_native_error_in_flight() noexcept {
     Report report = make_report(std::move(diagnosis));
     site->report_text = to_string(report);
     Locked<Explanations>()->add({std::move(report), site->report_text, {}});
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user's error matters more
+  } catch (const std::exception& own) {  // The user's error matters more.
+    count_own_error("the report of an error", own.what());
   }
 }
 
@@ -82,7 +84,8 @@ void explain_native_backward_error(const std::exception& error, const BackwardCa
     const std::string text = to_string(report);
     const_cast<c10::Error*>(from_torch)->add_context("\ntorchblame: " + text);
     Locked<Explanations>()->add({std::move(report), text, {}});
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user's error matters more
+  } catch (const std::exception& own) {  // The user's error matters more.
+    count_own_error("the report of an error", own.what());
   }
 }
 

@@ -11,6 +11,7 @@
 #include "anomaly/alarms/queued.h"
 #include "anomaly/alarms/replays.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/base/shield.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/journal/inbox.h"
 #include "anomaly/journal/journal.h"
@@ -91,7 +92,7 @@ void before_optimizer_step(const Update& update, OptimizerKind kind, bool has_cl
       !is_inside_backward()) {
     // The optimizer sorts its tensors first, and the GPU can finish the backward pass meanwhile.
     thread.before_next_write = [weights = std::vector(parameters.begin(), parameters.end()), kind] {
-      before_update(weights, kind);
+      shielded("an optimizer", [&] { before_update(weights, kind); });
     };
   } else if (!has_closure) {
     before_update(parameters, kind);

@@ -71,7 +71,7 @@ void close_scope(ScopeId id) {
   }
   if (is_tracing_nodes()) return;
   prune_marks();
-  survey_records().tape.clear();  // Ops that run from now on would be missing from it.
+  drop_tape();
   ThreadState& thread = thread_state();
   thread.batch = nullptr;
   thread.is_updating = thread.backward_depth > 0;  // A step may have ended in an exception.

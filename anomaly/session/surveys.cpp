@@ -7,14 +7,22 @@
 #include "anomaly/explain/make_report.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/survey/escapes.h"
+#include "exceptions/own_errors.h"
 
 namespace torchblame::detail {
 namespace {
 
+// A detector may ask Python, which may then run a finalizer or a signal handler of the program's.
+// Whatever that does must not change the detectors or the tape under the one that has asked.
+struct SurveyDepth {
+  int value = 0;
+};
+
 // `replay` runs a step twice, and the backward pass of a captured graph computes nothing.
 bool may_survey() {
   return is_seeking_findings() && !has_own_policy() && thread_state().handler_depth == 0 &&
-         !is_ignoring() && torch::autograd::get_current_graph_task_id() == -1 &&
+         per_thread<SurveyDepth>().value == 0 && !is_ignoring() &&
+         torch::autograd::get_current_graph_task_id() == -1 &&
          !accelerator().is_capturing_anywhere();
 }
 
@@ -23,9 +31,11 @@ bool may_survey() {
 void survey(c10::function_ref<void(Surveyor&)> show) {
   if (!may_survey()) return;
   const Nested unobserved(thread_state().unobserved_depth);
+  const Nested under_way(per_thread<SurveyDepth>().value);
   try {
     show(surveyor());
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    count_own_error("a survey", error.what());
     surveyor().stop();
   }
   count_unmade_report();
@@ -40,6 +50,10 @@ void deliver_surveyed() {
 void conclude_findings() {
   survey([](Surveyor& surveyor) { surveyor.conclude(); });
   deliver_surveyed();
+}
+
+void drop_tape() {
+  if (per_thread<SurveyDepth>().value == 0) survey_records().tape.clear();
 }
 
 void forget_surveys() {

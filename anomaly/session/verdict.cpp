@@ -68,6 +68,7 @@ void Verdict::before_pass(const BackwardRequest& request) {
   LossScaling scaling = find_loss_scaling(
       roots_, request.keep_graph, is_native_ || !std::ranges::all_of(request.outputs, is_scalar));
   scale_ = std::move(scaling.scale);
+  scaler_step_ = std::move(scaling.step);
   if (accumulates_) find_losses(request, std::move(scaling.losses));
   // Peers must not be left alone in a collective, and a GPU is waited for only once, at the end.
   if (has_peers() ||
@@ -137,6 +138,7 @@ void Verdict::conclude() {
   per_thread<PreviousCall>().ended_at(accumulates_) = left_at_;
   if (!is_bad_) note_healthy_call(*policy_, accumulates_);
   if (!to_hold_) return;
+  to_hold_->scaler_step = scaler_step_;
   to_hold_->add_gradients(gradients_.values, inspection, left_at_);
   if (!to_hold_->had_bad_gradients() && has_empty_batch(to_hold_->harm)) {
     log_once(*policy_, to_hold_->harm_with(Outcome::EmptyBatch), Channel::LogWarning);

@@ -50,7 +50,8 @@ class Verdict : public std::enable_shared_from_this<Verdict> {
   std::size_t loss_count_ = 0;
   bool is_bad_ = false;
   bool has_sounded_ = false;
-  at::Tensor scale_;                ///< It is a `GradScaler`'s, if the gradients are scaled.
+  at::Tensor scale_;  ///< It is a `GradScaler`'s, if the gradients are scaled.
+  ScalerStep scaler_step_;
   std::vector<at::Tensor> losses_;  ///< These have not been scanned yet.
   Gradients gradients_;
   const WeakGradients* weak_gradients_ =

@@ -5,7 +5,6 @@
 #include <bit>
 #include <memory>
 #include <ranges>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -143,8 +142,8 @@ class TraceTree {
 
   Nodes nodes_;  // They come oldest first.
   // Modules that are made on the spot share an address, and only the newest of them can be alive.
-  std::unordered_map<std::uint64_t, TraceNode*> newest_;
-  std::unordered_map<const void*, std::uint32_t> code_uses_;
+  RecordMap<std::uint64_t, TraceNode*> newest_;
+  RecordMap<const void*, std::uint32_t> code_uses_;
   std::size_t frame_limit_ = kSpareFrames;
   std::size_t code_limit_ = kSpareCode;
 };

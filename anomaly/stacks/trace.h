@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "anomaly/base/record_memory.h"
 #include "exceptions/frames.h"
 
 namespace torchblame::detail {
@@ -73,7 +74,7 @@ bool has_frame_source();
 void note_module_death();
 
 /// One frame in the tree of all stacks.
-struct TraceNode {
+struct TraceNode : InRecordMemory {
   KeptFrame frame;
   FrameSource* source = nullptr;
   TraceNode* parent = nullptr;

@@ -14,6 +14,7 @@
 #include "anomaly/inspection/inspect.h"
 #include "anomaly/journal/journal.h"
 #include "anomaly/provenance/marks.h"
+#include "anomaly/tensors/storage_map.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -31,19 +32,52 @@ std::atomic<std::uint64_t> latest_step_end{0};
 
 struct BeingSaved : std::list<PendingInspection> {};
 
+// `numpy()` copies nothing, so a loop may call it on one large table for each row that it reads.
+// Each call then pays for a few kilobytes of the next scan.
+struct Rescans {
+  static constexpr std::int64_t kBytesForEachCall = 16384;
+
+  // A new origin is news, and is scanned at once.
+  bool may_scan(const Region& region, const OriginPtr& marked) {
+    const std::int64_t bytes = region.end - region.begin;
+    if (bytes <= kBytesForEachCall) return true;
+    Debt& debt = debts.obtain(region.weak_storage());
+    const std::uint64_t serial = marked ? marked->serial : debt.serial;
+    debt.bytes = std::exchange(debt.serial, serial) == serial ? debt.bytes - kBytesForEachCall : 0;
+    if (debt.bytes >= static_cast<std::int64_t>(
+                          host_bytes_of(*static_cast<const c10::StorageImpl*>(region.storage))))
+      return false;
+    debt.bytes += bytes;
+    return true;
+  }
+
+  struct Debt {
+    std::int64_t bytes = 0;
+    std::uint64_t serial = 0;
+  };
+  StorageMap<Debt> debts;
+};
+
 bool are_exits_watched() {
   return is_seeking_findings() && thread_state().unobserved_depth == 0 && !is_ignoring();
 }
 
-void remember_escape(const OriginPtr& origin, FindingForm way) {
-  // In backward a NaN is either harm, which has its alarm, or a loss scaler's routine.
-  if (!origin || origin->blamed().how != HowBorn::Computed || origin->blamed().context.in_backward)
-    return;
+// In backward a NaN is either harm, which has its alarm, or a loss scaler's routine.
+bool is_computed_forward(const OriginPtr& origin) {
+  return origin && origin->blamed().how == HowBorn::Computed &&
+         !origin->blamed().context.in_backward;
+}
+
+// An exit whose values were not scanned begins no escape, but may lead to the test of a known one.
+void remember_escape(const OriginPtr& origin, FindingForm way, bool is_scanned = true) {
+  if (!is_computed_forward(origin)) return;
   Exit exit{way, Trace::capture()};
   const Locked<Escapes> escapes;
   if (std::exchange(escapes->process, getpid()) != getpid()) escapes->by_line.clear();
   const std::uint64_t line = origin->blamed().context.stacks_hash();
-  if (escapes->by_line.size() == kMaxEscapingLines && !escapes->by_line.contains(line)) return;
+  if ((!is_scanned || escapes->by_line.size() == kMaxEscapingLines) &&
+      !escapes->by_line.contains(line))
+    return;
   Escape& escape =
       escapes->by_line
           .try_emplace(line, Escape{.optimizer_steps = total_progress().optimizer_steps,
@@ -67,6 +101,11 @@ void note_exit(const at::Tensor& tensor, FindingForm way, bool hold_nan) {
   const auto memory = memory_of(tensor);
   if (!memory || !memory->is_floating()) return;
   if (way != FindingForm::Item && !are_exits_watched()) return;
+  const OriginPtr marked = marks_in(memory->region)[kNaN];
+  if (!is_untraced && !is_computed_forward(marked)) return;
+  if (way == FindingForm::NumPy && memory->on_cpu() &&
+      !per_thread<Rescans>().may_scan(memory->region, marked))
+    return remember_escape(marked, way, false);
   if (memory->on_cpu() ? (scan_memory(*memory).kinds & kNaN) == 0 : !hold_nan) return;
   if (is_untraced) trace_now({&tensor, 1}, Purpose::Upkeep);
   if (is_seeking_findings() && !is_ignoring()) remember_escape(marks_in(memory->region)[kNaN], way);

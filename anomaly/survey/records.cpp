@@ -1,19 +1,23 @@
 #include "anomaly/survey/records.h"
 
 #include "anomaly/base/per_thread.h"
+#include "exceptions/own_errors.h"
 
 namespace torchblame::detail {
 namespace {
 
-constexpr std::size_t kMaxTapedValues = 200000;
-
-// A program that never calls backward would otherwise be taped for good.
-bool has_room_on_tape(ThreadState& thread) {
+// A program that never calls backward would otherwise be taped for good. A tape with a gap would
+// lead to false findings, so an error empties it too.
+template <class Add>
+void add_to_tape(ThreadState& thread, Add add) {
   Tape& tape = survey_records().tape;
-  if (tape.values().size() < kMaxTapedValues && is_seeking_findings()) return true;
+  try {
+    if (!tape.is_full() && is_seeking_findings()) return add(tape);
+  } catch (const std::exception& error) {
+    count_own_error("the tape", error.what());
+  }
   tape.clear();
   thread.surveying = Surveying::Paused;
-  return false;
 }
 
 }  // namespace
@@ -37,18 +41,16 @@ void survey_call(const Call& call, ThreadState& thread, bool is_forward) {
     return;
   }
   if (call.op.written != 0) records.weights.note_writes(call);
-  if (is_forward && thread.surveying == Surveying::Ops && !records.weights.is_in_step &&
-      has_room_on_tape(thread))
-    records.tape.add_call(call);
+  if (is_forward && thread.surveying == Surveying::Ops && !records.weights.is_in_step)
+    add_to_tape(thread, [&](Tape& tape) { tape.add_call(call); });
 }
 
-void survey_views(const OpInfo& op, const at::Tensor& base,
-                  std::span<const at::Tensor> views) noexcept {
-  try {
-    if (has_room_on_tape(thread_state())) survey_records().tape.add_views(op, base, views);
-  } catch (const std::exception&) {
-    thread_state().surveying = Surveying::Paused;
-  }
+void survey_views(const OpInfo& op, const at::Tensor& base, std::span<const at::Tensor> views) {
+  add_to_tape(thread_state(), [&](Tape& tape) { tape.add_views(op, base, views); });
+}
+
+void survey_exit(const at::Tensor& tensor, FindingForm way) {
+  add_to_tape(thread_state(), [&](Tape& tape) { tape.add_exit(tensor, way, Value().number); });
 }
 
 }  // namespace torchblame::detail

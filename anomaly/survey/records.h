@@ -23,6 +23,7 @@ void forget_survey_records();
 [[gnu::noinline, gnu::cold]] void survey_call(const Call& call, ThreadState& thread,
                                               bool is_forward);
 [[gnu::noinline, gnu::cold]] void survey_views(const OpInfo& op, const at::Tensor& base,
-                                               std::span<const at::Tensor> views) noexcept;
+                                               std::span<const at::Tensor> views);
+void survey_exit(const at::Tensor& tensor, FindingForm way);
 
 }  // namespace torchblame::detail

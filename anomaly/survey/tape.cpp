@@ -44,6 +44,13 @@ void give_graph_or_cut(Value& value) {
 
 }  // namespace
 
+// Most values have a list of inputs or an entry among the views, and each slot has its links.
+std::size_t Tape::bytes() const {
+  constexpr std::size_t kLinkBytes = 48;
+  return (values_.size() * (sizeof(Value) + kLinkBytes)) +
+         (slots_.size() * (sizeof(Slot) + sizeof(KnownStorage) + kLinkBytes));
+}
+
 Value& Tape::add(Source source, const at::Tensor& tensor) {
   Value& value = values_.emplace_back(Value{.id = next_id(), .source = source});
   if (!tensor.defined()) return value;
@@ -60,10 +67,10 @@ Value& Tape::derive(Source source, const at::Tensor& tensor, Value* input) {
 }
 
 Tape::Slot* Tape::slot_of(const at::Tensor& tensor) {
-  const void* storage = storage_of(tensor);
-  if (storage == nullptr) return nullptr;
-  Slot& slot = slots_[storage];
-  if (!slot.storage) slot.storage = weak_storage_of(tensor);
+  WeakStorage storage = weak_storage_of(tensor);
+  if (!storage) return nullptr;
+  Slot& slot = slots_[storage.id()];
+  slot.storage = std::move(storage);
   return &slot;
 }
 
@@ -128,7 +135,7 @@ void Tape::add_result(const Call& call, const Operand& result, const Trace& trac
   if (is_write && ((tensor.requires_grad() && !c10::GradMode::is_enabled()) ||
                    call.op.special == Special::BatchNorm || call.op.changes_only_view))
     return;
-  c10::SmallVector<Value*, 2> inputs;
+  Value::Inputs inputs;
   if (reads_values(call.op)) {
     for (const Operand* operand : call.feeding(&result))
       inputs.push_back(value_of(*operand->tensor));
@@ -243,9 +250,9 @@ std::vector<Value*> Tape::differentiate(std::span<Value* const> roots) {
 
 void Tape::clear() {
   first_id_ = next_id();
-  values_ = {};
-  exits_ = {};
-  slots_ = {};
+  values_.clear();
+  exits_.clear();
+  slots_.clear();
 }
 
 }  // namespace torchblame::detail

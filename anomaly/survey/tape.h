@@ -2,11 +2,11 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include <deque>
+#include <map>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
+#include "anomaly/base/record_memory.h"
 #include "anomaly/ops/call.h"
 #include "anomaly/survey/value.h"
 
@@ -31,12 +31,14 @@ class Tape {
   Value* value_with_node(std::uint64_t sequence);
   /// The result is null once the tape has been cleared.
   const Value* find(std::uint64_t id) const;
-  bool has_read(const void* storage) const { return slots_.contains(storage); }
+  bool has_read(StorageId storage) const { return slots_.contains(storage); }
 
-  const std::deque<Value>& values() const { return values_; }
+  const RecordDeque<Value>& values() const { return values_; }
   /// The exits of values that were computed on the tape.
   std::span<Value* const> exits() const { return exits_; }
   std::uint64_t next_id() const { return first_id_ + values_.size(); }
+  bool is_full() { return budget_.is_spent_by(bytes()); }
+  bool is_half_full() { return budget_.is_spent_by(2 * bytes()); }
   void clear();
 
   /// Marks the values that a gradient from `roots` goes through, and returns them.
@@ -55,9 +57,12 @@ class Tape {
     Value* writer = nullptr;
     const void* written = nullptr;  // The writer's result is the tensor at this address.
     // A later tensor at the address of one of these would also need its storage and its shape.
-    ska::flat_hash_map<const void*, Value*> views;
+    std::map<const void*, Value*, std::less<>,
+             RecordAllocator<std::pair<const void* const, Value*>>>
+        views;
   };
 
+  std::size_t bytes() const;
   Value& add(Source source, const at::Tensor& tensor);
   Value& derive(Source source, const at::Tensor& tensor, Value* input);
   Value* recorded(Slot& slot, const at::Tensor& tensor);
@@ -65,9 +70,10 @@ class Tape {
   void add_result(const Call& call, const Operand& result, const Trace& trace);
 
   WeightLedger& weights_;
-  std::deque<Value> values_;
+  RecordDeque<Value> values_;
   std::vector<Value*> exits_;
-  std::unordered_map<const void*, Slot> slots_;
+  RecordMap<StorageId, Slot> slots_;
+  RecordBudget budget_;
   std::uint64_t first_id_ = 1;
   std::uint64_t first_id_of_pass_ = 1;
 };

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <c10/util/SmallVector.h>
 #include <c10/util/accumulate.h>
 
 #include <cstdint>
@@ -8,6 +7,7 @@
 #include <optional>
 #include <string_view>
 
+#include "anomaly/base/record_memory.h"
 #include "anomaly/ops/op_info.h"
 #include "anomaly/stacks/trace.h"
 #include "anomaly/survey/weights.h"
@@ -31,6 +31,8 @@ enum class Source : std::uint8_t {
 
 /// One tensor or number of a forward pass.
 struct Value {
+  using Inputs = RecordVector<Value*>;
+
   bool is(std::initializer_list<std::string_view> stems) const {
     return op != nullptr && is_one_of(op->stem, stems);
   }
@@ -59,7 +61,7 @@ struct Value {
   std::uint64_t node = 0;               ///< Its node has this sequence number.
   std::uint64_t differentiated_in = 0;  ///< It is `first_id_of_pass` of the first pass through it.
   WeightPtr weight;                     ///< It is set for a leaf.
-  c10::SmallVector<Value*, 2> inputs;
+  Inputs inputs;
 };
 
 }  // namespace torchblame::detail

@@ -8,7 +8,7 @@ namespace torchblame::detail {
 WeightPtr WeightLedger::find(const at::Tensor& leaf) const {
   const auto memory = memory_of(leaf);
   if (!memory) return nullptr;
-  const auto found = weights_.find({memory->region.storage, memory->region.begin});
+  const auto found = weights_.find(Place{memory->region.id(), memory->region.begin});
   return found == weights_.end() ? nullptr : found->second;
 }
 
@@ -17,30 +17,29 @@ WeightPtr WeightLedger::obtain(const at::Tensor& leaf) {
   const auto memory = memory_of(leaf);
   if (!memory) return nullptr;
   if (writes_.size() > (2 * size_at_pruning_) + kSpare) prune();
-  WeightPtr& weight = weights_[{memory->region.storage, memory->region.begin}];
-  if (!weight) {
-    weight = std::make_shared<Weight>(*memory);
-    weight->seen_at = next_tick();
-    weight->writes = writes_to(weight->view.storage());
-  }
+  if (WeightPtr known = find(leaf)) return known;
+  auto weight = make_record<Weight>(*memory);
+  weight->seen_at = next_tick();
+  weight->writes = writes_to(weight->view.storage());
+  weights_.emplace(Place{weight->view.storage().id(), memory->region.begin}, weight);
   return weight;
 }
 
 std::shared_ptr<const Writes> WeightLedger::writes_to(const WeakStorage& storage) {
-  std::shared_ptr<Writes>& writes = writes_[storage.address()];
-  if (!writes) writes = std::make_shared<Writes>(Writes{storage});
+  std::shared_ptr<Writes>& writes = writes_[storage.id()];
+  if (!writes) writes = make_record<Writes>(Writes{storage});
   return writes;
 }
 
 void WeightLedger::follow(Weight& weight, const at::Tensor& gradient) {
-  const bool has_storage = gradient.defined() && storage_of(gradient) != nullptr;
-  weight.gradient = has_storage ? writes_to(weak_storage_of(gradient)) : nullptr;
+  const WeakStorage storage = weak_storage_of(gradient);
+  weight.gradient = storage ? writes_to(storage) : nullptr;
 }
 
 void WeightLedger::note_writes(const Call& call) {
   for (const Operand& operand : call.operands) {
     if (operand.access == Access::Read) continue;
-    const auto found = writes_.find(storage_of(*operand.tensor));
+    const auto found = writes_.find(id_of(storage_of(*operand.tensor)));
     if (found == writes_.end()) continue;
     Writes& writes = *found->second;
     writes.last = next_tick();
@@ -63,8 +62,8 @@ void WeightLedger::note_dropped_gradient(const at::Tensor& leaf) {
 }
 
 void WeightLedger::prune() {
-  std::erase_if(weights_, [](const auto& each) { return !each.second->view.storage().is_alive(); });
-  std::erase_if(writes_, [](const auto& each) { return !each.second->storage.is_alive(); });
+  std::erase_if(weights_, [](const auto& each) { return !is_alive(each.second->view.storage()); });
+  std::erase_if(writes_, [](const auto& each) { return !is_alive(each.second->storage); });
   size_at_pruning_ = writes_.size();
 }
 

@@ -6,9 +6,9 @@
 #include <map>
 #include <memory>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
+#include "anomaly/base/record_memory.h"
 #include "anomaly/ops/call.h"
 #include "anomaly/stacks/trace.h"
 #include "anomaly/tensors/weak_view.h"
@@ -30,7 +30,10 @@ struct Writes {
 struct Weight {
   explicit Weight(const Memory& memory) : view(memory) {}
 
-  const void* storage() const { return view.storage().address(); }
+  /// The address by which the program's objects are searched. It is null once the weight is dead.
+  const void* storage() const {
+    return view.storage().is_known_dead() ? nullptr : view.storage().last_address();
+  }
   bool is_settled(FindingCode code) const { return (settled_ >> static_cast<int>(code) & 1) != 0; }
   /// No later survey asks the question of this code again.
   void settle(FindingCode code) { settled_ |= 1U << static_cast<int>(code); }
@@ -70,8 +73,10 @@ class WeightLedger {
   std::shared_ptr<const Writes> writes_to(const WeakStorage& storage);
 
   // Several weights can lie in one storage, at different offsets.
-  std::map<std::pair<const void*, std::int64_t>, WeightPtr> weights_;
-  std::unordered_map<const void*, std::shared_ptr<Writes>> writes_;
+  using Place = std::pair<StorageId, std::int64_t>;
+  std::map<Place, WeightPtr, std::less<>, RecordAllocator<std::pair<const Place, WeightPtr>>>
+      weights_;
+  RecordMap<StorageId, std::shared_ptr<Writes>> writes_;
   std::size_t size_at_pruning_ = 0;
 };
 

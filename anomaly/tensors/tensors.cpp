@@ -30,7 +30,10 @@ c10::StorageImpl* as_storage(const void* storage) {
 }
 
 const StorageTraits kStorageTraits{
-    [](const void* storage) { c10::raw::weak_intrusive_ptr::incref(as_storage(storage)); },
+    [](const void* storage) {
+      c10::raw::weak_intrusive_ptr::incref(as_storage(storage));
+      return host_bytes_of(*as_storage(storage));
+    },
     [](const void* storage) { WeakImpl::reclaim(as_storage(storage)); },
     [](const void* storage) {
       WeakImpl weak = WeakImpl::reclaim(as_storage(storage));
@@ -168,7 +171,14 @@ Census take_census(const Memory& memory, bool has_rows) {
 }  // namespace
 
 WeakStorage weak_storage_of(const at::Tensor& tensor) {
-  return {tensor.defined() ? storage_of(tensor) : nullptr, &kStorageTraits};
+  // To free a storage of a symbolic size takes the GIL, which a sweep must not wait for.
+  const bool is_plain = tensor.defined() && storage_of(tensor) != nullptr &&
+                        !storage_of(tensor)->sym_nbytes().is_heap_allocated();
+  return refer_to(is_plain ? storage_of(tensor) : nullptr, &kStorageTraits);
+}
+
+WeakStorage weak_storage_of(const WeakImpl& pinned) {
+  return refer_to(pinned._unsafe_get_target(), &kStorageTraits);
 }
 
 const char* name_of(c10::ScalarType type) {

@@ -55,8 +55,13 @@ inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
+inline std::size_t host_bytes_of(const c10::StorageImpl& storage) {
+  return storage.device_type() == c10::kCPU ? storage.nbytes() : 0;
+}
+
 /// It is empty for a tensor that has no storage.
 WeakStorage weak_storage_of(const at::Tensor& tensor);
+WeakStorage weak_storage_of(const c10::weak_intrusive_ptr<c10::StorageImpl>& pinned);
 
 /// The storage of an ordinary strided tensor on the CPU, else null.
 inline const c10::StorageImpl* plain_storage_of(const at::Tensor& tensor) {

@@ -12,7 +12,9 @@ WeakView::WeakView(const Memory& memory)
       device_(memory.impl->device()),
       offset_(memory.impl->storage_offset()),
       sizes_(memory.layout.sizes.begin(), memory.layout.sizes.end()),
-      strides_(memory.layout.strides.begin(), memory.layout.strides.end()) {}
+      strides_(memory.layout.strides.begin(), memory.layout.strides.end()) {
+  region_.known = storage_.id();
+}
 
 WeakView::WeakView(const at::Tensor& tensor)
     : type_(tensor.scalar_type()), device_(tensor.device()) {
@@ -21,11 +23,12 @@ WeakView::WeakView(const at::Tensor& tensor)
 }
 
 at::Tensor WeakView::lock() const {
-  if (!storage_) return {};
-  auto weak = c10::weak_intrusive_ptr<c10::StorageImpl>::reclaim(
-      const_cast<c10::StorageImpl*>(static_cast<const c10::StorageImpl*>(storage_.address())));
-  c10::Storage storage(weak.lock());
-  weak.release();  // The count that it borrowed belongs to `storage_`.
+  const void* held = hold_if_alive(storage_);
+  if (held == nullptr) return {};
+  c10::Storage storage(
+      c10::weak_intrusive_ptr<c10::StorageImpl>::reclaim(
+          const_cast<c10::StorageImpl*>(static_cast<const c10::StorageImpl*>(held)))
+          .lock());
   return storage ? over(std::move(storage)) : at::Tensor();
 }
 

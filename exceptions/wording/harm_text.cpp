@@ -95,6 +95,8 @@ const char* pardon_text(Outcome outcome) {
       return "the program has replaced the bad values";
     case Outcome::Withheld:
       return "the program has looked at the bad value, and no op has written it to a weight";
+    case Outcome::SkippedByScaler:
+      return "GradScaler has skipped the step";
     case Outcome::LeftFinite:
       return "the optimizer's step has left weights and state finite";
     case Outcome::MovedOn:

@@ -23,7 +23,8 @@ def _leave(entry: C.ScopeEntry, error: BaseException | None) -> None:
         return
     if entry.policy is not None:
         annotate(error, entry.tick)
-    with contextlib.suppress(Exception):  # An exception in flight is never replaced.
+    # The extension counts its own errors. One of the program's handler must not replace this one.
+    with contextlib.suppress(Exception):
         C.log_queued(entry.policy)
 
 

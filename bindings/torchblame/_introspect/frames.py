@@ -15,6 +15,7 @@ from torch.nn import Module
 
 from torchblame._introspect.callee import TORCH, callee_of
 from torchblame._introspect.modules import names_along
+from torchblame._introspect.nan_tests import names_a_test
 from torchblame._introspect.source import Position, has_changed, position_at
 
 RawFrame = tuple[CodeType, int, Module | None]
@@ -27,8 +28,6 @@ _CODE_GENERATORS = tuple(TORCH + name for name in ("_functorch", "_inductor", "f
 _MAX_SOURCE = 20_000
 # Inductor names a file by its hash, in a folder that is named by two letters of that.
 _INDUCTORS_FILE = re.compile(r"/([a-z2-7]{2})/c\1[a-z2-7]{49}\.py$")
-_TESTS = frozenset({"isnan", "isinf", "isfinite"})
-_SELF_COMPARISON = re.compile(r"(?<![\w.])([\w.]+(?:\(\))?) *!= *\1(?![\w.(\[])")
 
 _cell_namers: list[Callable[[str], str | None]] = []
 
@@ -60,7 +59,7 @@ class Frame:
     source: str | None = None
     column: int | None = None
     end_column: int | None = None
-    tests_numbers: bool = False
+    names_a_test: bool = False
     callee: str | None = None
     has_changed: bool = False
 
@@ -105,21 +104,12 @@ def _role(code: CodeType, caller: str) -> Role:
     return Role.CHECKPOINT if file == TORCH + "utils/checkpoint.py" else Role.PLAIN
 
 
-def _tests_numbers(code: CodeType) -> bool:
-    """True if the code names a test for NaN or Inf, or compares a variable with itself."""
-    if not _TESTS.isdisjoint(code.co_names):
-        return True
-    last_line = max((line for _, _, line in code.co_lines() if line), default=0)
-    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last_line]
-    return any("!=" in line and _SELF_COMPARISON.search(line) for line in lines)
-
-
 def describe_position(code: CodeType, position: Position, caller: str) -> Frame:
     file = code.co_filename
     line, end_line, column, end_column = position
     frame = Frame(file, line or 0, code.co_qualname, owner_of(file, caller), _role(code, caller))
     if frame.owner != Owner.FRAMEWORK and line:
-        frame.tests_numbers = _tests_numbers(code)
+        frame.names_a_test = names_a_test(code)
         frame.has_changed = has_changed(code, position)
     if frame.owner != Owner.FRAMEWORK and line and not frame.has_changed:
         linecache.checkcache(file)

@@ -50,12 +50,14 @@ def note_registration(module: Module, name: str, value: object) -> None:
         record.construction = C.Site()
     if record and name in record.replaced:
         record.replaced[name] = C.Site()
-    elif optimizers.any_exists() and (old := _weights_at(module, name)):
-        held = set(map(id, optimizers.all_parameters()))
-        if id(value) not in held and not held.isdisjoint(map(id, old)):
-            _record_of(module).replaced[name] = C.Site()
-            _with_replacements.add(id(module))
-            C.look_again()
+    elif (
+        optimizers.any_exists()
+        and any(map(optimizers.holds, _weights_at(module, name)))
+        and not optimizers.holds(value)
+    ):
+        _record_of(module).replaced[name] = C.Site()
+        _with_replacements.add(id(module))
+        C.look_again()
 
 
 def construction_of(module: Module) -> C.Site | None:

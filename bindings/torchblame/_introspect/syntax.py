@@ -17,6 +17,7 @@ class Position(NamedTuple):
     column: int | None
     end_column: int | None
     is_users: bool
+    names_a_test: bool  # Its function uses `isnan` or one of its kin somewhere.
 
 
 class SourceFile:
@@ -25,6 +26,9 @@ class SourceFile:
         self.reads: dict[str, list[ast.AST]] = defaultdict(list)  # An attribute has a leading dot.
         self.functions: dict[str, list[Function]] = defaultdict(list)
         self.lines: dict[int, list[ast.expr | ast.stmt]] = defaultdict(list)
+        self.imports: list[ast.Import | ast.ImportFrom] = []
+        self._locals: dict[Function, set[str]] = {}
+        self._reads_by_scope: dict[str, dict[Function | None, list[ast.AST]]] = {}
         for node in ast.walk(tree):
             self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
             if isinstance(node, ast.Name):
@@ -33,6 +37,8 @@ class SourceFile:
                 self.reads["." + node.attr].append(node)
             elif isinstance(node, Function):
                 self.functions[node.name].append(node)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                self.imports.append(node)
             if isinstance(node, ast.expr | ast.stmt):
                 self.lines[node.lineno].append(node)
             # Python places a call of a method on the line of the method's name.
@@ -51,9 +57,23 @@ class SourceFile:
     def scope_of(self, name: str, node: ast.AST) -> Function | None:
         """The function whose variable a name at ``node`` is, or None for a global."""
         function = self.function_around(node)
-        while function and name not in _locals_of(function):
+        while function and name not in self._locals_of(function):
             function = self.function_around(function)
         return function
+
+    def reads_in(self, scope: Function | None, name: str) -> list[ast.AST]:
+        """The uses of one variable, whose scope `scope_of` has given."""
+        if name not in self._reads_by_scope:
+            by_scope = defaultdict(list)
+            for node in self.reads[name]:
+                by_scope[self.scope_of(name, node)].append(node)
+            self._reads_by_scope[name] = by_scope
+        return self._reads_by_scope[name][scope]
+
+    def _locals_of(self, function: Function) -> set[str]:
+        if function not in self._locals:
+            self._locals[function] = _names_bound_in(function)
+        return self._locals[function]
 
     def node_at(self, at: Position) -> ast.AST | None:
         nodes = self.lines[at.line]
@@ -64,8 +84,7 @@ class SourceFile:
         return next(iter(expressions or exact or calls), None)
 
 
-@functools.lru_cache(maxsize=64)
-def _locals_of(function: Function) -> set[str]:
+def _names_bound_in(function: Function) -> set[str]:
     nodes = list(ast.walk(function))
     stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     shared = {name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}

@@ -4,6 +4,8 @@ import argparse
 import os
 import shutil
 import sys
+import threading
+import traceback
 from pathlib import Path
 from typing import TextIO
 
@@ -12,7 +14,7 @@ from torchblame._launch import program, report_file
 from torchblame._launch.flags import BadUsage, Parser, begin_run, own_rank, say_in_one_line
 from torchblame._launch.lint import lint_lines
 from torchblame._launch.processes import report_failures
-from torchblame._launch.run import Run, wants_colour
+from torchblame._launch.run import Run, have_threads_work, wants_colour
 from torchblame._reports.report import Report, render
 from torchblame._util.imports import when_imported
 
@@ -53,6 +55,16 @@ def _take_stdout() -> TextIO:
     return ours
 
 
+def _wait_for_threads() -> None:
+    """Ends the main thread as Python would next, since the program runs until its threads end."""
+    try:
+        if have_threads_work():
+            threading._shutdown()  # type: ignore[attr-defined]
+    except BaseException as interrupt:  # Python too only shows this, and keeps the exit status.
+        program.hide_our_frames(interrupt)
+        traceback.print_exception(interrupt)
+
+
 def _run(flags: argparse.Namespace) -> None:
     target, *arguments = flags.command
     if target.endswith(".json") and not flags.is_module:
@@ -73,6 +85,7 @@ def _run(flags: argparse.Namespace) -> None:
             start()
         except SystemExit as request:
             status = request.code
+        _wait_for_threads()
         if not status:
             run.finish()
         elif alarm := run.held_alarm():
@@ -85,6 +98,7 @@ def _run(flags: argparse.Namespace) -> None:
             sys.excepthook,
             True,
         )
+        _wait_for_threads()
     except BaseException as interrupt:
         program.show_without_our_frames(interrupt)
         raise

@@ -12,16 +12,18 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def _reporting(function: "Callable[..., object]", *args: object) -> None:
-    def runs() -> "list[Any]":  # There is none until the process has imported torch.
-        return getattr(sys.modules.get("torchblame._launch.run"), "active_runs", list)()
+def _runs() -> "list[Any]":
+    """There is none until the process has imported torch."""
+    return getattr(sys.modules.get("torchblame._launch.run"), "active_runs", list)()
 
+
+def _reporting(function: "Callable[..., object]", *args: object) -> None:
     try:
         function(*args)
-        for run in runs():
-            run.finish()
+        for run in _runs():
+            run.finish_unless_threads_go_on()
     except Exception as error:
-        for run in runs() if "torch" in sys.modules else ():
+        for run in _runs() if "torch" in sys.modules else ():
             run.store(run.held_alarm() or error)
         raise
     except KeyboardInterrupt as interrupt:
@@ -45,6 +47,8 @@ def report_failures(module: "ModuleType") -> None:
             process._args = (partial(_reporting, function), *rest)
         else:
             process.run = partial(_reporting, process.run)
-        return bootstrap(process, *args, **kwargs)
+        status = bootstrap(process, *args, **kwargs)  # It has waited for the threads.
+        has_failed = any(run.finish_after_threads() for run in _runs())
+        return status or int(has_failed)
 
     module.BaseProcess._bootstrap = watched

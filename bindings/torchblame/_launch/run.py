@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
@@ -22,10 +23,16 @@ def wants_colour(stream: TextIO) -> bool:
     return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
+def have_threads_work() -> bool:
+    """True while Python would still wait for another thread before it ends the process."""
+    own = (threading.current_thread(), threading.main_thread())
+    return any(not each.daemon and each not in own for each in threading.enumerate())
+
+
 class Run:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._is_watching = False
+        self._is_watching = self._awaits_threads = False
         # A process that fails may have run out of memory, and needs some for saying so.
         self.make_room: Callable[[], None] = lambda: None
         path = settings.report or os.path.join(settings.scratch, "report.json")
@@ -48,7 +55,22 @@ class Run:
             from torchblame._extension import C
 
             C.deliver_queued(True)
-            C.settle_all(False)
+            C.settle_all()
+
+    def finish_unless_threads_go_on(self) -> None:
+        self._awaits_threads = have_threads_work()
+        if not self._awaits_threads:
+            self.finish()
+
+    def finish_after_threads(self) -> bool:
+        """Does what that has put off, and returns whether it has shown a failure."""
+        try:
+            if self._awaits_threads:
+                self.finish()
+        except Exception as alarm:
+            self.fail(alarm, sys.__excepthook__)
+            return True
+        return False
 
     def held_alarm(self) -> AnomalyError | None:
         """An alarm that was still held as the program failed. That is then its first failure."""
@@ -56,7 +78,7 @@ class Run:
             from torchblame._extension import C
 
             try:
-                C.settle_all(True)
+                C.settle_after_failure(have_threads_work())
             except AnomalyError as alarm:
                 alarm.__context__ = None
                 return alarm.with_traceback(None)
@@ -77,7 +99,8 @@ class Run:
                     os.makedirs(self._settings.scratch, mode=0o700, exist_ok=True)
                 self.file.offer(data, is_final and data["blame"]["rank"] is None)
             except OSError as cause:
-                print(f"torchblame: cannot write the report: {cause}", file=sys.stderr)
+                if self._settings.report is not None:  # Otherwise only a parent would have read it.
+                    print(f"torchblame: cannot write the report: {cause}", file=sys.stderr)
         return data
 
     def _is_first_to_show(self, data: dict[str, Any]) -> bool:

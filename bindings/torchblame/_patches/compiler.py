@@ -11,7 +11,7 @@ from torchblame._util.uncompiled import transparent
 def _call_compiled_graph(original: Function) -> Function:
     @transparent
     def __call__(self: Any, inputs: Any) -> object:
-        return C.run_compiled(original, self, inputs, self.mutated_input_idxs)
+        return C.run_compiled(original, self, inputs)
 
     return __call__
 

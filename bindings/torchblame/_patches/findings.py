@@ -1,6 +1,5 @@
 """Shows the detectors of findings what runs no op: new weights, schedules and saving."""
 
-import contextlib
 import functools
 import threading
 from typing import Any
@@ -14,6 +13,7 @@ from torch.nn.modules.module import (
 from torchblame._extension import C
 from torchblame._introspect import registrations
 from torchblame._patches.patch import Function, Patch, wrapping
+from torchblame._runtime.own_errors import without_failing
 from torchblame._util.uncompiled import transparent, uncompiled
 
 
@@ -31,8 +31,7 @@ def _is_seeking() -> bool:
 @uncompiled
 def _before_registration(module: torch.nn.Module, name: str, value: object) -> None:
     if _is_seeking():
-        with contextlib.suppress(Exception):  # The module may be of any class, and half built.
-            registrations.note_registration(module, name, value)
+        without_failing(registrations.note_registration, module, name, value)
 
 
 @wrapping
@@ -40,7 +39,7 @@ def _enter_schedule(original: Function) -> Function:
     @transparent
     def __enter__(self: Any) -> object:
         if _is_seeking():
-            C.note_schedule(id(getattr(self.o, "optimizer", None)))
+            C.note_schedule(id(getattr(getattr(self, "o", None), "optimizer", None)))
         return original(self)
 
     return __enter__
@@ -57,7 +56,7 @@ def _save(original: Function) -> Function:
             return result
         finally:
             _saving.is_under_way = False
-            C.end_saving(has_saved)
+            without_failing(C.end_saving, has_saved)
 
     return save
 
@@ -67,7 +66,7 @@ def _get_state_for_pickling(original: Function) -> Function:
     @transparent
     def get_state(tensor: object) -> object:
         if _saving.is_under_way:
-            C.note_saving(tensor)
+            without_failing(C.note_saving, tensor)
         return original(tensor)
 
     return get_state

@@ -8,11 +8,12 @@ from torch.utils.data import get_worker_info
 
 from torchblame._extension import C
 from torchblame._patches.patch import Function, Patch
+from torchblame._runtime.own_errors import without_failing
 from torchblame._util.uncompiled import transparent
 
 
 def _arrive(batch: object, examined: Any) -> object:
-    C.adopt_batch(batch, examined)
+    without_failing(C.adopt_batch, batch, examined)
     return batch
 
 
@@ -33,8 +34,8 @@ def _fetch(has_indices: bool, original: Function) -> Function:
         batch = original(self, possibly_batched_index)
         index = possibly_batched_index if has_indices else None
         if get_worker_info() is None or sys._getframe(1).f_code.co_name != "_worker_loop":
-            C.note_batch(batch, index)
-        elif examined := C.examine_batch(batch, index):
+            without_failing(C.note_batch, batch, index)
+        elif examined := without_failing(C.examine_batch, batch, index):
             return _Parcel(batch, examined)
         return batch
 

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 from torchblame._extension import C
 from torchblame._introspect import optimizers
 from torchblame._patches.patch import Function, Patch, wrapping
+from torchblame._runtime.own_errors import without_failing
 from torchblame._util.uncompiled import transparent, uncompiled
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -69,6 +70,11 @@ def _kind_of(optimizer: Any, kwargs: dict[str, object]) -> int:
     return _PLAIN if is_torchs and not has_hooks else _UNKNOWN
 
 
+def _describe(optimizer: Any, kwargs: dict[str, object]) -> tuple[object, int]:
+    optimizers.remember(optimizer)
+    return getattr(optimizer, "param_groups", ()), _kind_of(optimizer, kwargs)
+
+
 def _is_inner_step(optimizer: object) -> bool:
     """True in the ``super().step()`` of a subclass, for which torch runs the hooks once more."""
     steps = (
@@ -84,16 +90,15 @@ def _is_inner_step(optimizer: object) -> bool:
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     if not _is_watched():
         return None
-    optimizers.remember(optimizer)
-    kind = _kind_of(optimizer, kwargs)
+    groups, kind = without_failing(_describe, optimizer, kwargs) or ((), _UNKNOWN)
     closure = kwargs.get("closure") or next(filter(callable, args[1:]), None)
-    C.before_optimizer_step(id(optimizer), optimizer.param_groups, kind, closure is not None)
+    C.before_optimizer_step(id(optimizer), groups, kind, closure is not None)
     if closure is None and _steps.taken == _steps.limit:
         raise _StepRefused
     # Other optimizers may expect more of their closure than that it can be called.
     if closure is None or kind not in (_PLAIN, _SEARCHING):
         return None
-    watched = functools.partial(C.run_closure, closure, id(optimizer), optimizer.param_groups, kind)
+    watched = functools.partial(C.run_closure, closure, id(optimizer), groups, kind)
     return (
         tuple(watched if each is closure else each for each in args),
         {name: watched if each is closure else each for name, each in kwargs.items()},
@@ -104,10 +109,10 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _after_step(optimizer: Any, _args: object, kwargs: dict[str, Any]) -> None:
     if not _is_watched():
         return
-    kind = _kind_of(optimizer, kwargs)
+    groups, kind = without_failing(_describe, optimizer, kwargs) or ((), _UNKNOWN)
     if kind == _PLAIN or not _is_inner_step(optimizer):
         _steps.taken += 1
-        C.after_optimizer_step(optimizer.param_groups, kind)
+        C.after_optimizer_step(groups, kind)
 
 
 @wrapping
@@ -116,7 +121,7 @@ def _announce(original: Function) -> Function:
     def _patch_step_function(self: Any) -> None:
         original(self)
         if not torch.compiler.is_compiling():
-            optimizers.note_made(self)
+            without_failing(optimizers.note_made, self)
             C.note_optimizer(id(self))
 
     return _patch_step_function
@@ -128,7 +133,7 @@ def _load_state_dict(original: Function) -> Function:
     def load_state_dict(self: Any, *args: object, **kwargs: object) -> object:
         result = original(self, *args, **kwargs)
         if not torch.compiler.is_compiling() and C.is_scanning_ops():
-            C.note_loaded_state(value for _, _, value in optimizers.state_of(self))
+            without_failing(C.note_loaded_state, (each for *_, each in optimizers.state_of(self)))
         return result
 
     return load_state_dict

@@ -7,6 +7,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from torchblame._extension import C
 from torchblame._patches.patch import Function, Patches, wrapping
+from torchblame._runtime.own_errors import without_failing
 from torchblame._util.uncompiled import transparent
 
 
@@ -17,7 +18,8 @@ def _scale(original: Function) -> Function:
         scaled = original(self, *args, **kwargs)
         factor = getattr(self, "_scale", None)
         if isinstance(factor, torch.Tensor) and not torch.compiler.is_compiling():
-            C.note_scaled_losses(args[0] if args else list(kwargs.values()), scaled, factor)
+            losses = args[0] if args else list(kwargs.values())
+            without_failing(C.note_scaled_losses, losses, scaled, factor)
         return scaled
 
     return scale

@@ -1,6 +1,5 @@
 """Carries the report of an exception out of a worker, inside torch's wrapper of it."""
 
-import contextlib
 import sys
 from types import TracebackType
 from typing import Any
@@ -9,6 +8,7 @@ from torchblame._extension import C
 from torchblame._introspect.frames import OURS
 from torchblame._patches.patch import Function, Patch, wrapping
 from torchblame._reports.attach import attach, stored_report
+from torchblame._runtime import own_errors
 from torchblame._runtime.annotate import diagnose
 
 
@@ -26,11 +26,13 @@ def _wrap_exception(original: Function) -> Function:
     def __init__(self: Any, exc_info: Any = None, *args: object, **kwargs: object) -> None:
         caught: Any = exc_info or sys.exc_info()
         kind, error, traceback = caught
-        with contextlib.suppress(Exception):
+        try:
             self._torchblame_report = stored_report(error) or C.make_report(
                 diagnose(error, traceback)
             )
             traceback = _without_our_frames(traceback)
+        except Exception as own:
+            own_errors.count("the report of a worker's exception", own)
         original(self, (kind, error, traceback), *args, **kwargs)
 
     return __init__
@@ -43,7 +45,7 @@ def _reraise(original: Function) -> Function:
             original(self)
         except Exception as error:
             if report := getattr(self, "_torchblame_report", None):
-                attach(error, report)
+                own_errors.without_failing(attach, error, report)
             raise
 
     return reraise

@@ -1,5 +1,6 @@
 """Builds the report of someone else's exception."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from types import FrameType, TracebackType
@@ -27,6 +28,7 @@ from torchblame._introspect.native_frames import splice_native_frames
 from torchblame._introspect.optimizer_faults import bad_setting, unfit_state
 from torchblame._introspect.samples import failing_samples
 from torchblame._reports.attach import attach, stored_report
+from torchblame._runtime import own_errors
 from torchblame._runtime.out_of_memory import diagnose_shortage, type_name_of
 
 _MAX_FRAMES = 128
@@ -147,8 +149,9 @@ def annotate(error: BaseException | None, since: int = 0, backward_call: object 
             C.lend_reserve()
         if stored_report(error, since) is None:
             attach(error, C.make_report(diagnose(error, error.__traceback__, backward_call)))
-    except Exception:  # Ours must never replace the program's own.
-        return
+    except Exception as own:  # Ours must never replace the program's own.
+        with contextlib.suppress(MemoryError):
+            own_errors.count("the report of an exception", own)
     finally:
         if is_lent:
             C.restore_reserve()

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import signal
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -20,14 +18,15 @@ from torchblame._reports.attach import logger, note_text, store_report
 from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError  # noqa: F401
 from torchblame._reports.report import Report, render
 from torchblame._runtime.annotate import annotate
+from torchblame._runtime.own_errors import is_interruption  # noqa: F401
 from torchblame._runtime.suspicions import (  # noqa: F401
     constructions_of,
     hidden_among,
     may_be_stepped,
-    may_be_tested_for_nan,
     may_reach,
     optimised_storages,
     replacements,
+    tests_value,
     wrappers_of,
 )
 from torchblame._util.uncompiled import uncompiled
@@ -145,15 +144,3 @@ def log(is_warning: bool, data: dict[str, Any]) -> None:
 @uncompiled
 def annotate_backward(error: BaseException, traceback: TracebackType | None, call: object) -> None:
     annotate(error.with_traceback(traceback), backward_call=call)
-
-
-@uncompiled
-def is_interruption(error: BaseException, traceback: TracebackType | None) -> bool:
-    """Whether an exception that came out of this module is a signal handler's, and not ours."""
-    if threading.current_thread() is not threading.main_thread():
-        return False
-    handlers = {
-        getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()
-    }
-    unwound = (frame.f_code for frame, _ in frames.walk_traceback(traceback))
-    return not isinstance(error, Exception) or not handlers.isdisjoint(unwound)

@@ -25,7 +25,7 @@ def finish() -> None:
         try:
             C.deliver_queued(may_wait)
             if may_wait:
-                C.settle_all(False)
+                C.settle_all()
             break
         except Exception as error:
             C.fail_at_exit()

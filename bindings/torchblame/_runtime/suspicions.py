@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from torchblame._extension import C
-from torchblame._introspect import dataflow, heap, hidden, optimizers, registrations
+from torchblame._introspect import dataflow, heap, hidden, nan_tests, optimizers, registrations
 from torchblame._introspect.modules import (
     class_names,
     own_tensors,
@@ -39,8 +39,8 @@ def may_reach(source: _Stack, user: _Stack) -> bool:
 
 
 @uncompiled
-def may_be_tested_for_nan(source: _Stack) -> bool:
-    return dataflow.may_be_tested_for_nan(_positions(source))
+def tests_value(source: _Stack, is_inf: bool) -> bool | None:
+    return nan_tests.tests_value(tuple(_positions(source)), is_inf)
 
 
 @uncompiled

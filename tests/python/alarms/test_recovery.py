@@ -93,6 +93,19 @@ def checks_a_number(loop):
             loop.optimizer.step() if loop.optimizer else loop.descend_by_hand()
 
 
+def checks_in_a_helper(loop):
+    def backward(loss):
+        loop.model.zero_grad(), loss.backward()
+        return loss.item()
+
+    def is_usable(value):
+        return math.isfinite(value)
+
+    for loss in loop.losses():
+        if is_usable(backward(loss)):
+            loop.descend_by_hand()
+
+
 def checks_the_loss_first(loop):
     for loss in loop.losses():
         is_fine = loss.isfinite()
@@ -175,6 +188,7 @@ def with_a_guarding_hook(parameters, lr):
         (checks_a_number, {}),
         (checks_a_number, {"fault": "loss"}),
         (checks_a_number, {"optimizer": None}),
+        (checks_in_a_helper, {"fault": "both", "optimizer": None}),
         (checks_the_loss_first, {"fault": "loss"}),
         (checks_the_loss_first, {"fault": "both"}),
         (accumulates_and_then_tests, {}),
@@ -241,14 +255,46 @@ def test_printing_is_no_test_so_it_is_raised_at_the_next_backward_or_the_end(fau
     assert "not usable" not in report["notes"][-1] or bad == STEPS - 1
 
 
-def test_the_test_that_a_scaler_makes_does_not_excuse_a_bad_loss():
-    def scales(loop):
+def scales(loop, steps=STEPS):
+    scaler = torch.amp.GradScaler("cpu", backoff_factor=0.999)
+    for loss in loop.losses(steps):
+        loop.optimizer.zero_grad(), scaler.scale(loss).backward()
+        scaler.step(loop.optimizer), scaler.update()
+
+
+@pytest.mark.parametrize("scan", ["every_op", "at_backward"])
+@pytest.mark.parametrize("bad", [(2,), (2, 3), (STEPS - 1,)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_a_scaler_skips_is_logged_with_its_report(scan, bad, fused, caplog):
+    options = {"fault": "both", "bad": bad}
+    options["optimizer"] = lambda weights, lr: torch.optim.SGD(weights, lr, fused=fused)
+    unwatched = Loop(**options)
+    scales(unwatched)
+    with torchblame.detect_anomaly(max_skips="auto", scan=scan):
+        watched = Loop(**options)
+        scales(watched)
+    assert torch.equal(watched.model.weight, unwatched.model.weight)
+    (record,) = caplog.records
+    assert "GradScaler has skipped the step" in record.message and "# <- blame" in record.message
+
+
+def test_a_scaler_does_not_excuse_a_bad_loss_whose_step_it_takes():
+    assert raised_by(scales, {"fault": "loss"})[0].reached == 2
+
+
+def test_a_scaler_does_not_excuse_a_run_that_never_recovers():
+    loop, _ = raised_by(lambda loop: scales(loop, 99), {"fault": "both", "bad": range(2, 99)})
+    assert loop.reached < 54
+
+
+def test_a_scaler_that_is_never_asked_excuses_nothing():
+    def only_scales(loop):
         scaler = torch.amp.GradScaler("cpu")
         for loss in loop.losses():
             loop.optimizer.zero_grad(), scaler.scale(loss).backward()
-            scaler.step(loop.optimizer), scaler.update()
+            loop.optimizer.step()
 
-    assert raised_by(scales, {"fault": "both"})[0].reached == 3
+    assert raised_by(only_scales, {"fault": "both"})[0].reached == 2
 
 
 def test_a_loop_that_never_recovers_is_raised_after_50_steps():

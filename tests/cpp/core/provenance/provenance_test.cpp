@@ -11,7 +11,7 @@
 namespace torchblame::detail {
 namespace {
 
-const StorageTraits kImmortal{[](const void*) {}, [](const void*) {},
+const StorageTraits kImmortal{[](const void*) { return std::size_t{0}; }, [](const void*) {},
                               [](const void*) { return true; }};
 
 struct BlindProbe final : Probe {

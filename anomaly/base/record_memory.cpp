@@ -1,0 +1,65 @@
+#include "anomaly/base/record_memory.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <memory_resource>
+#include <new>
+
+#include "exceptions/shared_state.h"
+
+namespace torchblame::detail {
+namespace {
+
+// A longer record is rare, and mostly takes the place of a tensor of its own size.
+#ifdef __SANITIZE_ADDRESS__
+constexpr std::size_t kLongestPooled = 0;  // The sanitizer sees only the blocks of malloc.
+#else
+constexpr std::size_t kLongestPooled = 2048;
+#endif
+
+constexpr std::size_t kLeastBudget = std::size_t{5} << 20;
+constexpr std::size_t kGreatestBudget = std::size_t{48} << 20;
+constexpr std::size_t kShareOfProcess = 64;
+
+class OwnPages final : public std::pmr::memory_resource {
+  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
+    void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) throw std::bad_alloc();
+    return pages;
+  }
+
+  void do_deallocate(void* pages, std::size_t bytes, std::size_t /*alignment*/) override {
+    munmap(pages, bytes);
+  }
+
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+};
+
+struct RecordPool {
+  OwnPages pages;
+  std::pmr::unsynchronized_pool_resource blocks{{.largest_required_pool_block = kLongestPooled},
+                                                &pages};
+};
+
+}  // namespace
+
+void* allocate_record(std::size_t bytes) {
+  if (bytes > kLongestPooled) return ::operator new(bytes);
+  return Locked<RecordPool>()->blocks.allocate(bytes);
+}
+
+void free_record(void* record, std::size_t bytes) noexcept {
+  if (bytes > kLongestPooled) return ::operator delete(record);
+  Locked<RecordPool>()->blocks.deallocate(record, bytes);
+}
+
+std::size_t RecordBudget::renew() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  const std::size_t peak = static_cast<std::size_t>(usage.ru_maxrss) * 1024;
+  return limit_ = std::min(kLeastBudget + (peak / kShareOfProcess), kGreatestBudget);
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,92 @@
+"""Watching adds little to a process's peak of resident memory, however many ops a step has."""
+
+import functools
+
+import pytest
+
+from support import python, write_script
+
+HEAD = """
+import torch
+from torch import nn
+
+def mlp(depth):
+    hidden = (each for _ in range(depth) for each in (nn.Linear(32, 32), nn.GELU()))
+    return nn.Sequential(*hidden, nn.Linear(32, 1))
+
+def train(model, load, steps=3, parts=1):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    for _ in range(steps):
+        for _ in range(parts):
+            model(load()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+def rows():
+    return torch.ones(8192, 32)
+"""
+PROGRAMS = {
+    "accumulation": "train(mlp(2), rows, parts=64)",
+    "a deep model": "train(mlp(40), rows, steps=2, parts=4)",
+    "validation": """
+model = mlp(2)
+for _ in range(3):
+    train(model, rows)
+    with torch.no_grad():
+        scores = [model(rows()).mean().item() for _ in range(100)]
+""",
+    "validation with a graph": """
+model = mlp(2)
+train(model, rows)
+scores = [model(rows()).mean().item() for _ in range(300)]
+""",
+    "inference on a loader's images": """
+model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.Dropout(), nn.GELU())
+train(model, lambda: torch.ones(1, 4, 8, 8))
+loader = torch.utils.data.DataLoader(torch.ones(4, 256, 256).expand(300, -1, -1, -1))
+first = next(iter(loader))
+with torch.inference_mode():
+    scores = [model(images).amax((1, 2)).sum().item() for images in loader]
+""",
+    "inference with masks": """
+train(mlp(1), rows)
+for _ in range(300):
+    (torch.ones(512, 512) + torch.ones(512, 512).tril().log()).softmax(1)
+""",
+    "batches that outlive many ops": """
+def load():
+    batch, count = torch.ones(32768, 32), torch.zeros(())
+    for _ in range(600):
+        count = count + 1
+    return batch[:8]
+
+train(mlp(1), load, steps=60)
+""",
+    "many tiny ops": """
+model = mlp(1)
+train(model, lambda: torch.ones(32))
+with torch.no_grad():
+    for _ in range(30_000):
+        model(torch.rand(32))
+""",
+}
+TAIL = "\nprint(next(row for row in open('/proc/self/status') if 'VmHWM' in row).split()[1])"
+
+
+@pytest.fixture(scope="module")
+def peak_of(tmp_path_factory):
+    @functools.cache
+    def megabytes(name, *launcher):
+        folder = tmp_path_factory.mktemp("peak")
+        done = python(*launcher, write_script(folder, HEAD + PROGRAMS[name] + TAIL), cwd=folder)
+        assert (done.returncode, done.stderr) == (0, "")
+        return int(done.stdout) * 1024 / 1e6
+
+    return megabytes
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_peak_is_within_five_percent_and_30_megabytes(name, peak_of):
+    scans = ("every_op", "at_backward")
+    peaks = {scan: peak_of(name, "-m", "torchblame", "--scan", scan) for scan in scans}
+    assert max(peaks.values()) <= 1.05 * peak_of(name) + 30, (peaks, peak_of(name))
