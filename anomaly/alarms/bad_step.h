@@ -44,6 +44,8 @@ class BadStep {
   Harm harm;
   std::thread::id thread = std::this_thread::get_id();
   ScalerStep scaler_step;
+  /// The call had no loss of its own, as when it carries on a cached gradient.
+  bool starts_from_gradients = false;
   int calls = 1;  ///< This many bad calls have been held as this one.
 
  private:

@@ -108,7 +108,7 @@ void hold(BadStep step) {
   Taken earlier([&](const BadStep& each) { return is_own(each) && each.policy == step.policy; });
   const auto goes_on = [&](const BadStep& each) {
     return each.is_of_backward() == step.is_of_backward() &&
-           (!step.is_of_backward() || each.shares_origin_with(step));
+           (!step.is_of_backward() || step.starts_from_gradients || each.shares_origin_with(step));
   };
   // A loss that was made from a bad result of `grad` now stands for it.
   std::erase_if(earlier.steps, [&](const BadStep& each) {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "anomaly/findings/describe.h"
+#include "anomaly/findings/lost_graphs.h"
 
 namespace torchblame::detail {
 namespace {
@@ -26,11 +27,18 @@ bool is_elementwise(const Value& value) {
          (value.op != nullptr && (value.op->has(kPointwise) || value.op->family == Family::Loss));
 }
 
+// Gradient caching makes a leaf of what a model has computed.
+bool is_cached(const Value& value) {
+  return value.source == Source::Leaf && !value.inputs.empty() &&
+         !cuts_behind(*value.inputs[0], nullptr).empty();
+}
+
 // Weights alone, such as learnt thresholds, are as many as the samples only by chance.
 bool depends_on_data(const Value& value) {
   bool depends = value.source != Source::Leaf && value.inputs.empty();
   each_behind(value.inputs, [&](const Value& each) {
-    depends |= each.source == Source::Function || (!each.has_graph && each.numel > 1);
+    depends |=
+        each.source == Source::Function || (!each.has_graph && each.numel > 1) || is_cached(each);
     return !depends && each.source != Source::Leaf;
   });
   return depends || !value.has_graph;
@@ -196,7 +204,9 @@ class Broadcast final : public Detector {
     const Value* column = &unexpanded(*meeting.inputs[0]);
     const Value* row = &unexpanded(*meeting.inputs[1]);
     if (!is_column_beside(*column, *row)) std::swap(column, row);
-    if (!depends_on_data(*column) || !depends_on_data(*row)) return false;
+    // The tape begins at the first node, and may have missed what a cached leaf was made from.
+    if (!depends_on_data(*column) || !depends_on_data(*row))
+      return is_first_pass_ ? std::nullopt : std::optional(false);
     if (meeting.inputs[0]->is({"expand"}) || meeting.inputs[1]->is({"expand"}))
       return called_at(lines_of(meeting.trace)).function.ends_with("_loss");
     if (column->has_graph && row->has_graph) return false;

@@ -28,12 +28,14 @@ class ClearedEarly final : public Detector {
     }
     const Trace clearing = lost.empty() ? Trace() : clearing_of(*lost.front());
     if (step.has_gradient) note_use(step);
-    if (!clearing || was_left_over(*lost.front(), clearing) ||
+    if (!clearing || was_left_over(lost.front()->reached_at, clearing) ||
         inquiry.is_settled(FindingCode::ClearedEarly, clearing)) {
       steps_.erase(step.optimizer);
       return;
     }
-    if (++steps_[step.optimizer] < kManySteps) return;
+    Streak& streak = steps_[step.optimizer];
+    streak = {streak.steps + 1, lost.front()->reached_at, clearing};
+    if (streak.steps < kManySteps) return;
     steps_.erase(step.optimizer);
     inquiry.settle(FindingCode::ClearedEarly, clearing);
     // To set a gradient to None by hand is a way of freezing its weight.
@@ -48,19 +50,29 @@ class ClearedEarly final : public Detector {
   Surveying needs() const override { return steps_.empty() ? Surveying::Off : Surveying::Weights; }
 
  private:
+  struct Streak {
+    int steps = 0;
+    std::uint64_t pass = 0;  // The latest gradients were left at this tick.
+    Trace clearing;
+  };
+
   void note_use(const OptimizerStep& step) {
     const auto used = std::ranges::find_if(step.weights, &SteppedWeight::has_gradient);
     latest_used_ = used == step.weights.end() ? nullptr : used->weight;
+    used_pass_ = latest_used_ ? latest_used_->reached_at : 0;
+    std::erase_if(steps_, [&](const auto& each) {
+      return was_left_over(each.second.pass, each.second.clearing);
+    });
   }
 
   // A generator's pass leaves gradients on the critic too, whose own `zero_grad` is right to drop.
-  bool was_left_over(const Weight& weight, const Trace& clearing) const {
-    return latest_used_ && latest_used_->reached_at == weight.reached_at &&
-           clearing_of(*latest_used_) != clearing;
+  bool was_left_over(std::uint64_t pass, const Trace& clearing) const {
+    return latest_used_ && used_pass_ == pass && clearing_of(*latest_used_) != clearing;
   }
 
   WeightPtr latest_used_;
-  std::map<std::shared_ptr<OptimizerRecord>, int> steps_;
+  std::uint64_t used_pass_ = 0;
+  std::map<std::shared_ptr<OptimizerRecord>, Streak> steps_;
 };
 
 }  // namespace

@@ -43,7 +43,7 @@ struct OptimizerRecord {
   std::uint64_t stepped_at = 0;  ///< It is a tick.
   bool is_idle = false;          ///< Its latest step had no gradient, or no rate above 0.
   bool has_had_rate = false;
-  std::optional<Diagnosis> if_idle_to_the_end;
+  bool awaits_end = false;  ///< A finding comes if no optimizer has worked by then.
 };
 
 struct SteppedWeight {

@@ -49,12 +49,17 @@ std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry) {
                                          std::ranges::lower_bound(all, user.id, {}, id_of));
   // A whole number, such as a loss of 1, may well have been written as one.
   const bool is_telling = user.source == Source::Lift && user.number != std::trunc(user.number);
+  auto latest = candidates | std::views::reverse | std::views::take(kMaxFollowedExits);
   std::vector<Value*> found;
-  for (Value* exit : candidates | std::views::reverse | std::views::take(kMaxFollowedExits)) {
-    if ((is_telling && exit->number == user.number) ||
-        (has_lost_pending_graph(*exit) && source_leads(*exit, user, inquiry)))
-      found.push_back(exit);
-  }
+  std::ranges::copy_if(latest, std::back_inserter(found), [&](const Value* exit) {
+    return is_telling && exit->number == user.number;
+  });
+  // The source also leads here from all that the one number was computed from.
+  if (!found.empty() && user.numel == 1) return found;
+  std::ranges::copy_if(latest, std::back_inserter(found), [&](Value* exit) {
+    return !(is_telling && exit->number == user.number) && has_lost_pending_graph(*exit) &&
+           source_leads(*exit, user, inquiry);
+  });
   return found;
 }
 

@@ -25,8 +25,9 @@ class NeverCleared final : public Detector {
       Used& used = found->second;
       // Once a pass has added to it, a write such as clipping no longer counts as clearing.
       const bool is_intact =
-          used.is_carried || (used.writes->last < used.since && used.is_held_by(leaf) &&
-                              leaf.grad()._version() == used.version);
+          used.is_carried ||
+          (used.writes->last_replacement < used.since && used.is_held_by(leaf) &&
+           leaf.grad()._version() <= used.version + used.writes->additions - used.additions);
       used.is_carried = is_intact && used.is_held_by(leaf) && !is_known_to_be_zero(leaf.grad());
       if (!used.is_carried) used_.erase(found);
     }
@@ -46,7 +47,8 @@ class NeverCleared final : public Detector {
                               before.mapped().is_held_by(*each.tensor) &&
                               each.weight->writes->last > before.mapped().since;
       const int steps = is_carried ? before.mapped().steps + 1 : 0;
-      used_.emplace(each.weight, Used{writes, each.tensor->grad()._version(), step.tick, steps});
+      used_.emplace(each.weight, Used{writes, each.tensor->grad()._version(), writes->additions,
+                                      step.tick, steps});
       if (steps == kFewSteps) summed.push_back(each.weight);
     }
     for (const WeightPtr& weight : summed) weight->settle(FindingCode::NeverCleared);
@@ -73,6 +75,7 @@ class NeverCleared final : public Detector {
 
     std::shared_ptr<const Writes> writes;
     std::int64_t version;
+    std::int64_t additions;
     std::uint64_t since;
     int steps;
     int absence = 0;

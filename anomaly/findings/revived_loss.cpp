@@ -37,6 +37,7 @@ class RevivedLoss final : public Detector {
     // A later pass may carry the gradient of the new leaf on to the weights.
     for (auto& [line, suspect] : suspects_) {
       if (suspect.is_term && suspect.call != pass.call) suspect.is_seen = false;
+      suspect.has_counted = false;
     }
     if (std::ranges::none_of(pass.graph, [](const Value* each) { return is_revived(*each); }))
       return;
@@ -54,6 +55,8 @@ class RevivedLoss final : public Detector {
           suspect.is_term ? suspect.leaf->gradient &&
                                 survey_records().tape.has_read(suspect.leaf->gradient->storage.id())
                           : step.has_gradient;
+      // Several optimizers may step after one pass.
+      if (is_concerned && std::exchange(suspect.has_counted, true) && !is_passed_on) continue;
       const bool holds = is_concerned && std::exchange(suspect.is_seen, false) && !is_passed_on;
       suspect.absence = 0;
       suspect.steps = holds ? suspect.steps + 1 : 0;
@@ -76,6 +79,7 @@ class RevivedLoss final : public Detector {
     bool is_seen = false;
     int steps = 0;
     int absence = 0;
+    bool has_counted = false;
   };
 
   bool examine(Value* root, const Pass& pass, bool is_term) {

@@ -8,6 +8,7 @@
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/findings/escaped_nan.h"
+#include "anomaly/findings/idle_runs.h"
 #include "anomaly/survey/escapes.h"
 
 namespace torchblame::detail {
@@ -67,7 +68,8 @@ void Surveyor::open() {
     for (const auto make : kDetectors) detectors_.push_back(make(inquiry));
     steps_of_survey_ = passes_since_step_ = 0;
   }
-  steps_left_ = kShortestSurvey;
+  rounds_left_ = kShortestSurvey;
+  round_.clear();
   thread_state().surveying = Surveying::Ops;
 }
 
@@ -118,7 +120,7 @@ void Surveyor::before_pass(std::span<const at::Tensor> leaves) {
       steps_of_survey_ > 0) {
     detectors_.clear();
     open();
-    steps_left_ = 1;
+    rounds_left_ = 1;
   }
   if (!is_open()) return;
   survey_records().weights.is_in_step = false;
@@ -212,7 +214,8 @@ void Surveyor::before_update(const Update& update, bool is_torchs) {
   const bool is_idle = !has_rate_and_gradient(update);
   if (!is_idle) {
     record->has_had_rate = true;
-    record->if_idle_to_the_end.reset();
+    record->awaits_end = false;
+    take_findings_of_idle_runs();
   }
   ++steps_;
   if (is_open()) {
@@ -220,7 +223,7 @@ void Surveyor::before_update(const Update& update, bool is_torchs) {
     step.is_torchs = is_torchs;
     for (const auto& detector : detectors_) detector->see_step(step);
     survey_records().weights.is_in_step = true;
-    plan_next_step();
+    plan_next_step(update.optimizer);
   }
   record->stepped_at = next_tick();
   if (!std::exchange(record->is_idle, is_idle) && is_idle) look_again();
@@ -230,10 +233,13 @@ void Surveyor::before_update(const Update& update, bool is_torchs) {
   }
 }
 
-void Surveyor::plan_next_step() {
+void Surveyor::plan_next_step(OptimizerId optimizer) {
   ++surveyed_steps_;
   passes_since_step_ = 0;
-  Surveying needed = --steps_left_ > 0 ? Surveying::Ops : Surveying::Off;
+  if (round_.contains(optimizer)) round_.clear();
+  if (round_.empty()) --rounds_left_;
+  round_.insert(optimizer);
+  Surveying needed = rounds_left_ > 0 ? Surveying::Ops : Surveying::Off;
   for (const auto& detector : detectors_) needed = std::max(needed, detector->needs());
   if (needed == Surveying::Off || ++steps_of_survey_ >= kLongestSurvey) return stop();
   Tape& tape = survey_records().tape;
@@ -254,9 +260,8 @@ void Surveyor::conclude() {
     return each.second->stepped_at != 0 && !each.second->is_idle &&
            is_alive(each.second->first_weight);
   });
-  for (const auto& [id, record] : optimizers_) {
-    if (record->if_idle_to_the_end && !has_any_learnt && !std::exchange(record->has_had_rate, true))
-      inquiry.findings.push_back(*record->if_idle_to_the_end);
+  for (Diagnosis& finding : take_findings_of_idle_runs()) {
+    if (!has_any_learnt) inquiry.findings.push_back(std::move(finding));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "anomaly/findings/describe.h"
+#include "anomaly/findings/idle_runs.h"
 
 namespace torchblame::detail {
 namespace {
@@ -21,7 +22,7 @@ class ZeroRate final : public Detector {
       held_still.push_back(each.weight);
     }
     OptimizerRecord& optimizer = *step.optimizer;
-    if (held_still.empty() || optimizer.if_idle_to_the_end ||
+    if (held_still.empty() || optimizer.awaits_end ||
         inquiry.is_settled(FindingCode::ZeroRate, step.call)) {
       steps_.erase(step.optimizer);
       return;
@@ -43,7 +44,8 @@ class ZeroRate final : public Detector {
     if (!optimizer.has_had_rate &&
         (form == FindingForm::Usual ||
          (form == FindingForm::Unstepped && program().may_be_stepped(stack)))) {
-      optimizer.if_idle_to_the_end = std::move(finding);
+      optimizer.awaits_end = true;
+      report_if_idle_to_the_end(std::move(finding));
       return;
     }
     inquiry.settle(FindingCode::ZeroRate, step.call);

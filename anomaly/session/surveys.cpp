@@ -5,6 +5,7 @@
 #include "anomaly/alarms/findings.h"
 #include "anomaly/base/blocks.h"
 #include "anomaly/explain/make_report.h"
+#include "anomaly/findings/idle_runs.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/survey/escapes.h"
 #include "exceptions/own_errors.h"
@@ -60,6 +61,7 @@ void forget_surveys() {
   surveyor().forget();
   forget_survey_records();
   take_escapes(0);
+  take_findings_of_idle_runs();
 }
 
 }  // namespace torchblame::detail

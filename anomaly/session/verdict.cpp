@@ -54,6 +54,7 @@ Verdict::Verdict(std::shared_ptr<Policy> policy, const BackwardRequest& request,
       roots_(request.roots),
       accumulates_(request.accumulates),
       is_native_(request.outputs.empty()),
+      starts_from_gradients_(!std::ranges::all_of(request.outputs, is_scalar)),
       call_site_(call.hash()),
       entered_at_(next_tick()) {}
 
@@ -65,8 +66,8 @@ void Verdict::before_pass(const BackwardRequest& request) {
     review_held(Deadline::NextBackward, policy_.get());
   }
   if (accumulates_) count_backward_call();
-  LossScaling scaling = find_loss_scaling(
-      roots_, request.keep_graph, is_native_ || !std::ranges::all_of(request.outputs, is_scalar));
+  LossScaling scaling =
+      find_loss_scaling(roots_, request.keep_graph, is_native_ || starts_from_gradients_);
   scale_ = std::move(scaling.scale);
   scaler_step_ = std::move(scaling.step);
   if (accumulates_) find_losses(request, std::move(scaling.losses));
@@ -138,6 +139,7 @@ void Verdict::conclude() {
   per_thread<PreviousCall>().ended_at(accumulates_) = left_at_;
   if (!is_bad_) note_healthy_call(*policy_, accumulates_);
   if (!to_hold_) return;
+  to_hold_->starts_from_gradients = starts_from_gradients_;
   to_hold_->scaler_step = scaler_step_;
   to_hold_->add_gradients(gradients_.values, inspection, left_at_);
   if (!to_hold_->had_bad_gradients() && has_empty_batch(to_hold_->harm)) {

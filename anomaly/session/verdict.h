@@ -42,6 +42,7 @@ class Verdict : public std::enable_shared_from_this<Verdict> {
   std::vector<Edge> roots_;
   bool accumulates_;
   bool is_native_;  ///< The engine was called from C++, and has been given no outputs.
+  bool starts_from_gradients_;
   std::uint64_t call_site_;
   std::uint64_t entered_at_;
   std::uint64_t left_at_ = 0;

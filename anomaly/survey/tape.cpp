@@ -27,6 +27,13 @@ bool reads_values(const OpInfo& op) {
   return op.special != Special::Lift && !op.stem.ends_with("_like") && !op.stem.starts_with("new_");
 }
 
+// Below autograd, torch hands an op a plain copy of a conjugated or negated view.
+bool resolves_lazy_sign(const Call& call) {
+  return !call.operands.empty() &&
+         (call.operands[0].tensor->is_conj() || call.operands[0].tensor->is_neg()) &&
+         call.op.stem == "clone";
+}
+
 void give_graph_or_cut(Value& value) {
   if (std::ranges::none_of(value.inputs, &Value::has_graph)) return;
   if (value.op->special == Special::Detach) {
@@ -113,6 +120,7 @@ Value* Tape::value_of(const at::Tensor& tensor) {
     value->has_graph = tensor.requires_grad();
   } else if (had_graph && !tensor.requires_grad() && known == slot->writer &&
              slot->written == tensor.unsafeGetTensorImpl()) {
+    if (slot->stands_in) return known;
     // Its op has no derivative, or the program has said `detach_`.
     value = &derive(Source::Unknown, tensor, nullptr);
   } else if (had_graph && !tensor.requires_grad()) {
@@ -167,6 +175,7 @@ void Tape::add_result(const Call& call, const Operand& result, const Trace& trac
   slot->views.clear();
   slot->writer = &value;
   slot->written = tensor.unsafeGetTensorImpl();
+  slot->stands_in = resolves_lazy_sign(call);
   if (!writes_part) return;
   // The storage now holds this part beside what it held before, as if they had been joined.
   static const OpInfo& join = pseudo_op("aten::cat");

@@ -56,6 +56,7 @@ class Tape {
     WeakStorage storage;
     Value* writer = nullptr;
     const void* written = nullptr;  // The writer's result is the tensor at this address.
+    bool stands_in = false;  // That tensor has a graph, though it does not require a gradient.
     // A later tensor at the address of one of these would also need its storage and its shape.
     std::map<const void*, Value*, std::less<>,
              RecordAllocator<std::pair<const void* const, Value*>>>

@@ -44,6 +44,11 @@ void WeightLedger::note_writes(const Call& call) {
     Writes& writes = *found->second;
     writes.last = next_tick();
     if (!is_in_step) writes.last_outside_step = writes.last;
+    if (is_in_step && (call.op.stem == "add" || call.op.stem.starts_with("fused_"))) {
+      ++writes.additions;
+    } else {
+      writes.last_replacement = writes.last;
+    }
     if (call.op.stem == "zero" || (call.op.stem == "fill" && call.number("value") == 0.0)) {
       writes.last_fill = writes.last;
       writes.filled_by = Trace::capture();

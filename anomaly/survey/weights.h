@@ -22,6 +22,10 @@ struct Writes {
   std::uint64_t last = 0;
   std::uint64_t last_outside_step = 0;
   std::uint64_t last_fill = 0;
+  /// This leaves out what a step does on the way: it may add its momentum to a gradient, and a
+  /// fused kernel declares all its tensors as written. `additions` counts those writes.
+  std::uint64_t last_replacement = 0;
+  std::int64_t additions = 0;
   Trace filled_by;
   bool holds_zeros = false;  ///< No op has done more than scale it since that fill.
 };

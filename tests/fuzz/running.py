@@ -1,53 +1,15 @@
 """Runs one program in this process, and writes down what it did."""
 
 import contextlib
-import ctypes
 import gc
-import hashlib
 import logging
 import os
 import re
 import warnings
 from pathlib import Path
 
-import numpy
-import torch
-
+from fuzz.notebook import Notebook
 from fuzz.results import UNWATCHED, Blame, Result
-
-CAN_BE_HARMED = ("loss", "gradient", "weight", "state")
-
-
-class Notebook:
-    """A program calls `note`, which reads memory directly, so that no op looks like a test."""
-
-    def __init__(self, result):
-        self.result = result
-
-    def note(self, name, *values):
-        digest = hashlib.sha256()
-        for value in values:
-            if not isinstance(value, torch.Tensor):
-                digest.update(repr(value).encode())
-            elif value.is_sparse:
-                digest.update(repr((value.shape, value._version, value.is_coalesced())).encode())
-                # These two may lie in larger storages, whose other bytes nothing has written.
-                self.read(name, value._indices().clone(), digest)
-                self.read(name, value._values().clone(), digest)
-            else:
-                self.read(name, value, digest)
-        self.result.notes.append((name, digest.hexdigest()[:16]))
-
-    def read(self, name, tensor, digest):
-        storage = tensor.untyped_storage()
-        raw = ctypes.string_at(storage.data_ptr(), storage.nbytes())
-        version = None if tensor.is_inference() else tensor._version
-        form = (tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, version)
-        digest.update(raw)
-        digest.update(repr(form).encode())
-        is_judged = name in CAN_BE_HARMED and tensor.dtype == torch.float32
-        if is_judged and not numpy.isfinite(numpy.frombuffer(raw, numpy.float32)).all():
-            self.result.harmed.add(name)
 
 
 def blame_of(report, path):

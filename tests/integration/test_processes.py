@@ -124,3 +124,18 @@ def test_fsdp_on_one_rank_has_an_alarm_without_any_optimizer(tmp_path):
     done, report = run_watched(script, env=LOOPBACK)
     assert mark_at(report["blame"]) == "blame", done.stderr
     assert report["message"].startswith("the gradient of 0.weight is NaN")
+
+
+def test_a_pipeline_learns_its_shapes_without_an_alarm(tmp_path):
+    script = write_script(tmp_path, """
+        import torch, torch.distributed as dist
+        from torch.distributed.pipelining import PipelineStage, ScheduleLoopedBFS
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        torch.use_deterministic_algorithms(True)  # Uninitialised memory then holds NaN.
+        parts = [torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()) for _ in range(2)]
+        stages = [PipelineStage(part, i, 2, torch.device("cpu")) for i, part in enumerate(parts)]
+        schedule = ScheduleLoopedBFS(stages, 2, loss_fn=torch.nn.functional.mse_loss)
+        schedule.step(torch.ones(4, 4), target=torch.zeros(4, 4))
+    """)  # fmt: skip
+    done, report = run_watched(script, "--max-skips", "0", env=LOOPBACK)
+    assert (done.returncode, report, "torchblame" in done.stderr) == (0, None, False), done.stderr

@@ -114,8 +114,8 @@ def _is_masked(spread: Spread) -> bool:
 def tests_value(stack: tuple[Position, ...], is_inf: bool) -> bool | None:
     """Whether the program tests what the innermost line has taken out of torch, a NaN or an Inf.
 
-    Where the source is not followed to the end, a function on the stack that names a test is taken to make
-    it. If there is neither such a function nor any source, the answer is None.
+    Where the source is not followed to the end, a function on the stack that names a test is
+    taken to make it. If there is neither such a function nor any source, the answer is None.
     """
     spread = Spread(stack)
     is_followed = spread.is_known and not spread.leaves_source and stack[-1].is_users

@@ -9,11 +9,11 @@ from torchblame._patches import (
     cuda_graphs,
     findings,
     loader,
-    lr_finder,
     optimizer,
     profiler,
     scaler,
     switch,
+    trial_runs,
     worker_errors,
     workers,
 )
@@ -65,9 +65,9 @@ _FOR_WATCHING = Patches(
         *cuda_graphs.PATCHES,
         *findings.PATCHES,
         *loader.PATCHES,
-        *lr_finder.PATCHES,
         *optimizer.PATCHES,
         *switch.PATCHES,
+        *trial_runs.PATCHES,
         *worker_errors.PATCHES,
         workers.patch(current_options, watch_for_good),
     ]

@@ -18,6 +18,7 @@ from torchblame._reports.attach import logger, note_text, store_report
 from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError  # noqa: F401
 from torchblame._reports.report import Report, render
 from torchblame._runtime.annotate import annotate
+from torchblame._runtime.hints import restore_hint
 from torchblame._runtime.own_errors import is_interruption  # noqa: F401
 from torchblame._runtime.suspicions import (  # noqa: F401
     constructions_of,
@@ -143,4 +144,5 @@ def log(is_warning: bool, data: dict[str, Any]) -> None:
 
 @uncompiled
 def annotate_backward(error: BaseException, traceback: TracebackType | None, call: object) -> None:
+    restore_hint(error)
     annotate(error.with_traceback(traceback), backward_call=call)

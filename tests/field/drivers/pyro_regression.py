@@ -23,7 +23,9 @@ def main():
     losses = [inference.step(points, labels, batch_size=4096) for _ in range(200)]
     show_training(losses, pyro.get_param_store().values())
 
-    chain = MCMC(NUTS(regression, max_tree_depth=4), num_samples=20, disable_progbar=True)
+    # The search for a step size diverges on purpose, and that is rightly logged.
+    kernel = NUTS(regression, step_size=0.02, adapt_step_size=False, max_tree_depth=4)
+    chain = MCMC(kernel, num_samples=20, disable_progbar=True)
     chain.run(points[:512, :8], labels[:512])
     print("posterior", checksum(chain.get_samples().values()))
 

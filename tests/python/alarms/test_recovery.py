@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import math
 
 import pytest
@@ -12,40 +11,8 @@ from torch import nn
 
 import torchblame
 from support import failure_of, mark_at, related_marks, run_watched, write_script
+from support.loops import STEPS, Loop, raised_by
 from torchblame import AnomalyError, Report
-
-STEPS = 6
-
-
-class Loop:
-    """Has a bad gradient, or a bad loss, at the steps in ``bad``."""
-
-    def __init__(self, fault="gradient", bad=(2,), optimizer=torch.optim.SGD):
-        torch.manual_seed(0)
-        self.model, self.fault, self.bad = nn.Linear(2, 1), fault, bad
-        self.parameters = list(self.model.parameters())
-        self.optimizer = optimizer and optimizer(self.parameters, lr=0.01)
-        self.reached = None
-
-    def losses(self, steps=STEPS):
-        for self.reached in range(steps):
-            yield self.loss()
-
-    def loss(self):
-        square = self.model(torch.ones(2)).square().sum()
-        factor = {"gradient": 0, "both": -1, "loss": 1}[self.fault] if self.is_bad() else 1
-        offset = torch.tensor(-1.0 if self.is_bad() and self.fault == "loss" else 1.0)
-        return (square * factor).sqrt() + offset.log()  # <- blame
-
-    def is_bad(self):
-        return self.reached in self.bad
-
-    def descend_by_hand(self):
-        for each in self.parameters:
-            each.data -= 0.01 * each.grad
-
-    def is_finite(self):
-        return all(each.isfinite().all() for each in self.parameters)
 
 
 def replaces(loop):
@@ -165,6 +132,17 @@ class Unguarded(torch.optim.SGD):
         super().step()
 
 
+def caches_gradients(loop):
+    for loss in loop.losses():
+        features = loop.model(torch.ones(2))
+        cached = features.detach().requires_grad_()
+        loop.optimizer.zero_grad(), (loss + cached.sum()).backward()
+        again = loop.loss() * loop.model(torch.ones(2, 2))
+        again.backward(cached.grad.expand(2, 1))
+        if loss.isfinite():
+            loop.optimizer.step()
+
+
 def with_a_guarding_hook(parameters, lr):
     optimizer = torch.optim.SGD(parameters, lr)
     optimizer.register_step_pre_hook(
@@ -192,6 +170,7 @@ def with_a_guarding_hook(parameters, lr):
         (checks_the_loss_first, {"fault": "loss"}),
         (checks_the_loss_first, {"fault": "both"}),
         (accumulates_and_then_tests, {}),
+        (caches_gradients, {"fault": "both"}),
         (plain, {"optimizer": Guarded}),
         (plain, {"optimizer": with_a_guarding_hook}),
     ],
@@ -207,19 +186,6 @@ def test_a_program_that_deals_with_it_ends_as_unwatched_and_is_logged_once(
     assert watched.is_finite() and torch.equal(watched.model.weight, unwatched.model.weight)
     (record,) = caplog.records
     assert "The run goes on" in record.message and "# <- blame" in record.message
-
-
-def raised_by(program, loop_options):
-    loops = []
-    gc.collect()  # The optimizers of earlier tests would count as the program's.
-
-    def run():
-        loops.append(Loop(**loop_options))
-        program(loops[0])
-
-    report = failure_of(run, raises=AnomalyError, max_skips="auto")
-    assert mark_at(report["blame"]) == "blame"
-    return loops[0], report
 
 
 @pytest.mark.parametrize("fault", ["gradient", "loss", "both"])
@@ -253,48 +219,6 @@ def test_printing_is_no_test_so_it_is_raised_at_the_next_backward_or_the_end(fau
     loop, report = raised_by(prints, {"fault": fault, "bad": (bad,), "optimizer": None})
     assert loop.reached == reached
     assert "not usable" not in report["notes"][-1] or bad == STEPS - 1
-
-
-def scales(loop, steps=STEPS):
-    scaler = torch.amp.GradScaler("cpu", backoff_factor=0.999)
-    for loss in loop.losses(steps):
-        loop.optimizer.zero_grad(), scaler.scale(loss).backward()
-        scaler.step(loop.optimizer), scaler.update()
-
-
-@pytest.mark.parametrize("scan", ["every_op", "at_backward"])
-@pytest.mark.parametrize("bad", [(2,), (2, 3), (STEPS - 1,)])
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_step_that_a_scaler_skips_is_logged_with_its_report(scan, bad, fused, caplog):
-    options = {"fault": "both", "bad": bad}
-    options["optimizer"] = lambda weights, lr: torch.optim.SGD(weights, lr, fused=fused)
-    unwatched = Loop(**options)
-    scales(unwatched)
-    with torchblame.detect_anomaly(max_skips="auto", scan=scan):
-        watched = Loop(**options)
-        scales(watched)
-    assert torch.equal(watched.model.weight, unwatched.model.weight)
-    (record,) = caplog.records
-    assert "GradScaler has skipped the step" in record.message and "# <- blame" in record.message
-
-
-def test_a_scaler_does_not_excuse_a_bad_loss_whose_step_it_takes():
-    assert raised_by(scales, {"fault": "loss"})[0].reached == 2
-
-
-def test_a_scaler_does_not_excuse_a_run_that_never_recovers():
-    loop, _ = raised_by(lambda loop: scales(loop, 99), {"fault": "both", "bad": range(2, 99)})
-    assert loop.reached < 54
-
-
-def test_a_scaler_that_is_never_asked_excuses_nothing():
-    def only_scales(loop):
-        scaler = torch.amp.GradScaler("cpu")
-        for loss in loop.losses():
-            loop.optimizer.zero_grad(), scaler.scale(loss).backward()
-            loop.optimizer.step()
-
-    assert raised_by(only_scales, {"fault": "both"})[0].reached == 2
 
 
 def test_a_loop_that_never_recovers_is_raised_after_50_steps():

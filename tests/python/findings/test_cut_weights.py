@@ -237,6 +237,32 @@ def two_experts_for_each_token():
     through(route)
 
 
+@fault("cut-weight", "NumPy")
+def numpy_behind_a_conjugate():
+    def link(trunk, x):
+        bands = trunk(x).detach().numpy()  # <- blame
+        return x + torch.from_numpy(np.tanh(bands))
+
+    model = nn.ModuleDict({"trunk": mlp(6), "head": mlp()})
+
+    def scores(x):
+        real = model.head(link(model.trunk, x))
+        return torch.complex(real, real).conj().mul(0.5j).imag
+
+    train(adam(model), lambda: fit(scores))
+
+
+@fault("cut-weight", "NumPy")
+def numpy_in_a_line_that_validation_runs_too():
+    model = nn.ModuleDict({"trunk": mlp(6), "head": mlp()})
+
+    def scores(x):
+        bands = model.trunk(x).detach().numpy()  # <- blame
+        return model.head(x + torch.from_numpy(np.tanh(bands)))
+
+    train(adam(model), lambda: fit(scores), after=torch.no_grad()(lambda: fit(scores)))
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)

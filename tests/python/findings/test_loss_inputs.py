@@ -201,6 +201,22 @@ def ranking_against_scores_without_a_graph():
     train(adam(model), lambda: (1 - model(batch()[0]) + negatives()).relu().mean())
 
 
+@fault("broadcast")
+def behind_a_cached_embedding():
+    trunk, head = mlp(6), mlp(1)
+    optimizer = adam(trunk, head)
+    for _ in range(4):
+        x = batch()[0]
+        with torch.no_grad():
+            cached = trunk(x)
+        cached = cached.detach().requires_grad_()
+        error = head(cached) - x[:, 0]  # <- blame
+        optimizer.zero_grad()
+        error.square().mean().backward()
+        trunk(x).backward(cached.grad)
+        optimizer.step()
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)

@@ -388,6 +388,37 @@ def critics_score_of_real_data_in_the_generators_loss():
         train(for_generator, lambda: distance(torch.no_grad()(critic)), 1)
 
 
+@fault("revived-loss")
+def revived_before_two_optimizers():
+    trunk, head = mlp(6), mlp()
+    optimizers = adam(trunk), adam(head)
+    for _ in range(STEPS):
+        loss = fit(lambda x: head(trunk(x)))
+        size = trunk(batch()[0]).square().mean()
+        extra = torch.tensor(size.item(), requires_grad=True)  # <- blame
+        (loss + extra).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@fault("revived-loss")
+def revived_and_then_logged():
+    model, log = mlp(), {}
+
+    def criterion():
+        loss = fit(model)
+        loss = torch.tensor(loss.item(), requires_grad=True)  # <- blame
+        return loss  # noqa: RET504
+
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        loss = criterion()
+        log["loss"] = loss.item()
+        loss.backward()
+        optimizer.step()
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)

@@ -1,5 +1,7 @@
 """Optimizers that hold the right weights, but whose steps go wrong."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -256,6 +258,56 @@ def optimizer_that_accumulates():
     for _ in range(STEPS):
         fit(model).backward()
         optimizer.step()
+
+
+def never_clear(make_optimizer):
+    model = mlp()
+    optimizer = make_optimizer(model.parameters())
+    for _ in range(STEPS):
+        fit(model).backward()
+        optimizer.step()  # <- blame
+
+
+@fault("never-cleared")
+def never_cleared_under_a_fused_kernel():
+    never_clear(lambda weights: torch.optim.AdamW(weights, fused=True))
+
+
+@fault("never-cleared")
+def never_cleared_under_momentum_that_is_added_in_place():
+    never_clear(lambda weights: torch.optim.SGD(weights, 1e-3, 0.9, nesterov=True, foreach=True))
+
+
+@fault("cleared-early")
+def cleared_early_beside_a_critic():
+    model, critic = mlp(6), mlp()
+    own, critics = adam(model), adam(critic)
+    for _ in range(STEPS):
+        critics.zero_grad()
+        fit(critic).backward()
+        critics.step()
+        fit(lambda x: critic(model(x))).backward()
+        own.zero_grad()  # <- blame
+        own.step()
+
+
+@fault("zero-rate", line="step")
+def rate_of_zero_on_a_thread_that_ends():
+    model = mlp()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(train, adam(model, lr=0.0), lambda: fit(model)).result()
+
+
+@fault("lost-to-rounding")
+def rounding_in_the_last_of_three_optimizers():
+    trunk, head = mlp(6), mlp()
+    coarse = nn.Parameter(torch.ones(6, dtype=torch.bfloat16))
+    optimizers = adam(trunk), adam(head), torch.optim.Adam([coarse], 1e-5)
+    for _ in range(STEPS):
+        fit(lambda x: head(trunk(x) * coarse)).backward()
+        for optimizer in optimizers:
+            optimizer.step()  # <- blame
+            optimizer.zero_grad()
 
 
 @pytest.mark.parametrize("program", programs.faulty)

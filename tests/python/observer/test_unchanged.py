@@ -128,3 +128,15 @@ def test_a_parameter_that_was_given_an_inf_can_still_be_swapped():
             head.bias.copy_(torch.tensor([0.0, 1.0]).log())
         torch.utils.swap_tensors(head.bias, nn.Parameter(torch.ones(2)))
     assert head.bias.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("has_own_switch", [False, True])
+def test_torchs_hint_about_an_overwritten_tensor_keeps_its_words(has_own_switch):
+    def message():
+        with torch.autograd.set_detect_anomaly(has_own_switch), pytest.raises(RuntimeError) as info:
+            torch.ones(2, requires_grad=True).sigmoid().mul_(2).sum().backward()
+        return str(info.value)
+
+    with torchblame.detect_anomaly():
+        watched = message()
+    assert watched == message() and "Hint" in watched
