@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from loads import LOADS
@@ -18,11 +19,15 @@ _PHASES = {
     "traces": "traces",
     "no findings": "no-findings",
     "full": "full",
+    "at_backward": "at_backward",
     "closed": "control",
 }
 
+# CI fails above these ratios for the LSTM load. Lower them when the figures fall.
+_CEILINGS = {"full": 1.13, "at_backward": 1.26}
 
-def _run_phases(name: str) -> None:
+
+def _run_phases(name: str, phases: Sequence[str]) -> None:
     """Under callgrind: dumps the count of one warm step for each phase."""
     import gc
 
@@ -41,8 +46,8 @@ def _run_phases(name: str) -> None:
     )
     while switch.poll() is None:  # Valgrind answers only while the program runs.
         pass
-    for mode in _PHASES.values():
-        with {**MODES, "no-findings": without_findings}[mode](load) as step:
+    for phase in phases:
+        with {**MODES, "no-findings": without_findings}[_PHASES[phase]](load) as step:
             for _ in range(5):  # The first survey for findings is over by then.
                 step()
             torch._C._valgrind_toggle()
@@ -50,38 +55,55 @@ def _run_phases(name: str) -> None:
             torch._C._valgrind_toggle_and_dump_stats()
 
 
-def count(name: str, folder: Path) -> list[int]:
+def count(name: str, phases: Sequence[str], folder: Path) -> list[int]:
     options = [
         "--instr-atstart=no",
         "--collect-atstart=no",
         f"--callgrind-out-file={folder / name}",
     ]
-    command = [sys.executable, __file__, "--inside", name]
+    command = [sys.executable, __file__, "--inside", name, *phases]
     subprocess.run(
         ["valgrind", "--quiet", "--tool=callgrind", *options, *command],
         env={**os.environ, "PYTHONHASHSEED": "0"},
         check=True,
     )
-    dumps = ((folder / f"{name}.{number + 1}").read_text() for number in range(len(_PHASES)))
+    dumps = ((folder / f"{name}.{number + 1}").read_text() for number in range(len(phases)))
     return [int(re.findall(r"^totals: (\d+)", dump, re.MULTILINE)[0]) for dump in dumps]
+
+
+def print_table(loads: Sequence[str], folder: Path) -> None:
+    print("| load | million instructions |", " | ".join(list(_PHASES)[1:]), "|")
+    print("|---" * (len(_PHASES) + 1) + "|")
+    for name in loads:
+        never, *others = count(name, list(_PHASES), folder)
+        ratios = (f"{each / never:.3f}" for each in others)
+        print(f"| {name} | {never / 1e6:.1f} |", " | ".join(ratios), "|", flush=True)
+
+
+def check_ceilings(folder: Path) -> None:
+    never, *others = count("lstm", ["never", *_CEILINGS], folder)
+    ratios = {phase: each / never for phase, each in zip(_CEILINGS, others, strict=True)}
+    for phase, ratio in ratios.items():
+        print(f"lstm, {phase}: {ratio:.3f} times the instructions, of {_CEILINGS[phase]} allowed")
+    if over := [phase for phase, ratio in ratios.items() if ratio > _CEILINGS[phase]]:
+        sys.exit(f"over the ceiling: {', '.join(over)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=["lstm", "gpt2-64"])
+    parser.add_argument("--ceilings", action="store_true", help="fail if watching costs too much")
     parser.add_argument("--keep", type=Path, help="a folder for callgrind's profiles")
-    parser.add_argument("--inside", help=argparse.SUPPRESS)
+    parser.add_argument("--inside", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
-        _run_phases(options.inside)
+        _run_phases(options.inside[0], options.inside[1:])
         return
-    print("| load | million instructions |", " | ".join(list(_PHASES)[1:]), "|")
-    print("|---" * (len(_PHASES) + 1) + "|")
     with tempfile.TemporaryDirectory() as scratch:
-        for name in options.loads:
-            never, *others = count(name, options.keep or Path(scratch))
-            ratios = (f"{each / never:.3f}" for each in others)
-            print(f"| {name} | {never / 1e6:.1f} |", " | ".join(ratios), "|", flush=True)
+        if options.ceilings:
+            check_ceilings(options.keep or Path(scratch))
+        else:
+            print_table(options.loads, options.keep or Path(scratch))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@
 #include "anomaly/base/frontend.h"
 #include "anomaly/findings/program.h"
 #include "anomaly/provenance/looks.h"
+#include "anomaly/provenance/marks.h"
 
 namespace torchblame::detail {
 namespace {
@@ -49,6 +50,11 @@ std::unordered_set<StorageId> storages_of(std::span<const WeakView> views) {
   return storages;
 }
 
+// A weight may hold -inf as a mask.
+bool is_intact(const WeakView& weight) {
+  return (marks_in(weight.region()).kinds() & (kNaN | kPosInf)) == 0;
+}
+
 void add_unknown(std::vector<WeakView>& views, std::vector<WeakView> more) {
   std::erase_if(views, [](const WeakView& each) { return !is_alive(each.storage()); });
   const auto known = storages_of(views);
@@ -73,6 +79,7 @@ BadStep::BadStep(std::shared_ptr<Policy> policy, Harm harm, std::uint64_t since,
 void BadStep::add_gradients(std::span<const at::Tensor> gradients, const Inspection& inspection,
                             std::uint64_t left_at) {
   left_at_ = left_at;
+  std::ranges::copy_if(harm.weights, std::back_inserter(intact_weights_), is_intact);
   for (const at::Tensor& gradient : gradients) {
     std::ranges::move(weak_views_of(gradient), std::back_inserter(gradients_));
   }
@@ -95,6 +102,22 @@ void BadStep::absorb(BadStep later) {
   if (origins_.size() > kMaxOrigins)
     origins_.erase(origins_.begin() + 1, origins_.end() - (kMaxOrigins - 1));
   add_unknown(gradients_, std::move(later.gradients_));
+}
+
+void BadStep::carry_on(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients) {
+  const auto known = storages_of(harm.weights);
+  for (const at::Tensor& weight : weights) {
+    for (const WeakView& view : weak_views_of(weight)) {
+      if (known.contains(view.storage().id())) continue;
+      harm.weights.push_back(view);
+      digests_.push_back(digest_of(view));
+      if (is_intact(view)) intact_weights_.push_back(view);
+    }
+  }
+  std::vector<WeakView> views;
+  for (const at::Tensor& gradient : gradients)
+    std::ranges::move(weak_views_of(gradient), std::back_inserter(views));
+  add_unknown(gradients_, std::move(views));
 }
 
 bool BadStep::has_origin(const Origin& origin) const {

@@ -27,12 +27,16 @@ class BadStep {
   void add_gradients(std::span<const at::Tensor> gradients, const Inspection& inspection,
                      std::uint64_t left_at);
   void absorb(BadStep later);
+  /// A healthy call has carried this one's gradients on to further weights.
+  void carry_on(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients);
 
   bool is_of_backward() const { return harm.facts.subject != Harmed::GradResult; }
   bool had_bad_gradients() const { return had_bad_gradients_; }
   bool has_origin(const Origin& origin) const;
   bool shares_origin_with(const BadStep& other) const;
   bool concerns_any(std::span<const at::Tensor> weights) const;
+  /// The leaves that a step may yet damage. An input that was bad from the start is none of them.
+  std::vector<at::Tensor> intact_weights() const { return lock_living(intact_weights_); }
 
   /// Looks at the gradients, the weights and the program's looks as they are now.
   Conduct conduct() const;
@@ -57,6 +61,7 @@ class BadStep {
   std::uint64_t left_at_ = 0;
   std::vector<OriginPtr> origins_;
   std::vector<WeakView> gradients_;
+  std::vector<WeakView> intact_weights_;
   bool had_bad_gradients_ = false;
   std::vector<std::optional<std::size_t>> digests_;  // There is one for each of `harm.weights`.
 };

@@ -142,6 +142,15 @@ void note_healthy_call(Policy& policy, bool is_backward) {
   }).conclude_each([](const BadStep&) { return std::optional(Outcome::MovedOn); });
 }
 
+void carry_on_held(const Policy& policy, std::span<const at::Tensor> weights,
+                   std::span<const at::Tensor> gradients) {
+  if (!is_any_alarm_held()) return;
+  Taken earlier([&](const BadStep& each) {
+    return is_own(each) && each.policy.get() == &policy && each.is_of_backward();
+  });
+  for (BadStep& step : earlier.steps) step.carry_on(weights, gradients);
+}
+
 void review_held(Deadline deadline, const Policy* policy, bool has_failed) {
   if (!is_any_alarm_held()) return;
   Taken due([&](const BadStep& each) {
@@ -199,7 +208,7 @@ std::vector<at::Tensor> weights_of_held() {
   if (!is_any_alarm_held()) return weights;
   const Taken all([](const BadStep&) { return true; });
   for (const BadStep& step : all.steps)
-    std::ranges::move(lock_living(step.harm.weights), std::back_inserter(weights));
+    std::ranges::move(step.intact_weights(), std::back_inserter(weights));
   return weights;
 }
 

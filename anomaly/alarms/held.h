@@ -24,6 +24,11 @@ void hold(BadStep step);
 /// A healthy call of `backward` or `grad` has ended on this thread.
 void note_healthy_call(Policy& policy, bool is_backward);
 
+/// A call of `backward` that starts from gradients, as in gradient caching, has reached these
+/// weights. A step on them is a step on the bad loss of an alarm that this thread still holds.
+void carry_on_held(const Policy& policy, std::span<const at::Tensor> weights,
+                   std::span<const at::Tensor> gradients);
+
 /// Forgives, keeps or delivers held alarms: this thread's before its next backward pass or as it
 /// ends, and those of all threads at the end. `policy` may be null for all. If the program
 /// `has_failed`, a test is no excuse.
@@ -38,7 +43,7 @@ bool object_to_step(std::span<const at::Tensor> weights, const Origin* bad_gradi
 /// gradient.
 void note_finite_step(std::span<const at::Tensor> weights, bool has_seen_loss);
 
-/// The weights of the held alarms. Some may belong to no module or optimizer.
+/// The weights of the held alarms that were intact. Some may belong to no module or optimizer.
 std::vector<at::Tensor> weights_of_held();
 
 /// Lets `damage` to lasting state take the blame of the held alarm whose value it is, and ends

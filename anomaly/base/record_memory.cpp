@@ -16,7 +16,7 @@ namespace {
 #ifdef __SANITIZE_ADDRESS__
 constexpr std::size_t kLongestPooled = 0;  // The sanitizer sees only the blocks of malloc.
 #else
-constexpr std::size_t kLongestPooled = 2048;
+constexpr std::size_t kLongestPooled = 4096;
 #endif
 
 constexpr std::size_t kLeastBudget = std::size_t{5} << 20;

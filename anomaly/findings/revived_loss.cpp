@@ -36,7 +36,9 @@ class RevivedLoss final : public Detector {
   void see_pass(const Pass& pass) override {
     // A later pass may carry the gradient of the new leaf on to the weights.
     for (auto& [line, suspect] : suspects_) {
-      if (suspect.is_term && suspect.call != pass.call) suspect.is_seen = false;
+      const bool has_reached =
+          std::ranges::find_first_of(suspect.weights, pass.reached) != suspect.weights.end();
+      if (suspect.call != pass.call && (suspect.is_term || has_reached)) suspect.is_seen = false;
       suspect.has_counted = false;
     }
     if (std::ranges::none_of(pass.graph, [](const Value* each) { return is_revived(*each); }))

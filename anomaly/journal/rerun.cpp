@@ -1,5 +1,6 @@
 #include "anomaly/journal/rerun.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
@@ -15,9 +16,19 @@
 namespace torchblame::detail {
 namespace {
 
+// torch's own clone would lie on the program's heap for as long as the journal lasts.
+struct RecordedGenerator final : at::CPUGeneratorImpl, InRecordMemory {
+  explicit RecordedGenerator(at::CPUGeneratorImpl& original) {
+    set_engine(original.engine());
+    set_next_float_normal_sample(original.next_float_normal_sample());
+    set_next_double_normal_sample(original.next_double_normal_sample());
+  }
+};
+
 at::Generator copy_of(at::Generator generator) {
   const std::lock_guard lock(generator.mutex());
-  return generator.clone();
+  auto* on_cpu = dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl());
+  return on_cpu == nullptr ? generator.clone() : at::make_generator<RecordedGenerator>(*on_cpu);
 }
 
 void set_state(at::Generator generator, const at::Generator& from) {

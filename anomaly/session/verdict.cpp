@@ -138,6 +138,8 @@ void Verdict::conclude() {
   end_step(!is_bad_);
   per_thread<PreviousCall>().ended_at(accumulates_) = left_at_;
   if (!is_bad_) note_healthy_call(*policy_, accumulates_);
+  if (accumulates_ && starts_from_gradients_)
+    carry_on_held(*policy_, gradients_.weights, gradients_.values);
   if (!to_hold_) return;
   to_hold_->starts_from_gradients = starts_from_gradients_;
   to_hold_->scaler_step = scaler_step_;

@@ -162,6 +162,8 @@ def draw_recovery(plan, draw):
     elif chance < 0.7 and plan.passes in ("one backward", "two losses", "retain_graph"):
         # The large scale overflows float16 in the first steps, as a scaler's does in earnest.
         plan.scale = 2**24 if plan.sort == HEALTHY and draw.random() < 0.5 else 2**4
+        # If its first step is skipped, torch's fused SGD goes on with uninitialised momentum.
+        plan.optimizer = plan.optimizer.replace("momentum=0.9, fused", "fused")
 
 
 def draw_lines(plan, draw):

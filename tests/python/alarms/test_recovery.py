@@ -382,3 +382,28 @@ def test_a_program_that_fails_over_a_held_alarm_gets_its_report(tmp_path, ending
     assert (done.returncode, report["kind"]) == (status, "non_finite")
     assert mark_at(report["blame"]) == "blame" and str(Report.from_dict(report)) in done.stderr
     assert ("AssertionError" in done.stderr) == (status == 1)
+
+
+def test_a_step_on_the_cached_gradient_of_a_bad_loss_is_not_taken_for_a_skipped_one():
+    def caches_and_steps(loop):
+        for loop.reached in range(STEPS):
+            with torch.no_grad():
+                cached = loop.model(torch.ones(2, 2))
+            offset = torch.tensor(0.0 if loop.is_bad() else 1.0).log()  # <- blame
+            loss = cached.requires_grad_().sum() + offset
+            loss.item(), loss.backward()
+            loop.model(torch.ones(2, 2)).backward(cached.grad)
+            loop.optimizer.step(), loop.optimizer.zero_grad()
+
+    assert raised_by(caches_and_steps, {})[0].reached == 2
+
+
+@pytest.mark.parametrize("scan", ["every_op", "at_backward"])
+def test_the_bad_input_of_grad_is_no_damaged_weight(scan, caplog):
+    with torchblame.detect_anomaly(max_skips="auto", scan=scan):
+        for scale in (1.0, 0.0, 1.0):
+            point = (torch.zeros(3) / scale).requires_grad_()
+            torch.autograd.grad(point.sin().sum(), point)
+            torch.ones(1, requires_grad=True).sum().backward()
+    (record,) = caplog.records
+    assert "the result of grad() is NaN" in record.message

@@ -310,6 +310,20 @@ def rounding_in_the_last_of_three_optimizers():
             optimizer.zero_grad()
 
 
+@fault("cleared-early")
+def cleared_early_after_gradient_caching():
+    model = mlp(6)
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        x = batch()[0]
+        with torch.no_grad():
+            cached = model(x)
+        cached.requires_grad_().square().mean().backward()
+        model(x).backward(cached.grad)
+        optimizer.zero_grad()  # <- blame
+        optimizer.step()
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)

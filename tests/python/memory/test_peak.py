@@ -48,6 +48,12 @@ first = next(iter(loader))
 with torch.inference_mode():
     scores = [model(images).amax((1, 2)).sum().item() for images in loader]
 """,
+    "validation on random batches": """
+model = nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 1))
+train(model, lambda: torch.randn(2048, 8))
+with torch.no_grad():
+    scores = [model(torch.randn(2048, 8)).mean().item() for _ in range(300)]
+""",
     "inference with masks": """
 train(mlp(1), rows)
 for _ in range(300):
