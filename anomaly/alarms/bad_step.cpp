@@ -7,6 +7,7 @@
 
 #include "anomaly/base/frontend.h"
 #include "anomaly/findings/program.h"
+#include "anomaly/observer/writes.h"
 #include "anomaly/provenance/looks.h"
 #include "anomaly/provenance/marks.h"
 
@@ -21,7 +22,7 @@ constexpr std::int64_t kDigestedBytes = 4096;
 std::optional<std::size_t> digest_of(const WeakView& view) {
   const at::Tensor weight = view.lock();
   const auto memory = memory_of(weight);
-  if (!memory || !memory->on_cpu()) return std::nullopt;
+  if (!memory || !memory->on_cpu() || is_renormed(view.storage())) return std::nullopt;
   const auto size =
       static_cast<std::size_t>(std::min(memory->region.end - memory->region.begin, kDigestedBytes));
   return std::hash<std::string_view>()({reinterpret_cast<const char*>(memory->layout.data), size});
@@ -48,6 +49,12 @@ std::unordered_set<StorageId> storages_of(std::span<const WeakView> views) {
   std::unordered_set<StorageId> storages;
   for (const WeakView& view : views) storages.insert(view.storage().id());
   return storages;
+}
+
+bool is_among(const std::unordered_set<StorageId>& storages, const at::Tensor& weight) {
+  return std::ranges::any_of(unwrapped(weight), [&](const at::Tensor& part) {
+    return storages.contains(id_of(storage_of(part)));
+  });
 }
 
 // A weight may hold -inf as a mask.
@@ -134,11 +141,7 @@ bool BadStep::concerns_any(std::span<const at::Tensor> weights) const {
   const auto own = storages_of(harm.weights);
   // FSDP's graphs hold other tensors than its optimizers do, and those have been freed.
   if (own.empty()) return true;
-  return std::ranges::any_of(weights, [&](const at::Tensor& weight) {
-    return std::ranges::any_of(unwrapped(weight), [&](const at::Tensor& part) {
-      return own.contains(id_of(storage_of(part)));
-    });
-  });
+  return std::ranges::any_of(weights, [&](const at::Tensor& each) { return is_among(own, each); });
 }
 
 void BadStep::add_looks(Conduct& conduct) const {
@@ -161,11 +164,16 @@ void BadStep::add_looks(Conduct& conduct) const {
 
 // A weight that has been freed has not been stepped.
 bool BadStep::has_changed_weights() const {
-  return !std::ranges::equal(harm.weights, digests_,
-                             [](const WeakView& weight, const auto& before) {
-                               const auto now = digest_of(weight);
-                               return !now || now == before;
-                             });
+  std::unordered_set<StorageId> changed;
+  for (std::size_t i = 0; i < digests_.size(); ++i) {
+    const auto now = digest_of(harm.weights[i]);
+    if (now && now != digests_[i]) changed.insert(harm.weights[i].storage().id());
+  }
+  if (changed.empty() || !frontend().has_optimizer()) return !changed.empty();
+  // A leaf that is no parameter is then an input, whose buffer the next batch may have filled.
+  return std::ranges::any_of(frontend().state(), [&](const StateTensor& each) {
+    return each.role == TensorRole::Parameter && is_among(changed, each.tensor);
+  });
 }
 
 Conduct BadStep::conduct() const {

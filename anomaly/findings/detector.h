@@ -41,6 +41,7 @@ struct OptimizerRecord {
   std::size_t size = 0;
   WeakStorage first_weight;
   std::uint64_t stepped_at = 0;  ///< It is a tick.
+  std::int64_t latest_step = 0;  ///< It counts the steps of all the thread's optimizers.
   bool is_idle = false;          ///< Its latest step had no gradient, or no rate above 0.
   bool has_had_rate = false;
   bool awaits_end = false;  ///< A finding comes if no optimizer has worked by then.

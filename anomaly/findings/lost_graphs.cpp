@@ -35,17 +35,41 @@ bool source_leads(const Value& exit, const Value& user, Inquiry& inquiry) {
   return known->second;
 }
 
+// The source does not tell two calls of one function apart, such as validation's and training's.
+void drop_those_of_other_calls(std::vector<Value*>& exits, const Value& user) {
+  if (std::ranges::all_of(exits, [&](const Value* each) { return each->trace == exits[0]->trace; }))
+    return;
+  const Stack own = lines_of(user.trace);
+  if (own.empty()) return;
+  const auto is_own_function = [&](const StackFrame& frame) {
+    return frame.function == own.back().function && frame.file == own.back().file;
+  };
+  const auto is_same_line = [](const StackFrame& one, const StackFrame& other) {
+    return one.line == other.line && one.file == other.file;
+  };
+  std::unordered_set<std::uint64_t> seen;
+  std::unordered_set<std::uint64_t> of_other_calls;
+  for (const Value* exit : exits) {
+    if (!seen.insert(exit->trace.hash()).second) continue;
+    const Stack stack = lines_of(exit->trace);
+    const bool is_in_own_call = stack.size() >= own.size() &&
+                                std::equal(own.begin(), own.end() - 1, stack.begin(), is_same_line);
+    if (!is_in_own_call && std::ranges::any_of(stack, is_own_function))
+      of_other_calls.insert(exit->trace.hash());
+  }
+  if (of_other_calls.size() == seen.size()) return;
+  std::erase_if(exits,
+                [&](const Value* each) { return of_other_calls.contains(each->trace.hash()); });
+}
+
 }  // namespace
 
 std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry) {
   const auto all = survey_records().tape.exits();
-  const std::uint64_t since = survey_records().tape.first_id_of_pass();
-  // A tensor of an earlier pass, such as a batch that was read ahead, has none of this one's
-  // numbers. One that is 0 is where a sum begins.
-  if (user.id < since || (user.source == Source::Lift && user.numel == 1 && user.number == 0))
-    return {};
+  // A tensor that is 0 is where a sum begins.
+  if (user.source == Source::Lift && user.numel == 1 && user.number == 0) return {};
   const auto id_of = [](const Value* each) { return each->id; };
-  const std::ranges::subrange candidates(std::ranges::lower_bound(all, since, {}, id_of),
+  const std::ranges::subrange candidates(std::ranges::lower_bound(all, user.taped_in, {}, id_of),
                                          std::ranges::lower_bound(all, user.id, {}, id_of));
   // A whole number, such as a loss of 1, may well have been written as one.
   const bool is_telling = user.source == Source::Lift && user.number != std::trunc(user.number);
@@ -60,6 +84,7 @@ std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry) {
     return !(is_telling && exit->number == user.number) && has_lost_pending_graph(*exit) &&
            source_leads(*exit, user, inquiry);
   });
+  drop_those_of_other_calls(found, user);
   return found;
 }
 

@@ -18,7 +18,7 @@ struct FoundCut {
 /// left torch is followed too, if it comes back unchanged or the source shows that it does.
 std::vector<FoundCut> cuts_behind(Value& constant, Inquiry* inquiry);
 
-/// The exits since the last backward pass whose values have gone into the lift or the op `user`.
+/// The exits whose values have gone into the lift or the op `user`, with no backward pass between.
 std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry);
 
 /// What the program has written to make a cut, where that is not the op of the cut itself.

@@ -62,11 +62,6 @@ std::vector<Route> routes_into(const Pass& pass, bool follows_exits, Inquiry& in
   return routes;
 }
 
-std::pair<std::string, int> line_of(Frames stack) {
-  const Place place = place_of(stack);
-  return {place.file.value_or(""), place.line.value_or(0)};
-}
-
 }  // namespace
 
 void StarvedWeights::see_pass(const Pass& pass) {
@@ -89,34 +84,26 @@ void StarvedWeights::see_pass(const Pass& pass) {
 
   std::vector<Route> routes = routes_into(pass, has_exit, inquiry);
   std::ranges::sort(routes, {}, [](const Route& each) { return each.cut->id; });
-  std::vector<std::pair<Route, std::vector<WeightPtr>>> meant;
+  std::set<WeightPtr> excused;
   std::vector<std::pair<Route, std::vector<WeightPtr>>> faulty;
   for (const Route& route : routes) {
     std::vector<WeightPtr> weights;
     if (fed.count(route.cut) > 0)
       std::ranges::copy_if(weights_behind(*route.cut), std::back_inserter(weights), is_due);
     const Verdict verdict = weights.empty() ? Verdict::Unrelated : judge(route);
-    if (verdict == Verdict::Meant) meant.emplace_back(route, weights);
+    if (verdict == Verdict::Meant) excused.insert(weights.begin(), weights.end());
     if (verdict == Verdict::Faulty) faulty.emplace_back(route, std::move(weights));
-  }
-  // A validation may have run the faulty line under `no_grad`, and the source leads from there too.
-  std::set<std::pair<std::string, int>> faulty_exits;
-  for (const auto& [route, weights] : faulty) {
-    if (route.exit != nullptr) faulty_exits.insert(line_of(lines_of(route.exit->trace)));
-  }
-  std::set<WeightPtr> excused;
-  for (const auto& [route, weights] : meant) {
-    if (route.exit == nullptr || faulty_exits.empty() ||
-        !faulty_exits.contains(line_of(lines_of(route.exit->trace))))
-      excused.insert(weights.begin(), weights.end());
   }
   // One line can cut many times, and gets one finding for all its weights.
   std::map<std::pair<std::string, int>, std::pair<Route, std::vector<WeightPtr>>> by_line;
   for (auto& [route, weights] : faulty) {
     std::erase_if(weights, [&](const WeightPtr& each) { return excused.contains(each); });
     if (weights.empty()) continue;
-    const auto line = line_of(blamed_frames(lines_of(route.cut->trace)));
-    auto& all = by_line.try_emplace(line, route, std::vector<WeightPtr>()).first->second.second;
+    const Place place = place_of(blamed_frames(lines_of(route.cut->trace)));
+    auto& all = by_line
+                    .try_emplace({place.file.value_or(""), place.line.value_or(0)}, route,
+                                 std::vector<WeightPtr>())
+                    .first->second.second;
     all.insert(all.end(), weights.begin(), weights.end());
   }
   for (auto& [line, found] : by_line) {

@@ -217,7 +217,7 @@ void Surveyor::before_update(const Update& update, bool is_torchs) {
     record->awaits_end = false;
     take_findings_of_idle_runs();
   }
-  ++steps_;
+  record->latest_step = ++steps_;
   if (is_open()) {
     OptimizerStep step = describe(update, record);
     step.is_torchs = is_torchs;
@@ -233,10 +233,18 @@ void Surveyor::before_update(const Update& update, bool is_torchs) {
   }
 }
 
+// A critic may step several times for each step of its generator.
+bool Surveyor::is_round_complete() const {
+  return std::ranges::all_of(optimizers_, [&](const auto& each) {
+    const std::int64_t latest = each.second->latest_step;
+    return latest == 0 || steps_ - latest > kManySteps || round_.contains(each.first);
+  });
+}
+
 void Surveyor::plan_next_step(OptimizerId optimizer) {
   ++surveyed_steps_;
   passes_since_step_ = 0;
-  if (round_.contains(optimizer)) round_.clear();
+  if (round_.contains(optimizer) && is_round_complete()) round_.clear();
   if (round_.empty()) --rounds_left_;
   round_.insert(optimizer);
   Surveying needed = rounds_left_ > 0 ? Surveying::Ops : Surveying::Off;

@@ -58,6 +58,7 @@ class Surveyor {
  private:
   bool is_open() const { return !detectors_.empty(); }
   void open();
+  bool is_round_complete() const;
   void plan_next_step(OptimizerId optimizer);
   std::shared_ptr<OptimizerRecord> record_of(const Update& update);
   OptimizerStep describe(const Update& update, std::shared_ptr<OptimizerRecord> record);
@@ -70,7 +71,7 @@ class Surveyor {
   std::int64_t steps_ = 0;
   std::int64_t next_routine_survey_ = kManySteps;
   std::int64_t surveyed_steps_ = 0;
-  // A round has one step of each optimizer. The survey goes on for some, even without a suspicion.
+  // A round has a step of each optimizer. The survey goes on for some, even without a suspicion.
   std::unordered_set<OptimizerId> round_;
   int rounds_left_ = 0;
   int steps_of_survey_ = 0;

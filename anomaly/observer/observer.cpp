@@ -79,6 +79,7 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
     mark_sent_values(call);
     note_collective(call);
   }
+  if (call.op.special == Special::Renorm) note_renormed(*call.operands[0].tensor);
   if (call.op.is_seeded || call.op.has(kAssertsFinite)) prepare_entry(call);
   if (call.op.takes_indices() && call.reads_device()) accelerator().check_indices(call);
 }

@@ -6,6 +6,7 @@
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/tensors/storage_map.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -16,6 +17,8 @@ constexpr std::uint64_t kMaxWrites = 8192;
 struct WriteLog {
   std::array<InPlaceWrite, kMaxWrites> ring;
 };
+
+struct Renormed : StorageMap<bool> {};
 
 // Saving a tensor takes a reference to it, or to its version counter.
 bool may_be_saved(const Operand& written) {
@@ -46,6 +49,14 @@ bool may_be_saved(const Operand& written) {
 void record_writes(const Call& call) {
   if (NodeTrace::are_all_freed() || call.op.special == Special::BatchNorm) return;
   if (std::ranges::any_of(call.results, may_be_saved)) log_writes(call);
+}
+
+void note_renormed(const at::Tensor& table) {
+  if (const WeakStorage storage = weak_storage_of(table)) Locked<Renormed>()->obtain(storage);
+}
+
+bool is_renormed(const WeakStorage& storage) {
+  return Locked<Renormed>()->find(storage.id()) != nullptr;
 }
 
 std::vector<InPlaceWrite> writes_since(std::uint64_t first) {

@@ -25,6 +25,10 @@ struct InPlaceWrite {
 
 void record_writes(const Call& call);
 
+/// A table with `max_norm` changes in forward passes, so a change of it shows no step.
+void note_renormed(const at::Tensor& table);
+bool is_renormed(const WeakStorage& storage);
+
 /// The writes from number `first` on that are still known, oldest first.
 std::vector<InPlaceWrite> writes_since(std::uint64_t first);
 

@@ -224,7 +224,7 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "take", .traits = kCopies | kSelects, .indexing = Indexing::Flat},
     {.stem = "index_copy", .traits = kCopies, .indexing = Indexing::Slices},
     {.stem = "index_select", .traits = kCopies | kSelects, .indexing = Indexing::Slices},
-    {.stem = "embedding_renorm", .indexing = Indexing::Rows},
+    {.stem = "embedding_renorm", .indexing = Indexing::Rows, .special = Special::Renorm},
     {.stem = "index_add", .indexing = Indexing::Slices},
     {.stem = "index_reduce", .indexing = Indexing::Slices},
     {.stem = "index_fill", .traits = kCopies, .indexing = Indexing::SlicesFromEitherEnd},

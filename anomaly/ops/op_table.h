@@ -28,6 +28,7 @@ enum class Special : std::uint8_t {
   Test,        ///< The op tells values that are not finite from others, as any comparison does.
   Repair,      ///< The op replaces values that are not finite.
   Transfer,    ///< The op may move a batch to another device or to pinned memory.
+  Renorm,      ///< The op changes a weight in the forward pass.
 };
 
 /// How large a result can get, given how large the operands are. A finite operand must give a

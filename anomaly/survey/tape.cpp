@@ -60,6 +60,7 @@ std::size_t Tape::bytes() const {
 
 Value& Tape::add(Source source, const at::Tensor& tensor) {
   Value& value = values_.emplace_back(Value{.id = next_id(), .source = source});
+  value.taped_in = first_id_of_pass_;
   if (!tensor.defined()) return value;
   value.form = form_of(tensor);
   value.numel = value.form.rank == 0 ? (is_scalar(tensor) ? 1 : 0) : tensor.numel();

@@ -59,6 +59,7 @@ struct Value {
   /// It is known for a number, an exit, and on the CPU for a scalar and the first value of a lift.
   double number = std::numeric_limits<double>::quiet_NaN();
   std::uint64_t node = 0;               ///< Its node has this sequence number.
+  std::uint64_t taped_in = 0;           ///< It is `first_id_of_pass` as it was then.
   std::uint64_t differentiated_in = 0;  ///< It is `first_id_of_pass` of the first pass through it.
   WeightPtr weight;                     ///< It is set for a leaf.
   Inputs inputs;

@@ -133,7 +133,7 @@ class Spread:
         place = (
             call.args.index(argument) if argument in call.args else getattr(argument, "arg", None)
         )
-        if not self._is_new(file, name_in(call.func), type(call.func), place):
+        if not self._is_new(file, name_in(call.func), isinstance(call.func, ast.Name), place):
             return
         for home, name in self._callees(file, call):
             for function in home.functions[name] if self._is_new(home, name, place) else ():

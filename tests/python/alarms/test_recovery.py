@@ -407,3 +407,28 @@ def test_the_bad_input_of_grad_is_no_damaged_weight(scan, caplog):
             torch.ones(1, requires_grad=True).sum().backward()
     (record,) = caplog.records
     assert "the result of grad() is NaN" in record.message
+
+
+@pytest.mark.parametrize("fault", ["loss", "both"])
+def test_a_table_that_max_norm_rescales_has_not_been_stepped(fault, caplog):
+    with torchblame.detect_anomaly(max_skips="auto"):
+        loop, table = Loop(fault), nn.Embedding(STEPS, 4, max_norm=0.1)
+        for loss in loop.losses():
+            total = loss + table(torch.tensor(loop.reached)).sum()
+            loop.optimizer.zero_grad(), table.zero_grad(), total.backward()
+            if total.isfinite():
+                loop.optimizer.step()
+    (record,) = caplog.records
+    assert "The run goes on" in record.message
+
+
+def test_an_input_whose_buffer_is_filled_again_has_not_been_stepped(caplog):
+    with torchblame.detect_anomaly(max_skips="auto"):
+        loop, buffer = Loop("loss"), torch.zeros(2)
+        for loss in loop.losses():
+            data = buffer.normal_().detach().requires_grad_()
+            loop.optimizer.zero_grad(), (loss + loop.model(data).sum()).backward()
+            if loss.isfinite():
+                loop.optimizer.step()
+    (record,) = caplog.records
+    assert "The run goes on" in record.message

@@ -263,6 +263,21 @@ def numpy_in_a_line_that_validation_runs_too():
     train(adam(model), lambda: fit(scores), after=torch.no_grad()(lambda: fit(scores)))
 
 
+@fault("cut-weight", "NumPy")
+def numpy_before_the_pass_of_a_critic():
+    model, critic = nn.ModuleDict({"trunk": mlp(6), "head": mlp(6)}), mlp()
+    critics = adam(critic)
+
+    def loss():
+        x = batch()[0]
+        bands = model.trunk(x).detach().numpy()  # <- blame
+        made = model.head(x + torch.from_numpy(np.tanh(bands)))
+        train(critics, lambda: critic(made.detach()).mean(), steps=1)
+        return -critic(made).mean()
+
+    train(adam(model), loss)
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)

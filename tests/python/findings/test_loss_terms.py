@@ -419,6 +419,21 @@ def revived_and_then_logged():
         optimizer.step()
 
 
+@fault("dead-loss-term")
+def items_in_a_function_that_validation_calls_too():
+    model = mlp()
+
+    def loss():
+        parts = [row.mean().item() for row in model(batch()[0])[:2]]  # <- blame
+        return fit(model) + torch.tensor(parts).sum()
+
+    optimizer = adam(model)
+    for step in range(5):
+        train(optimizer, loss, steps=1)
+        if step % 2 == 1:
+            loss()
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)

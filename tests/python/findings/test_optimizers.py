@@ -324,6 +324,19 @@ def cleared_early_after_gradient_caching():
         optimizer.step()
 
 
+@fault("dead-loss-term")
+def generator_that_steps_once_for_five_steps_of_its_critic():
+    model, critic = mlp(6), mlp()
+    critics = adam(critic)
+
+    def loss():
+        train(critics, lambda: fit(critic), steps=5)
+        penalty = model[0].weight.abs().sum().detach()  # <- blame
+        return fit(lambda x: critic(model(x))) + 0.1 * penalty
+
+    train(adam(model), loss, steps=6)
+
+
 @pytest.mark.parametrize("program", programs.faulty)
 def test_the_line_is_named(program):
     assert_found(program)
