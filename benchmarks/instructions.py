@@ -24,7 +24,7 @@ _PHASES = {
 }
 
 # CI fails above these ratios for the LSTM load. Lower them when the figures fall.
-_CEILINGS = {"full": 1.13, "at_backward": 1.26}
+_CEILINGS = {"full": 1.11, "at_backward": 1.26}
 
 
 def _run_phases(name: str, phases: Sequence[str]) -> None:
