@@ -51,11 +51,12 @@ def _is_fixed(bound: ast.expr) -> bool:
     return isinstance(bound, ast.Constant) or name.isupper() or name == "inf"
 
 
-def _is_guard(file: SourceFile, value: ast.AST, is_inf: bool) -> bool:
+def _is_guard(spread: Spread, value: ast.AST, is_inf: bool) -> bool:
     """True if a comparison turns a bad value aside, as ``not loss < 1e4`` does.
 
-    ``loss < 1e-3`` before a ``break`` does not, and neither does ``loss < best``.
+    ``loss < 1e-3`` before a ``break`` does not, and neither does ``not loss < best``.
     """
+    file = spread.nodes[value]
     test = file.parents.get(value)
     if not isinstance(test, ast.Compare):
         return False
@@ -69,6 +70,9 @@ def _is_guard(file: SourceFile, value: ast.AST, is_inf: bool) -> bool:
     ]
     if any(isinstance(op, ast.Eq | ast.NotEq | ast.In | ast.NotIn) for *_, op in bounds):
         return is_inf and any("inf" in ast.unparse(bound).lower() for bound, *_ in bounds)
+    # The best so far is an earlier one of these values.
+    if any(bound in spread.nodes and name_in(bound) for bound, *_ in bounds):
+        return False
     upper = [bound for bound, is_upper, _ in bounds if is_upper]
     # A NaN fails every comparison. An Inf is taken to be +inf, which passes each lower bound.
     holds, node = is_inf and not upper, test
@@ -128,6 +132,6 @@ def tests_value(stack: tuple[Position, ...], is_inf: bool) -> bool | None:
     calls = [first, *(call for call, _ in spread.calls())]
     return (
         any(isinstance(call, ast.Call) and _is_test(call, is_inf) for call in calls)
-        or any(_is_guard(file, node, is_inf) for node, file in spread.nodes.items())
+        or any(_is_guard(spread, node, is_inf) for node in spread.nodes)
         or _is_masked(spread)
     )

@@ -56,6 +56,7 @@ NO_TESTS = [
     "if number_of(step) < 1e-3: break",
     "if number_of(step) > 1e4: break",
     "if number_of(step) < best: other += 1",
+    "score = number_of(step)\n    if not score <= best: break\n    best = score",
 ]
 
 
