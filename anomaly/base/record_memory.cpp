@@ -1,9 +1,10 @@
 #include "anomaly/base/record_memory.h"
 
 #include <sys/mman.h>
-#include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 #include <memory_resource>
 #include <new>
 
@@ -55,11 +56,13 @@ void free_record(void* record, std::size_t bytes) noexcept {
   Locked<RecordPool>()->blocks.deallocate(record, bytes);
 }
 
+// The peak that `getrusage` gives may be that of the process which has started this one.
 std::size_t RecordBudget::renew() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  const std::size_t peak = static_cast<std::size_t>(usage.ru_maxrss) * 1024;
-  return limit_ = std::min(kLeastBudget + (peak / kShareOfProcess), kGreatestBudget);
+  std::size_t mapped = 0;
+  std::size_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  const std::size_t share = resident * static_cast<std::size_t>(getpagesize()) / kShareOfProcess;
+  return limit_ = std::max(limit_, std::min(kLeastBudget + share, kGreatestBudget));
 }
 
 }  // namespace torchblame::detail

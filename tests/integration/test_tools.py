@@ -16,7 +16,7 @@ def test_a_real_kernel_shows_cell_source_until_it_is_unloaded():
     from jupyter_client.manager import start_new_kernel
 
     def error_of(cell):
-        reply = client.execute(cell, reply=True, timeout=120)["content"]
+        reply = client.execute(cell, stop_on_error=False, reply=True, timeout=120)["content"]
         return re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(reply.get("traceback", [])))
 
     manager, client = start_new_kernel(kernel_name="python3")

@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from torchblame._extension import C
 from torchblame._patches.patch import Function, Patch
-from torchblame._runtime.own_errors import without_failing
+from torchblame._runtime.own_errors import swallow, without_failing
 from torchblame._util.uncompiled import transparent
 
 
@@ -33,10 +33,13 @@ def _fetch(has_indices: bool, original: Function) -> Function:
     def fetch(self: object, possibly_batched_index: object) -> object:
         batch = original(self, possibly_batched_index)
         index = possibly_batched_index if has_indices else None
-        if get_worker_info() is None or sys._getframe(1).f_code.co_name != "_worker_loop":
-            without_failing(C.note_batch, batch, index)
-        elif examined := without_failing(C.examine_batch, batch, index):
-            return _Parcel(batch, examined)
+        try:  # `without_failing` would cost a call of Python for each batch.
+            if get_worker_info() is None or sys._getframe(1).f_code.co_name != "_worker_loop":
+                C.note_batch(batch, index)
+            elif examined := C.examine_batch(batch, index):
+                return _Parcel(batch, examined)
+        except Exception as error:
+            swallow("a loader", error)
         return batch
 
     return fetch

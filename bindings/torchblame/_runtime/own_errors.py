@@ -34,6 +34,13 @@ def count(where: str, error: Exception) -> None:
 
 
 @uncompiled
+def swallow(where: str, error: Exception) -> None:
+    if is_interruption(error, error.__traceback__):
+        raise error
+    count(where, error)
+
+
+@uncompiled
 def without_failing(
     work: Callable[_Parameters, _Result], *args: _Parameters.args, **kwargs: _Parameters.kwargs
 ) -> _Result | None:
@@ -41,7 +48,5 @@ def without_failing(
     try:
         return work(*args, **kwargs)
     except Exception as error:
-        if is_interruption(error, error.__traceback__):
-            raise
-        count(work.__name__, error)
+        swallow(work.__name__, error)
         return None

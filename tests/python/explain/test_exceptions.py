@@ -105,12 +105,13 @@ def test_exits_pass_untouched(kind):
     assert vars(caught.value) == {} and torchblame.report_of(caught.value) is None
 
 
-def test_a_failure_of_ours_never_replaces_the_users(monkeypatch):
+def test_a_failure_of_ours_never_replaces_the_users(monkeypatch, own_errors):
     calls = []
     monkeypatch.setattr("torchblame._runtime.annotate.describe", lambda _: calls.append(1) or 1 / 0)
     with pytest.raises(ValueError, match="mine") as caught, torchblame.step():
         raise ValueError("mine")
     assert calls == [1] and caught.value.__context__ is None
+    assert ["ZeroDivisionError" in line for line in own_errors()] == [True]
 
 
 def test_errors_survive_pickling_with_their_report():

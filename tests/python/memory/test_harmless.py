@@ -84,11 +84,12 @@ def test_it_runs_no_op_and_none_of_the_programs_code():
     assert calls == [] and "owner.pile[...] holds 40" in report_of(caught.value)["message"]
 
 
-def test_a_failure_of_the_analysis_leaves_the_error_alone(monkeypatch):
+def test_a_failure_of_the_analysis_leaves_the_error_alone(monkeypatch, own_errors):
     monkeypatch.setattr(C, "explain_out_of_memory", lambda *_: bytes(2**60))
     with pytest.raises(RuntimeError, match="allocate") as caught, torchblame.detect_anomaly():
         ask_too_much()
     assert torchblame.report_of(caught.value) is None and caught.value.__context__ is None
+    assert ["MemoryError" in line for line in own_errors()] == [True]
 
 
 def test_a_search_that_takes_too_long_is_cut_off_and_says_so(monkeypatch):

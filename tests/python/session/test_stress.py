@@ -233,8 +233,10 @@ def assert_survives(source):
 
 
 @pytest.mark.parametrize("name", STRESSES)
-def test_stress(name):
+def test_stress(name, own_errors):
     assert_survives(textwrap.dedent(STRESSES[name]) + NOTHING_LEFT)
+    if name == "recursion near the limit":  # It leaves our own Python no room on purpose.
+        assert [line for line in own_errors() if "RecursionError" not in line] == []
 
 
 def test_exit_with_a_daemon_thread_inside_an_op():

@@ -106,7 +106,7 @@ def test_a_routine_nan_that_reaches_a_buffer_of_a_large_model_is_still_reported(
         for step in range(8):
             logs = torch.tensor([1.0, -1.0]).log()  # <- blame
             experts[0](torch.ones(4)).sum().backward()
-            if step == 7:
+            if step == 6:
                 experts[0].mean.add_(logs)
 
     report = failure_of(program, raises=torchblame.AnomalyError)
