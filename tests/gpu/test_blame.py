@@ -1,5 +1,7 @@
 """A GPU gives the reports of the CPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -64,7 +66,7 @@ def test_a_compiled_backward_is_not_blamed_for_the_gradient_that_it_was_given(sc
             with torchblame.set_detect_anomaly(True, check_nan=False):
                 return [inputs.pop() * 2]
 
-        return torchblame._C.run_compiled(graph, None, [x], set())[0]
+        return torchblame._C.run_compiled(graph, SimpleNamespace(mutated_input_idxs=()), [x])[0]
 
     class Compiled(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x * 2)
