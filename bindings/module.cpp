@@ -1,6 +1,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/tensors/storages.h"
 #include "anomaly/tensors/tensors.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
@@ -42,6 +43,12 @@ std::uintptr_t storage_id(py::handle tensor) {
   return parts.empty() ? 0 : reinterpret_cast<std::uintptr_t>(detail::storage_of(parts.front()));
 }
 
+// A storage that no record refers to counts as dead.
+detail::WeakStorage known_storage_at(std::uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only a key
+  return detail::WeakStorage(detail::id_of(reinterpret_cast<const void*>(address)));
+}
+
 // The census of `facts_of` is skipped, so that this touches no device.
 py::str tensor_text(py::handle tensor) {
   return from_utf8(detail::tensor_text(detail::facts_of(to_tensor(tensor), "", 0)));
@@ -76,6 +83,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("instances_of", instances_of);
   module.def("variables_of", variables_of);
   module.def("storage_id", storage_id);
+  py::class_<detail::WeakStorage>(module, "WeakStorage", py::module_local())
+      .def(py::init(&known_storage_at))
+      .def("is_alive", [](const detail::WeakStorage& storage) { return is_alive(storage); });
   module.def("tensor_text", tensor_text);
 
   // For the tests and the benchmark.

@@ -7,7 +7,7 @@ and only for what no earlier search has answered.
 import sys
 import traceback
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 from torch.nn import Module
 from torch.utils.data import get_worker_info
@@ -21,7 +21,8 @@ class _Searches:
     def __init__(self) -> None:
         self.found: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self.made_for = -1  # The latest was made after this many reports.
-        self.in_vain: set[Hashable] = set()
+        # An address stands for a storage only while that lives.
+        self.in_vain: dict[tuple[int, str], C.WeakStorage] = {}
 
 
 _searches = _Searches()
@@ -48,15 +49,17 @@ def _all_modules() -> list[Module]:
     return C.instances_of(Module, [sys.modules, *variables])
 
 
-def search(missed: Hashable | None = None) -> bool:
-    """Searches, unless that cannot help. ``missed`` is not looked for a second time."""
+def search(storage: int | None = None, sought: str = "owner") -> bool:
+    """Searches, unless that cannot help. What a storage lacks is not looked for a second time."""
     # A worker describes a birth in each batch, long before anyone knows whether it does harm.
-    if missed in _searches.in_vain or get_worker_info() is not None:
+    if get_worker_info() is not None:
         return False
-    if missed is not None:
+    if storage is not None:
+        if (earlier := _searches.in_vain.get((storage, sought))) and earlier.is_alive():
+            return False
         if len(_searches.in_vain) == _MAX_MISSES:
             _searches.in_vain.clear()
-        _searches.in_vain.add(missed)
+        _searches.in_vain[storage, sought] = C.WeakStorage(storage)
     if _searches.made_for == C.reports_made():
         return False
     adopt(_all_modules())

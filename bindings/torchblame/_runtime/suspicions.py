@@ -81,7 +81,7 @@ def replacements() -> list[tuple[C.Site, list[Tensor]]]:
 def wrappers_of(storage: int) -> list[tuple[int, list[str]]]:
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return []
-    heap.search(("wrapper", storage))
+    heap.search(storage, "wrapper")
     return [
         (each.process_group.size(), class_names(each.module))
         for each in heap.found_so_far()

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torchblame
-from support import alarms_of, failure_of
+from support import alarms_of, failure_of, text_of
 
 
 class Log(nn.Module):
@@ -47,6 +47,24 @@ def test_a_failure_with_many_things_to_name_needs_one_search(searches):
 
     failure_of(program, raises=torchblame.AnomalyError)
     assert searches == 1
+
+
+def test_a_storage_without_an_owner_does_not_answer_for_a_later_one_at_its_address():
+    def name_in_report(weight):
+        text = text_of(failure_of(lambda: weight.mul(0).sqrt().sum().backward()))
+        return "weight" in text.partition("\n")[0]
+
+    for _ in range(5):
+        strays = [nn.Parameter(torch.ones(2)) for _ in range(8)]
+        assert not any(map(name_in_report, strays))
+        del strays
+        with torchblame.detect_anomaly():
+            for _ in range(4096):
+                torch.ones(1)
+        for weight in [nn.Parameter(torch.ones(2)) for _ in range(32)][::4]:
+            owner = nn.Module()  # No earlier search has found it.
+            owner.weight = weight
+            assert name_in_report(weight)
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
