@@ -37,7 +37,8 @@ struct ThreadState {
   int handler_depth = 0;            ///< It is above 0 while an alarm's handler runs.
   bool has_handler_thrown = false;  ///< The exception in flight is that handler's, and not ours.
   int backward_depth = 0;
-  bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
+  int ops_near_large_tensor = 0;  ///< Dead storages are swept before each of this many ops.
+  bool is_outside_pool = false;   ///< The thread is known not to be one of torch's intra-op pool.
   bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.
   Surveying surveying = Surveying::AtNextNode;
   bool was_grad_on_at_node = false;  ///< It is kept only while ops are taped.

@@ -18,6 +18,7 @@ constexpr std::uint64_t kReleaseAge = 16;
 // A tensor that is read at a greater age has been archived, and a younger one is still in the ring
 // when its reader is.
 constexpr std::uint64_t kArchiveAge = kRingSize / 2;
+constexpr int kOpsNearLargeTensor = 64;
 constexpr std::size_t kMaxResults = 4;
 constexpr std::int64_t kMaxTestedCast = 65536;
 
@@ -45,9 +46,20 @@ class Makings {
     if (!making.result.take(result)) return making;
     pin_at(number) = result.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl();
     if (act != Act::Makes) return making;
-    if (const std::size_t due = schedule_.count(host_bytes_of(*storage_of(result)))) [[unlikely]]
+    const std::size_t bytes = host_bytes_of(*storage_of(result));
+    if (const std::size_t due = schedule_.count(bytes)) [[unlikely]] {
       sweep(due, number);
+      if (bytes >= SweepSchedule::kPeriod)
+        thread_state().ops_near_large_tensor = kOpsNearLargeTensor;
+    }
     return making;
+  }
+
+  // `now` is the number of the making that is being recorded, or that will be next.
+  [[gnu::noinline]] void sweep(std::size_t newest, std::uint64_t now) {
+    for (std::uint64_t age = 1; age <= newest && age < kArchiveAge; ++age)
+      release_if_dead(now - age, now);
+    release_dead_storages(newest);
   }
 
   std::vector<Making> all() const {
@@ -69,12 +81,6 @@ class Makings {
 
   void release_if_dead(std::uint64_t number, std::uint64_t now) {
     if (const auto& pin = pin_at(number); pin && pin->expired()) release(number, now);
-  }
-
-  [[gnu::noinline]] void sweep(std::size_t newest, std::uint64_t now) {
-    for (std::uint64_t age = 1; age <= newest && age < kArchiveAge; ++age)
-      release_if_dead(now - age, now);
-    release_dead_storages(newest);
   }
 
   [[gnu::noinline]] void retire(std::uint64_t number, std::uint64_t now) {
@@ -277,6 +283,11 @@ bool has_one_result_of_use(const OpInfo& op) {
 void note_source(const OpInfo& op, const at::Tensor& tensor, Act act) {
   if (Trace::OfCall caller = find_caller(); caller.trace)
     Locked<Makings>()->add(op, std::move(caller), act, tensor);
+}
+
+[[gnu::noinline, gnu::cold]] void sweep_before_op(ThreadState& thread) {
+  --thread.ops_near_large_tensor;
+  Locked<Makings>()->sweep(2 * SweepSchedule::kFewest, making_count() + 1);
 }
 
 std::vector<Making> known_makings() {

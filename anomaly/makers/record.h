@@ -1,6 +1,7 @@
 #pragma once
 
 #include <vector>
+#include "anomaly/base/thread_state.h"
 #include "anomaly/makers/making.h"
 #include "anomaly/ops/call.h"
 
@@ -18,6 +19,10 @@ void note_view(const OpInfo& op, const at::Tensor& base, std::span<const at::Ten
 /// Records that the running line has given a tensor its storage, or its role, from no known
 /// operand.
 void note_source(const OpInfo& op, const at::Tensor& tensor, Act act);
+
+/// Lets go of the storages that have just died, as the op that is about to run may want their space
+/// for a large result.
+void sweep_before_op(ThreadState& thread);
 
 /// Copies of all the makings that are known, in no order. Some may be there twice.
 std::vector<Making> known_makings();
