@@ -80,6 +80,16 @@ class PythonProgram final : public detail::Program {
   }
   bool may_be_stepped(Frames from) override { return ask_source("may_be_stepped", true, from); }
 
+  bool may_mend_weights() override {
+    const Gil gil;
+    return !gil || ask_python("may_mend_weights").ptr() != Py_False;
+  }
+
+  bool silences(const std::string& code, const std::string& file) override {
+    const Gil gil;
+    return gil && ask_python("silences", code, from_utf8(file)).ptr() == Py_True;
+  }
+
   std::vector<Hiding> hidden_among(const std::vector<const void*>& storages) override {
     std::vector<std::uintptr_t> numbers;
     std::ranges::transform(storages, std::back_inserter(numbers), number_of);

@@ -10,7 +10,6 @@
 #include "bindings/report_dict.h"
 #include "bindings/stack.h"
 #include "bindings/task_blocks.h"
-#include "exceptions/pending.h"
 #include "exceptions/wording/tensor_text.h"
 #include "torchblame/errors.h"
 
@@ -72,7 +71,6 @@ PYBIND11_MODULE(_C, module) {
     function_base();
   });
   module.def("shut_down", shut_down);
-  module.def("fail_at_exit", detail::fail_at_exit);
   module.def("count_own_error", [](py::handle where, py::handle what) {
     detail::count_own_error(to_utf8(where), to_utf8(what));
   });
@@ -102,6 +100,7 @@ PYBIND11_MODULE(_C, module) {
   bind_findings(module);
   bind_memory(module);
   bind_checks(module);
+  bind_process_end(module);
 }
 
 }  // namespace torchblame::python

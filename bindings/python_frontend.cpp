@@ -102,6 +102,10 @@ class PythonFrontend final : public detail::Frontend {
     if (const Gil gil; gil) answers().attr("warn")(to_dict(report));
   }
 
+  void announce(const Report& report) override {
+    if (const Gil gil; gil) ask_python("announce", to_dict(report));
+  }
+
   bool logs(LogLevel level) override {
     return ask(
         "logs", [&] { return py::make_tuple(level == LogLevel::Warning); },

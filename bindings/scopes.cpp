@@ -68,12 +68,14 @@ void at_end_of_scope(const Work& work) {
 
 void bind_scopes(py::module_& module) {
   py::class_<Policy, std::shared_ptr<Policy>>(module, "Policy", py::module_local())
-      .def(py::init(&make_policy));
+      .def(py::init(&make_policy))
+      .def_readwrite("is_of_run", &Policy::is_of_run);
   module.def("first_run_policy", [] {
     auto policy = std::make_shared<Policy>(Options());
     policy->precedes_rerun = true;
     return policy;
   });
+  module.def("is_under_run_policy", detail::is_under_run_policy);
   module.def("next_tick", detail::next_tick);
   module.def("is_tracing_nodes", detail::is_tracing_nodes);
   module.def("is_scanning_ops", detail::is_scanning_ops);
@@ -98,6 +100,7 @@ void bind_scopes(py::module_& module) {
   module.def("settle_all", [] {
     at_end_of_scope([] {
       detail::review_held(detail::Deadline::End, nullptr);
+      detail::deliver_last_update();
       detail::conclude_findings();
     });
   });
@@ -112,6 +115,7 @@ void bind_scopes(py::module_& module) {
   });
   module.def("start_afresh", detail::start_afresh);
   module.def("reports_made", detail::reports_made);
+  module.def("optimizer_steps", [] { return detail::total_progress().optimizer_steps; });
   module.def("backward_calls", [] { return detail::total_progress().backward_calls; });
 }
 

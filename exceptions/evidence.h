@@ -130,10 +130,12 @@ enum class Outcome : std::uint8_t {
   SkippedByScaler,
   LeftFinite,  ///< An optimizer has taken its step, and has left weights and state finite.
   MovedOn,
+  TestedAndKept,  ///< It has tested the value, which is still in a tensor that an update has made.
   EmptyBatch,
   // It had not by one of these moments.
   ReachedOptimizer,
   ReachedState,
+  Rebound,  ///< An update has made a bad tensor in the place of a weight.
   NextBackward,
   End,
   NeverRecovered,
@@ -153,12 +155,14 @@ struct HarmFacts {
   std::optional<Skips> skips;
   std::optional<int> hopeless_scaled_steps;
   std::optional<Outcome> outcome;
-  int bad_calls = 0;         ///< If the run never recovered, it had this many in a row.
-  bool has_stepped = false;  ///< The run had called `backward` before the harm.
-  bool has_changed = false;  ///< The program has since rewritten the gradient, as clipping does.
+  int bad_calls = 0;            ///< If the run never recovered, it had this many in a row.
+  bool has_stepped = false;     ///< The run had called `backward` before the harm.
+  bool has_changed = false;     ///< The program has since rewritten the gradient, as clipping does.
+  bool is_forgiven = false;     ///< The program has dealt with it, and goes on.
+  bool is_first_write = false;  ///< The report was made before any further weight could be written.
   TORCHBLAME_FIELDS(subject, found_at, kinds, name, writer, weights, gradients, damaged_tensors,
                     checked, skips, hopeless_scaled_steps, outcome, bad_calls, has_stepped,
-                    has_changed)
+                    has_changed, is_forgiven, is_first_write)
 };
 
 /// How the report's `samples` are known.

@@ -10,6 +10,7 @@ namespace torchblame::detail {
 namespace {
 
 std::atomic<std::int64_t> own_errors{0};
+std::array<char, 512> first_error{};
 
 // The line is put together on the stack, as the error may be that memory has run out.
 void print_own_error(std::FILE* file, const char* format, std::string_view where,
@@ -24,7 +25,11 @@ void print_own_error(std::FILE* file, const char* format, std::string_view where
 }  // namespace
 
 void count_own_error(std::string_view where, std::string_view what) noexcept {
-  ++own_errors;
+  if (own_errors++ == 0) {
+    std::snprintf(first_error.data(), first_error.size(), "%.*s: %.*s",
+                  static_cast<int>(where.size()), where.data(), static_cast<int>(what.size()),
+                  what.data());
+  }
   const char* path = std::getenv("TORCHBLAME_OWN_ERRORS");
   std::FILE* file = path == nullptr ? nullptr : std::fopen(path, "ae");
   if (file == nullptr) return;
@@ -44,6 +49,10 @@ void announce_own_error(std::string_view where, std::string_view what) noexcept 
 
 std::int64_t own_error_count() {
   return own_errors;
+}
+
+std::string first_own_error() {
+  return first_error.data();
 }
 
 }  // namespace torchblame::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 // An error of ours must not reach the program, and so would hide from our tests unless counted.
@@ -15,5 +16,8 @@ namespace torchblame::detail {
 [[gnu::cold]] void announce_own_error(std::string_view where, std::string_view what) noexcept;
 
 std::int64_t own_error_count();
+
+/// Where the first one was met, and what it was.
+std::string first_own_error();
 
 }  // namespace torchblame::detail

@@ -3,8 +3,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdio>
-#include <cstdlib>
 #include <deque>
 #include <utility>
 
@@ -38,16 +36,6 @@ std::optional<FailedCheck> take_failed_check() {
   queue->failures.pop_front();
   any_queued = !queue->failures.empty();
   return oldest;
-}
-
-void fail_at_exit() {
-  on_exit(
-      [](int status, void* /*unused*/) {
-        if (status != 0) return;
-        std::fflush(nullptr);
-        _exit(1);
-      },
-      nullptr);
 }
 
 }  // namespace torchblame::detail

@@ -18,7 +18,4 @@ void queue_failed_check(FailedCheck failure);
 /// The oldest, once. Takes no lock if there is none.
 std::optional<FailedCheck> take_failed_check();
 
-/// Turns an exit status of 0 into 1, for a failure that is found too late to be raised.
-void fail_at_exit();
-
 }  // namespace torchblame::detail

@@ -27,7 +27,11 @@ void sound_alarm(Policy& policy, const Harm& harm) {
 }
 
 void log_once(Policy& policy, const Harm& harm, Channel channel) {
-  deliver(policy, channel, line_key(harm), [&] { return make_report(explain_harm(harm)); });
+  deliver(policy, channel, line_key(harm), [&] {
+    Diagnosis diagnosis = explain_harm(harm);
+    diagnosis.evidence.harm.value().is_forgiven = true;
+    return make_report(std::move(diagnosis));
+  });
 }
 
 void mark_reported(const Origin& origin) {

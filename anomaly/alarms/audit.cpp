@@ -89,7 +89,35 @@ Harm harm_of(const Hit& hit, const BadTensor& bad, std::size_t count) {
   return harm;
 }
 
+std::vector<StateTensor> known_state() {
+  std::vector<StateTensor> state = frontend().state();
+  for (at::Tensor& weight : weights_of_held())
+    state.push_back({std::move(weight), TensorRole::Parameter});
+  return state;
+}
+
+const OpInfo& auditor() {
+  static const OpInfo& reader = pseudo_op("the audit");
+  return reader;
+}
+
 }  // namespace
+
+std::optional<Harm> damage_to_weight(const Suspect& suspect, const at::Tensor& written) {
+  const auto is_that_weight = [&](const StateTensor& each) {
+    return each.role == TensorRole::Parameter &&
+           std::ranges::any_of(unwrapped(each.tensor), [&](const at::Tensor& part) {
+             return suspect.storage.refers_to(storage_of(part));
+           });
+  };
+  if (!suspect.write->parameter && std::ranges::none_of(known_state(), is_that_weight))
+    return std::nullopt;
+  const Inspection inspection = inspect({&written, 1}, auditor());
+  const Hit hit{&suspect, TensorRole::Parameter};
+  if (inspection.bad.empty() || is_known_damage(*suspect.origin, inspection, {&hit, 1}))
+    return std::nullopt;
+  return harm_of(hit, inspection.bad.front(), 1);
+}
 
 std::optional<Harm> audit_state(bool is_due) {
   const std::vector<std::uint64_t> lines = lines_of_suspects();
@@ -98,9 +126,7 @@ std::optional<Harm> audit_state(bool is_due) {
   const std::vector<Suspect> suspects = take_suspects();
   if (suspects.empty()) return std::nullopt;
   std::unordered_multimap<const void*, const Suspect*> by_storage;
-  std::vector<StateTensor> state = frontend().state();
-  for (at::Tensor& weight : weights_of_held())
-    state.push_back({std::move(weight), TensorRole::Parameter});
+  std::vector<StateTensor> state = known_state();
   for (const Suspect& suspect : suspects) {
     by_storage.emplace(suspect.storage.last_address(), &suspect);
     if (suspect.write && suspect.write->parameter) {
@@ -123,8 +149,7 @@ std::optional<Harm> audit_state(bool is_due) {
   }
   Locked<InnocentLines>()->learn(suspects, in_state, std::ssize(state));
   // Marks say what was written. The values say whether it is still there.
-  static const OpInfo& reader = pseudo_op("the audit");
-  Inspection inspection = inspect(tensors, reader);
+  Inspection inspection = inspect(tensors, auditor());
   std::erase_if(inspection.bad, [&](const BadTensor& bad) {
     return (bad.kinds & hits[bad.index].suspect->kind) == 0;
   });

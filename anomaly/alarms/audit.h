@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "anomaly/alarms/alarms.h"
+#include "anomaly/provenance/marks.h"
 
 // Looks for harm in the lasting state of models and optimizers.
 
@@ -12,5 +13,9 @@ namespace torchblame::detail {
 /// Unless the audit `is_due` now, values from lines that have so far been harmless may wait for a
 /// later one.
 std::optional<Harm> audit_state(bool is_due);
+
+/// The harm of a value that an op has just written, if `written` is a weight and that is news. The
+/// next audit still finds it.
+std::optional<Harm> damage_to_weight(const Suspect& suspect, const at::Tensor& written);
 
 }  // namespace torchblame::detail

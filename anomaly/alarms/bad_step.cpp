@@ -78,7 +78,9 @@ BadStep::BadStep(std::shared_ptr<Policy> policy, Harm harm, std::uint64_t since,
       harm(std::move(harm)),
       since_(since),
       entered_at_(entered_at),
-      origins_{this->harm.origin} {
+      origins_{this->harm.origin},
+      rebinding_(this->harm.weights),
+      latest_weights_(this->harm.weights) {
   std::ranges::transform(this->harm.weights, std::back_inserter(digests_), digest_of);
   if (!this->harm.batch) this->harm.batch = frontend().batch_summary();
 }
@@ -102,6 +104,12 @@ void BadStep::add_gradients(std::span<const at::Tensor> gradients, const Inspect
 
 void BadStep::absorb(BadStep later) {
   ++calls;
+  postponements = 0;
+  if (has_spoiled_weights_of(later)) {
+    has_trained_on_bad_weights = true;
+    rebinding_ = std::move(later.rebinding_);
+    latest_weights_ = std::move(later.latest_weights_);
+  }
   had_bad_gradients_ |= later.had_bad_gradients_;
   for (OriginPtr& origin : later.origins_) {
     if (!has_origin(*origin)) origins_.push_back(std::move(origin));
@@ -188,11 +196,36 @@ Conduct BadStep::conduct() const {
   return conduct;
 }
 
+bool BadStep::has_spoiled_weights_of(const BadStep& later) const {
+  // Each batch of an input with missing values is a new bad leaf too.
+  if (harm.origin->blamed().how != HowBorn::Computed && intact_weights_.size() < digests_.size())
+    return false;
+  const auto known = storages_of(latest_weights_);
+  return std::ranges::any_of(later.harm.weights, [&](const WeakView& weight) {
+    const OriginPtr origin = marks_in(weight.region()).best();
+    return origin && has_origin(*origin) && !known.contains(weight.storage().id());
+  });
+}
+
+Rebound BadStep::rebound() {
+  const auto updated =
+      rebinding_.find([&](const LivingValue& value) { return has_origin(*value.origin); });
+  if (has_trained_on_bad_weights) {
+    const bool has_bad_weight = std::ranges::any_of(latest_weights_, [](const WeakView& each) {
+      return is_alive(each.storage()) && !is_intact(each);
+    });
+    return has_bad_weight || !updated.empty() ? Rebound::Adopted : Rebound::None;
+  }
+  if (updated.empty()) return Rebound::None;
+  const auto has_replaced = [](const UpdatedWeight& each) { return !is_alive(each.old_weight); };
+  return std::ranges::any_of(updated, has_replaced) ? Rebound::Adopted : Rebound::Proposed;
+}
+
 Harm BadStep::harm_with(Outcome outcome) const {
   Harm now = harm;
   now.facts.outcome = outcome;
   now.facts.gradients.reset();
-  if (is_forgiven(outcome)) {
+  if (is_forgiven(outcome) || outcome == Outcome::Rebound) {
     now.weights.clear();
   } else if (is_of_backward()) {
     const std::vector<at::Tensor> gradients = lock_living(gradients_);

@@ -11,6 +11,7 @@
 
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/policy.h"
+#include "anomaly/alarms/rebinding.h"
 #include "anomaly/alarms/recovery.h"
 #include "anomaly/explain/harm.h"
 
@@ -41,6 +42,11 @@ class BadStep {
   /// Looks at the gradients, the weights and the program's looks as they are now.
   Conduct conduct() const;
 
+  /// True if the weights of a later call are new tensors that hold this one's value.
+  bool has_spoiled_weights_of(const BadStep& later) const;
+  /// Looks for the value in tensors that updates have made from the weights.
+  Rebound rebound();
+
   /// The alarm as it is to be delivered now.
   Harm harm_with(Outcome outcome) const;
 
@@ -50,7 +56,9 @@ class BadStep {
   ScalerStep scaler_step;
   /// The call had no loss of its own, as when it carries on a cached gradient.
   bool starts_from_gradients = false;
-  int calls = 1;  ///< This many bad calls have been held as this one.
+  int calls = 1;          ///< This many bad calls have been held as this one.
+  int postponements = 0;  ///< Its pardon has been put off this often since the latest bad call.
+  bool has_trained_on_bad_weights = false;
 
  private:
   bool has_changed_weights() const;
@@ -62,6 +70,8 @@ class BadStep {
   std::vector<OriginPtr> origins_;
   std::vector<WeakView> gradients_;
   std::vector<WeakView> intact_weights_;
+  Rebinding rebinding_;
+  std::vector<WeakView> latest_weights_;
   bool had_bad_gradients_ = false;
   std::vector<std::optional<std::size_t>> digests_;  // There is one for each of `harm.weights`.
 };

@@ -54,6 +54,8 @@ void deliver(Report report, Channel channel, const std::function<void(const Repo
       handler(report);
     } else if (channel == Channel::Warn) {
       frontend().warn(report);
+    } else if (channel == Channel::Announce) {
+      frontend().announce(report);
     } else {
       frontend().log(level_of(channel), report);
     }

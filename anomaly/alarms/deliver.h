@@ -11,7 +11,14 @@
 
 namespace torchblame::detail {
 
-enum class Channel : std::uint8_t { Raise, Warn, Handler, LogWarning, LogInfo };
+enum class Channel : std::uint8_t {
+  Raise,
+  Warn,
+  Handler,
+  LogWarning,
+  LogInfo,
+  Announce,  ///< The user is told of an alarm that the program gets only later.
+};
 
 /// The channel that a scope's options choose for an alarm.
 Channel alarm_channel(const Options& options);

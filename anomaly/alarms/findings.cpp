@@ -7,6 +7,7 @@
 
 #include "anomaly/alarms/deliver.h"
 #include "anomaly/explain/make_report.h"
+#include "anomaly/findings/program.h"
 #include "exceptions/silencing.h"
 
 namespace torchblame::detail {
@@ -20,6 +21,15 @@ std::vector<std::string> codes_in_comments(const Diagnosis& finding) {
       std::ranges::move(codes_silenced_by(place.source.value_or("")), std::back_inserter(codes));
   }
   return codes;
+}
+
+bool is_silenced_by_project(const std::string& code, const Diagnosis& finding) {
+  const auto silences = [&](const Place& place) {
+    return place.file && program().silences(code, *place.file);
+  };
+  return silences(finding.blame) || std::ranges::any_of(finding.related, [&](const Related& place) {
+           return place.relation == Relation::OwnCode && silences(place);
+         });
 }
 
 Channel finding_channel(const Options& options) {
@@ -40,7 +50,7 @@ void deliver_findings(Policy& policy, std::vector<Diagnosis>& findings) {
     const std::string key = fmt::format("{} {}:{}", code, finding.blame.file.value_or(""),
                                         finding.blame.line.value_or(0));
     if (std::ranges::count(options.ignore, code) > 0 || std::ranges::count(commented, code) > 0 ||
-        !is_news(policy, finding_channel(options), key))
+        is_silenced_by_project(code, finding) || !is_news(policy, finding_channel(options), key))
       continue;
     facts.unknown_code = first_unknown_code(commented).value_or("");
     deliver(make_report(std::move(finding)), finding_channel(options), options.finding_handler);

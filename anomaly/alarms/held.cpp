@@ -45,11 +45,39 @@ void conclude(const BadStep& step, Outcome outcome) {
   sound_alarm(policy, harm);
 }
 
+// A loop that rebinds its weights writes to none, so no audit sees their damage. Its pardon waits
+// until the bad tensors are gone, as those of a sampler soon are.
+std::optional<Outcome> unless_rebound(BadStep& step, std::optional<Outcome> outcome, bool is_end) {
+  constexpr int kCallsAfterTest = 4;
+  if (!outcome || !is_forgiven(*outcome)) return outcome;
+  const Rebound rebound = step.rebound();
+  std::atomic<bool>& has_recovered = step.policy->has_recovered_from_rebinding;
+  if (rebound == Rebound::None) {
+    if (step.has_trained_on_bad_weights || step.postponements > 0) has_recovered = true;
+    return outcome;
+  }
+  const bool has_tested = *outcome != Outcome::MovedOn || step.conduct().has_tested;
+  // A program that has tested the value may keep what it has rejected, and go on in good health.
+  const bool has_gone_on = has_tested && step.postponements >= kCallsAfterTest;
+  if (!has_gone_on && !is_end && ++step.postponements < kMaxDroppedSteps) return std::nullopt;
+  if (rebound == Rebound::Proposed) return outcome;
+  if (has_gone_on) has_recovered = true;
+  return has_tested && has_recovered ? Outcome::TestedAndKept : Outcome::Rebound;
+}
+
 // The audit knows only of writes whose results were scanned.
 bool has_spoiled_unseen(const BadStep& step, std::span<const at::Tensor> weights) {
   return step.harm.origin->how == HowBorn::Untraced &&
          std::ranges::any_of(inspect(weights, backward_reader()).bad,
                              [](const BadTensor& bad) { return (bad.kinds & kNaN) != 0; });
+}
+
+void take_blame(Harm& damage, const BadStep& step) {
+  damage.origin = step.harm.origin;
+  damage.clues = step.harm.clues;
+  damage.batch = step.harm.batch;
+  damage.facts.outcome = Outcome::ReachedState;
+  if (step.is_of_backward()) damage.backward_call = step.harm.where;
 }
 
 // Some of the held alarms, taken out so that no lock is held while Python is asked about them.
@@ -120,15 +148,18 @@ void hold(BadStep step) {
   const auto same = std::ranges::find_if(earlier.steps, goes_on);
   if (same == earlier.steps.end()) {
     earlier.steps.push_back(std::move(step));
-  } else if (!step.is_of_backward() && same->conduct().has_tested) {
+  } else if (!step.is_of_backward() && !same->has_spoiled_weights_of(step) &&
+             same->conduct().has_tested) {
     const BadStep tested = std::exchange(*same, std::move(step));
     conclude(tested, Outcome::Withheld);
   } else {
     same->absorb(std::move(step));
   }
   earlier.conclude_each([&](const BadStep& each) {
-    const bool is_hopeless =
-        each.calls >= kMaxHeldCalls || std::ssize(earlier.steps) >= kMaxHeldCalls;
+    const bool is_hopeless = each.calls >= kMaxHeldCalls ||
+                             std::ssize(earlier.steps) >= kMaxHeldCalls ||
+                             (each.calls >= kMaxDroppedSteps && each.has_trained_on_bad_weights &&
+                              each.conduct().has_tested);
     return is_hopeless ? std::optional(Outcome::NeverRecovered) : std::nullopt;
   });
 }
@@ -139,7 +170,7 @@ void note_healthy_call(Policy& policy, bool is_backward) {
   if (!is_any_alarm_held()) return;
   Taken([](const BadStep& each) {
     return is_own(each) && !each.is_of_backward();
-  }).conclude_each([](const BadStep&) { return std::optional(Outcome::MovedOn); });
+  }).conclude_each([](BadStep& step) { return unless_rebound(step, Outcome::MovedOn, false); });
 }
 
 void carry_on_held(const Policy& policy, std::span<const at::Tensor> weights,
@@ -158,12 +189,15 @@ void review_held(Deadline deadline, const Policy* policy, bool has_failed) {
            (deadline == Deadline::End ||
             (is_own(each) && (deadline == Deadline::EndOfThread || each.is_of_backward())));
   });
-  due.conclude_each([&](const BadStep& step) {
+  due.conclude_each([&](BadStep& step) {
     Conduct conduct = step.conduct();
     if (has_failed) conduct.has_tested = conduct.has_read = false;
-    if (!step.is_of_backward())
-      return std::optional(conduct.has_tested ? Outcome::Withheld : Outcome::End);
-    const auto outcome = judge_conduct(conduct, deadline);
+    if (!step.is_of_backward()) {
+      const Outcome untested = step.postponements > 0 ? Outcome::MovedOn : Outcome::End;
+      return unless_rebound(step, conduct.has_tested ? Outcome::Withheld : untested, true);
+    }
+    const auto outcome =
+        unless_rebound(step, judge_conduct(conduct, deadline), deadline != Deadline::NextBackward);
     // A loop that tests and drops each step, but clears nothing, would never come to an end.
     return !outcome && conduct.has_tested && step.calls >= kMaxDroppedSteps &&
                    !conduct.has_optimizer
@@ -217,13 +251,14 @@ void merge_held_into(Harm& damage) {
   Taken behind([&](const BadStep& each) { return each.has_origin(*damage.origin); });
   if (behind.steps.empty()) return;
   mark_reported(*damage.origin);
-  const Harm& first = behind.steps.front().harm;
-  damage.origin = first.origin;
-  damage.clues = first.clues;
-  damage.batch = first.batch;
-  damage.facts.outcome = Outcome::ReachedState;
-  if (behind.steps.front().is_of_backward()) damage.backward_call = first.where;
+  take_blame(damage, behind.steps.front());
   behind.steps.clear();
+}
+
+void blame_held_for(Harm& damage) {
+  if (!is_any_alarm_held()) return;
+  const Taken behind([&](const BadStep& each) { return each.has_origin(*damage.origin); });
+  if (!behind.steps.empty()) take_blame(damage, behind.steps.front());
 }
 
 }  // namespace torchblame::detail

@@ -49,5 +49,7 @@ std::vector<at::Tensor> weights_of_held();
 /// Lets `damage` to lasting state take the blame of the held alarm whose value it is, and ends
 /// that.
 void merge_held_into(Harm& damage);
+/// Does the same, but leaves the alarm held.
+void blame_held_for(Harm& damage);
 
 }  // namespace torchblame::detail

@@ -30,6 +30,11 @@ bool has_own_policy() {
   return per_thread<OwnPolicy>().policy != nullptr;
 }
 
+bool is_under_run_policy() {
+  const Locked<ScopePolicy> scope;
+  return !has_own_policy() && scope->policy && scope->policy->is_of_run;
+}
+
 std::shared_ptr<Policy> active_policy() {
   const ThreadState& thread = thread_state();
   if (thread.handler_depth > 0 || is_ignoring()) return nullptr;

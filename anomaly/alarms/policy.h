@@ -19,6 +19,9 @@ struct Policy {
       false;  ///< `replay` runs the step again after an alarm, on clean gradients.
   /// `max_skips` is "auto". That needs to see each optimizer's step, so only Python offers it.
   bool holds_alarms = false;
+  bool is_of_run = false;  ///< The command line or the environment has set it, and not the program.
+  /// The program has before now turned away from bad tensors that it had made from its weights.
+  std::atomic<bool> has_recovered_from_rebinding{false};
   /// These count the bad calls in a row that the program has dropped.
   std::atomic<int> bad_backward_calls{0};
   std::atomic<int> bad_grad_calls{0};
@@ -37,6 +40,9 @@ void set_scope_policy(std::shared_ptr<Policy> policy);
 /// one.
 std::shared_ptr<Policy> swap_own_policy(std::shared_ptr<Policy> policy);
 bool has_own_policy();
+
+/// False while a scope of the program's own, or a replayed step, sets the options.
+bool is_under_run_policy();
 
 /// The policy under which this thread looks for harm, or null if it does not.
 std::shared_ptr<Policy> active_policy();

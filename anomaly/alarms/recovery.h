@@ -14,6 +14,13 @@ enum class Deadline : std::uint8_t { NextBackward, EndOfThread, End };
 
 enum class GradientsNow : std::uint8_t { Bad, Finite, Cleared };
 
+/// What has become of the tensors that updates have made from the weights and a bad value.
+enum class Rebound : std::uint8_t {
+  None,      ///< There were none, or the program has dropped them.
+  Proposed,  ///< The program has one beside the old weight, as a line search does.
+  Adopted,   ///< It has dropped the old weight, or has gone on training with the new one.
+};
+
 /// What the program has done since a call of `backward` met a bad loss or left bad gradients.
 struct Conduct {
   bool had_bad_gradients = false;

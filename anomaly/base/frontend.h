@@ -60,6 +60,7 @@ class Frontend {
   virtual std::optional<std::int64_t> rank() { return std::nullopt; }
 
   virtual void warn(const Report& report) = 0;
+  virtual void announce(const Report& /*report*/) {}
   virtual bool logs(LogLevel level) { return level == LogLevel::Warning; }
   virtual void log(LogLevel /*level*/, const Report& report) { warn(report); }
 };

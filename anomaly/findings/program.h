@@ -27,6 +27,10 @@ class Program {
   /// This one asks whether the program tests it for these kinds, and has no answer without source.
   virtual std::optional<bool> tests_value(Frames /*from*/, Kinds /*kinds*/) { return {}; }
   virtual bool may_be_stepped(Frames /*from*/) { return true; }
+  /// True if a function that is running now has code that replaces NaNs.
+  virtual bool may_mend_weights() { return true; }
+  /// True if the project's settings silence findings of this code in this file.
+  virtual bool silences(const std::string& /*code*/, const std::string& /*file*/) { return false; }
 
   /// A weight of a module in training, which lies in a container that torch does not look into.
   struct Hiding {

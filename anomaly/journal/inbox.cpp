@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "anomaly/provenance/marks.h"
+#include "exceptions/process_end.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -35,7 +36,10 @@ std::unique_ptr<Entry> blank_entry() {
 }
 
 bool hand_in(std::unique_ptr<Entry> entry) {
-  if (!any_entries.load(std::memory_order_relaxed) && !any_entries.exchange(true)) pin_marks(true);
+  if (!any_entries.load(std::memory_order_relaxed) && !any_entries.exchange(true)) {
+    pin_marks(true);
+    expect_last_words();  // The journal may hold harm that nobody knows of yet.
+  }
   const Locked<Inbox> inbox;
   inbox->bytes += entry->bytes();
   inbox->fresh.push_back(std::move(entry));

@@ -137,8 +137,6 @@ void run_after_next_op(void (*work)()) {
   if (thread_.before_next_write) [[unlikely]]
     run_before_write(call_, thread_);
   observe_safely(call_, [&] {
-    if (thread_.ops_near_large_tensor > 0) [[unlikely]]
-      sweep_before_op(thread_);
     if (call_.op.is_unusual) [[unlikely]]
       prepare_unusual(call_);
     if (call_.op.written == 0) return;

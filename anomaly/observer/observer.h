@@ -8,6 +8,7 @@
 #include <c10/core/GradMode.h>
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/makers/record.h"
 #include "anomaly/ops/call.h"
 #include "anomaly/tensors/weak_view.h"
 
@@ -39,6 +40,8 @@ class Observation {
   /// `call` has its operands. This throws only an alarm that an optimizer's step has put off.
   Observation(Call& call, ThreadState& thread)
       : call_(call), thread_(thread), hides_(call.op.custom ? 0 : 1) {
+    if (thread.ops_near_large_tensor > 0) [[unlikely]]
+      sweep_before_op(thread);
     if (call.op.needs_preparing) begin();
     thread.unobserved_depth += hides_;
   }

@@ -1,8 +1,10 @@
 #include "anomaly/observer/results.h"
 
+#include <atomic>
 #include <utility>
 
 #include <torch/csrc/autograd/graph_task.h>
+#include "anomaly/base/thread_state.h"
 #include "anomaly/journal/journal.h"
 #include "anomaly/ops/bounds.h"
 #include "anomaly/ops/footprint.h"
@@ -12,6 +14,8 @@
 
 namespace torchblame::detail {
 namespace {
+
+std::atomic<void (*)(const at::Tensor&)> nan_listener{nullptr};
 
 // Such a copy returns before its values have arrived.
 bool is_still_copying(const Call& call) {
@@ -115,7 +119,17 @@ void confirm_marks_of_targets(const Call& call) {
     replace_marks(memory.region, {});
     recheck_marks_near(memory.region, memory);
   }
+  for (const auto& [result, kinds, part] : non_finite) {
+    const auto tell = nan_listener.load();
+    if (tell && result->access != Access::Read && (kinds & kNaN) != 0 &&
+        !thread_state().is_updating)
+      tell(*result->tensor);
+  }
   return is_for_journal;
+}
+
+void on_nan_written(void (*tell)(const at::Tensor&)) {
+  nan_listener = tell;
 }
 
 void mark_sent_values(const Call& call) {

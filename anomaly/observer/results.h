@@ -14,6 +14,10 @@ namespace torchblame::detail {
 /// is on a GPU, and so is left to the journal.
 bool scan_results(const Call& call, std::span<const Operand> results);
 
+/// Has `tell` called with each tensor on the CPU into which an op has written a NaN, unless that op
+/// is part of a backward pass or of an optimizer's step.
+void on_nan_written(void (*tell)(const at::Tensor&));
+
 /// A collective is about to send its operands. A value in them that no op has read is this rank's
 /// own.
 [[gnu::cold]] void mark_sent_values(const Call& call);

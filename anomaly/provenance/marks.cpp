@@ -252,18 +252,38 @@ std::vector<Suspect> take_suspects() {
   return suspects;
 }
 
-std::vector<OriginPtr> living_nans() {
-  std::vector<OriginPtr> origins;
-  std::unordered_set<const Origin*> seen;
+std::optional<Suspect> written_nan_in(const void* storage) {
+  const StorageId id = id_of(storage);
+  const Locked<Ledger> ledger;
+  if (!ledger->with_suspects.contains(id)) return std::nullopt;
+  const Record& record = ledger->records.at(id);
+  for (const Mark& mark : record.marks) {
+    if (mark.suspect && mark.kind == kNaN && mark.write)
+      return Suspect{record.storage, mark.kind, mark.origin, mark.write, mark.line};
+  }
+  return std::nullopt;
+}
+
+std::vector<LivingValue> living_values() {
+  std::vector<LivingValue> values;
   const Locked<Ledger> ledger;
   for (const auto& [storage, record] : ledger->records) {
     if (!is_alive(record.storage)) continue;
     for (const Mark& mark : record.marks) {
-      const Origin& blamed = mark.origin->blamed();
-      if (mark.kind == kNaN && !mark.is_doubtful && blamed.how == HowBorn::Computed &&
-          is_of_this_run(blamed) && seen.insert(&blamed).second) {
-        origins.push_back(mark.origin);
-      }
+      if (!mark.is_doubtful) values.push_back({record.storage, mark.kind, mark.origin});
+    }
+  }
+  return values;
+}
+
+std::vector<OriginPtr> living_nans() {
+  std::vector<OriginPtr> origins;
+  std::unordered_set<const Origin*> seen;
+  for (const LivingValue& value : living_values()) {
+    const Origin& blamed = value.origin->blamed();
+    if (value.kind == kNaN && blamed.how == HowBorn::Computed && is_of_this_run(blamed) &&
+        seen.insert(&blamed).second) {
+      origins.push_back(value.origin);
     }
   }
   std::ranges::sort(origins, [](const auto& a, const auto& b) { return is_likelier(*a, *b); });

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -75,6 +76,17 @@ std::vector<std::uint64_t> lines_of_suspects();
 
 /// The suspects in living storages since the last call.
 std::vector<Suspect> take_suspects();
+
+/// The suspect of a NaN that an op has written into this living storage. It stays a suspect.
+std::optional<Suspect> written_nan_in(const void* storage);
+
+/// One kind of value that a living storage holds.
+struct LivingValue {
+  WeakStorage storage;
+  NonFinite kind;
+  OriginPtr origin;
+};
+std::vector<LivingValue> living_values();
 
 /// The blamed origins of the computed NaNs in living storages, likeliest first.
 std::vector<OriginPtr> living_nans();

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "exceptions/process_end.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -88,6 +89,7 @@ bool is_unexpected(const Origin& origin) {
 
 std::shared_ptr<Origin> make_origin(NonFinite kind, HowBorn how, const OpInfo* op,
                                     Context context) {
+  if (kind == kNaN || how == HowBorn::Computed) expect_last_words();
   auto origin = std::make_shared<Origin>();
   origin->kind = kind;
   origin->how = how;

@@ -3,12 +3,14 @@
 #include <map>
 #include <utility>
 
+#include "anomaly/alarms/queued.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/scan_schedule.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/growth/sizes.h"
 #include "anomaly/observer/dispatch.h"
+#include "anomaly/observer/results.h"
 #include "anomaly/ops/bounds.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/session/engine.h"
@@ -55,6 +57,7 @@ struct Scopes {
 
 void open_scope(ScopeId id, std::shared_ptr<Policy> policy) {
   if (policy) register_kernels();
+  if (policy && policy->is_of_run) on_nan_written(announce_damage);
   surveyor().renew_allowance();
   const Locked<Scopes> scopes;
   scopes->open.emplace(id, std::move(policy));

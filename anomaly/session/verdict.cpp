@@ -10,6 +10,7 @@
 #include "anomaly/alarms/late.h"
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/queued.h"
+#include "anomaly/alarms/rebinding.h"
 #include "anomaly/alarms/replays.h"
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/per_thread.h"
@@ -66,6 +67,7 @@ void Verdict::before_pass(const BackwardRequest& request) {
     review_held(Deadline::NextBackward, policy_.get());
   }
   if (accumulates_) count_backward_call();
+  if (policy_->is_of_run && !accumulates_) inputs_ = request.inputs;
   LossScaling scaling =
       find_loss_scaling(roots_, request.keep_graph, is_native_ || starts_from_gradients_);
   scale_ = std::move(scaling.scale);
@@ -112,6 +114,7 @@ bool Verdict::may_be_put_off() const {
 // Until then the program must be free to drop its graph and its gradients.
 void Verdict::put_off_conclusion() {
   where_ = current_context();
+  inputs_.clear();
   std::vector<WeakNode> nodes;
   for (const Edge& root : std::exchange(roots_, {})) {
     if (root.function) nodes.push_back(weakly(root.function));
@@ -138,6 +141,8 @@ void Verdict::conclude() {
   end_step(!is_bad_);
   per_thread<PreviousCall>().ended_at(accumulates_) = left_at_;
   if (!is_bad_) note_healthy_call(*policy_, accumulates_);
+  if (!is_bad_ && policy_->is_of_run && total_progress().optimizer_steps == 0)
+    note_weights_of_last_call(accumulates_ ? gradients_.weights : inputs_);
   if (accumulates_ && starts_from_gradients_)
     carry_on_held(*policy_, gradients_.weights, gradients_.values);
   if (!to_hold_) return;

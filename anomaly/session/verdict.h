@@ -54,6 +54,7 @@ class Verdict : public std::enable_shared_from_this<Verdict> {
   at::Tensor scale_;  ///< It is a `GradScaler`'s, if the gradients are scaled.
   ScalerStep scaler_step_;
   std::vector<at::Tensor> losses_;  ///< These have not been scanned yet.
+  std::vector<at::Tensor> inputs_;  ///< They are those of a call of `grad`.
   Gradients gradients_;
   const WeakGradients* weak_gradients_ =
       nullptr;  ///< It stands for them while a late conclusion runs.

@@ -14,6 +14,7 @@
 #include "anomaly/base/frontend.h"
 #include "anomaly/explain/make_report.h"
 #include "exceptions/pending.h"
+#include "exceptions/process_end.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {

@@ -82,6 +82,10 @@ std::string lasting_damage_text(const HarmFacts& harm) {
     return fmt::format("The buffer keeps the value until something overwrites it{}.",
                        is_saved ? ", and a checkpoint that is saved now has it too" : "");
   }
+  if (harm.is_first_write) {
+    return fmt::format("This weight is damaged, and others may follow{}.",
+                       harm.has_stepped ? ": restore a checkpoint" : "");
+  }
   return fmt::format(
       "{} damaged, in {}{}.",
       harm.subject == Harmed::Parameter ? "The weights are" : "The optimizer's state is", count,
@@ -101,6 +105,9 @@ const char* pardon_text(Outcome outcome) {
       return "the optimizer's step has left weights and state finite";
     case Outcome::MovedOn:
       return "no op has written the bad value to a weight, and a later call was healthy";
+    case Outcome::TestedAndKept:
+      return "the program has looked at the bad value, although that is still in a tensor that an "
+             "update has made from a weight";
     case Outcome::EmptyBatch:
       return "the batch had no rows, and the gradients are finite";
     default:
@@ -146,6 +153,10 @@ void word_aftermath(Draft& draft, const HarmFacts& harm, bool have_weights_grown
   if (harm.outcome == Outcome::End)
     state.emplace_back(
         "This is raised only now, as the program was not seen to deal with it by the end.");
+  if (harm.outcome == Outcome::Rebound) {
+    state.emplace_back(
+        "An update has made a new tensor in the place of a weight, and that holds the value.");
+  }
   if (harm.weights) state.push_back(weights_text(*harm.weights, have_weights_grown));
   if (harm.gradients) state.push_back(gradients_text(*harm.gradients));
   if (harm.damaged_tensors > 0) state.push_back(lasting_damage_text(harm));

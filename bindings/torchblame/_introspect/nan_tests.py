@@ -4,6 +4,7 @@ Both the recovery from a bad step and the finding about an escaped NaN rest on t
 """
 
 import ast
+import dis
 import functools
 from types import CodeType
 
@@ -21,11 +22,19 @@ _LEAVING_NANS_OUT = {
         for each in (*_STATISTICS, "percentile", "argmin", "argmax", "cumsum", "cumprod")
     ),
 }
+_OVERWRITING = {"copy", "fill", "load_state_dict", "masked_fill", "where", "zero"}
 _LEAVING_CALLS = {"exit", "_exit", "quit"}
 
 
 def names_a_test(code: CodeType) -> bool:
     return not (_NAN_TESTS.isdisjoint(code.co_names) and _INF_TESTS.isdisjoint(code.co_names))
+
+
+def may_replace_nans(code: CodeType) -> bool:
+    """True for a function that names `nan_to_num`, or both a test and a way to overwrite values."""
+    names = {name.rstrip("_") for name in code.co_names}
+    overwrites = names & _OVERWRITING or dis.opmap["STORE_SUBSCR"] in code.co_code[::2]
+    return "nan_to_num" in names or (names_a_test(code) and bool(overwrites))
 
 
 def _is_test(call: ast.Call, is_inf: bool) -> bool:

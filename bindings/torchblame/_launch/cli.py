@@ -2,20 +2,20 @@
 
 import argparse
 import os
-import shutil
 import sys
 import threading
 import traceback
-from pathlib import Path
 from typing import TextIO
 
 from torchblame import __version__
-from torchblame._launch import program, report_file
-from torchblame._launch.flags import BadUsage, Parser, begin_run, own_rank, say_in_one_line
+from torchblame._launch import program
+from torchblame._launch.flags import BadUsage, Parser
 from torchblame._launch.lint import lint_lines
 from torchblame._launch.processes import report_failures
-from torchblame._launch.run import Run, have_threads_work, wants_colour
-from torchblame._reports.report import Report, render
+from torchblame._launch.run import Run, have_threads_work
+from torchblame._launch.screen import say_in_one_line
+from torchblame._launch.settings import begin_run
+from torchblame._launch.show import show
 from torchblame._util.imports import when_imported
 
 
@@ -26,26 +26,23 @@ def _parser() -> Parser:
         "       %(prog)s --show REPORT [--format lint]",
         description="Runs a PyTorch program unchanged, and names the line that broke it.",
         epilog="Where the command cannot be changed, set TORCHBLAME=1 in its environment, and put "
-        "the options of the run into TORCHBLAME_OPTIONS.",
-        allow_abbrev=False,
+        "the options of the run into TORCHBLAME_OPTIONS. A project keeps its own under "
+        "[tool.torchblame] in pyproject.toml.",
     )
     add = parser.add_argument
-    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add(
+        "-m",
+        dest="is_module",
+        action="store_true",
+        default=False,
+        help="run a module, as python -m does",
+    )
     parser.add_run_flags()
-    add("--show", metavar="REPORT", help="print a stored report, and run nothing")
+    add("--show", metavar="REPORT", default=None, help="print a stored report or log (- is stdin)")
     add("--format", choices=("text", "lint"), default="text", help="lint: lintrunner's JSON lines")
     add("--version", action="version", version=f"%(prog)s {__version__}")
-    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
     return parser
-
-
-def _show(path: str, as_lint: bool) -> None:
-    try:
-        data = Report.from_dict(report_file.read(Path(path))).to_dict()
-    except (OSError, ValueError, RecursionError) as error:
-        raise BadUsage(f"cannot show {path}: {getattr(error, 'strerror', None) or error}") from None
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    print("\n".join(lint_lines(data)) if as_lint else render(data, wants_colour(sys.stdout)))
 
 
 def _take_stdout() -> TextIO:
@@ -67,66 +64,58 @@ def _wait_for_threads() -> None:
 
 def _run(flags: argparse.Namespace) -> None:
     target, *arguments = flags.command
-    if target.endswith(".json") and not flags.is_module:
+    if target.endswith((".json", ".jsonl")) and not flags.is_module:
         raise BadUsage(f"{target} is no script; to print a report, use --show {target}")
     try:
         start = program.load(target, arguments, flags.is_module)
     except OSError as error:
         raise BadUsage(f"cannot open {target}: {error.strerror}") from None
-    settings, rank = begin_run(flags, target, is_own_command=True), own_rank()
+    run = Run(begin_run(vars(flags), "" if flags.is_module else target, True), True)
     lint_output = _take_stdout() if flags.format == "lint" else None
-
-    run, process = Run(settings), os.getpid()
     when_imported("torch", run.watch)
     when_imported("multiprocessing.process", report_failures)
     status: str | int | None = None
     try:
-        try:
-            start()
-        except SystemExit as request:
-            status = request.code
-        _wait_for_threads()
-        if not status:
-            run.finish()
-        elif alarm := run.held_alarm():
-            run.fail(alarm, sys.excepthook, True)
+        start()
+    except SystemExit as request:
+        if status := request.code:
+            run.note_failing_exit(program.Exit.of(request))
     except Exception as error:
         run.make_room()
         status = 1
         run.fail(
-            error.with_traceback(program.without_launcher(error.__traceback__)),
-            sys.excepthook,
-            True,
+            error.with_traceback(program.without_launcher(error.__traceback__)), sys.excepthook
         )
-        _wait_for_threads()
     except BaseException as interrupt:
         program.show_without_our_frames(interrupt)
         raise
-    finally:
-        failure = run.file.current()
-        if os.getpid() == process:  # A child of `os.fork` comes back here too.
-            shutil.rmtree(settings.scratch, ignore_errors=True)
-            if not status and rank is None:
-                run.file.remove()  # The program has dealt with its child's failure.
-    if lint_output and status and failure:
+    _wait_for_threads()
+    if run.finish():
+        status = status or 1
+    elif not status and run.is_first_process():  # A child of `os.fork` comes back here too.
+        run.failure.withdraw()
+    if lint_output and status and (failure := run.failure.report()):
         print(*lint_lines(failure), sep="\n", file=lint_output, flush=True)
+        run.keeps_status = True
         status = 0  # Any other status tells lintrunner that the linter itself is broken.
     sys.exit(status)
 
 
 def _obey() -> None:
-    parser = _parser()
-    flags = parser.parse_args()
+    try:
+        flags = _parser().parse_args()
+    except BadUsage as error:
+        raise BadUsage(f"{error} (see torchblame --help)") from None
     if flags.command[:1] == ["--"]:
         del flags.command[0]
+    if flags.show is not None and flags.command:
+        raise BadUsage("--show runs no program")
     if flags.show is not None:
-        if flags.command:
-            parser.error("--show runs no program")
-        _show(flags.show, flags.format == "lint")
+        show(flags.show, flags.format == "lint")
     elif flags.command:
         _run(flags)
     else:
-        parser.error("no script was given")
+        raise BadUsage("no script was given (see torchblame --help)")
 
 
 def main() -> None:

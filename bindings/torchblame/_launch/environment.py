@@ -2,22 +2,16 @@
 
 import atexit
 import os
-import shlex
-import shutil
 import sys
 from types import TracebackType
 
-from torchblame._launch.flags import BadUsage, Parser, begin_run, say_in_one_line
-from torchblame._launch.program import hide_our_frames
+from torchblame._launch.flags import BadUsage, flags_in_variable
+from torchblame._launch.program import Exit, hide_our_frames
 from torchblame._launch.run import Run, active_runs
-from torchblame._launch.settings import Settings
+from torchblame._launch.screen import say_in_one_line
+from torchblame._launch.settings import Settings, begin_run
 
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
-
-
-def _remove_scratch(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # A child of `os.fork` runs this too.
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _new_settings() -> Settings | None:
@@ -27,18 +21,14 @@ def _new_settings() -> Settings | None:
         return None
     if switch.strip().lower() not in _ON:
         raise BadUsage(f"TORCHBLAME must be 1 or 0, got {switch!r}")
-    parser = Parser(add_help=False, allow_abbrev=False)
-    parser.add_run_flags()
-    try:
-        flags = parser.parse_args(shlex.split(os.environ.get("TORCHBLAME_OPTIONS", "")))
-        settings = begin_run(flags, sys.argv[0] if sys.argv else "", is_own_command=False)
-    except (BadUsage, ValueError) as error:
-        raise BadUsage(f"TORCHBLAME_OPTIONS: {error}") from None
-    atexit.register(_remove_scratch, settings.scratch, os.getpid())
-    return settings
+    flags = flags_in_variable(os.environ.get("TORCHBLAME_OPTIONS", ""))
+    return begin_run(flags, sys.argv[0] if sys.argv else "", is_own_command=False)
 
 
-def _report_uncaught_errors(run: Run, is_first_process: bool) -> None:
+def _report_uncaught_errors(run: Run) -> None:
+    from torchblame._extension import C
+    from torchblame._runtime.own_errors import without_failing
+
     show, has_shown = sys.excepthook, False
 
     def hook(
@@ -47,7 +37,7 @@ def _report_uncaught_errors(run: Run, is_first_process: bool) -> None:
         nonlocal has_shown
         has_shown = True
         if isinstance(error, Exception):
-            run.fail(error, show, is_first_process)
+            run.fail(error, show)
         else:
             hide_our_frames(error)
             show(kind, error, error.__traceback__)
@@ -58,9 +48,14 @@ def _report_uncaught_errors(run: Run, is_first_process: bool) -> None:
         # Test runners and shells leave errors here too, but they have caught them further in.
         is_uncaught = traceback and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1")
         if is_uncaught and isinstance(error, Exception) and not has_shown:
-            run.fail(error, lambda *_: None, is_first_process)
+            run.fail(error, lambda *_: None)
+
+    def note_exit(request: SystemExit) -> None:
+        if request.code:
+            without_failing(run.note_failing_exit, Exit.of(request))
 
     sys.excepthook = hook
+    C.call_on_final_exit(note_exit)
     atexit.register(catch_up)
 
 
@@ -71,9 +66,9 @@ def watch() -> None:
     try:
         inherited = Settings.inherited()
         if settings := inherited or _new_settings():
-            run = Run(settings)
+            run = Run(settings, is_first_process=inherited is None)
             run.watch()
-            _report_uncaught_errors(run, inherited is None)
+            _report_uncaught_errors(run)
     except BadUsage as error:
         say_in_one_line(f"not watching: {error}")
         Settings.decline()

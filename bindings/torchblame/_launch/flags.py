@@ -1,13 +1,15 @@
 """The flags of a run, which come from the command line or from ``TORCHBLAME_OPTIONS``."""
 
 import argparse
-import os
-import sys
-from typing import NoReturn
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
-from torchblame._launch.report_file import ReportFile
-from torchblame._launch.settings import Settings
+from torchblame._launch.screen import say_in_one_line
 from torchblame._util.options import Options
+
+Flags = dict[str, Any]  # It has only those that were given, with underscores in their names.
 
 
 class BadUsage(Exception):
@@ -15,59 +17,69 @@ class BadUsage(Exception):
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **arguments)
+
     def error(self, message: str) -> NoReturn:
-        raise BadUsage(f"{message} (see torchblame --help)")
+        raise BadUsage(message)
 
     def add_run_flags(self) -> None:
-        add = self.add_argument
-        add("--report", metavar="FILE", help="write the report as JSON if the run fails")
+        add, switch = self.add_argument, argparse.BooleanOptionalAction
+        add(
+            "--report",
+            metavar="FILE",
+            help="write the report as JSON if the run fails, and log all reports beside it",
+        )
         Options.add_flags(self)
-        add("--native-frames", action="store_true", help="continue tracebacks into C++")
+        add("--native-frames", action=switch, help="continue tracebacks into C++")
+        add(
+            "--verbose", action=switch, help="say that the job is watched, and sum it up at the end"
+        )
 
 
-def say_in_one_line(text: str) -> None:
-    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    print(f"torchblame: {escaped}", file=sys.stderr)
+class RunFlags(Parser):
+    """Reads the flags of a run one by one, so that a wrong one costs no other."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False)
+        self.add_run_flags()
+        self.given: Flags = {}
+
+    def names(self) -> dict[str, argparse.Action]:
+        return {name[2:]: each for each in self._actions for name in each.option_strings}
+
+    def take(self, words: Sequence[str]) -> None:
+        flags, unknown = self.parse_known_args(words)
+        self.given = outranking(vars(flags), self.given)
+        if unknown and unknown[0].startswith("--"):
+            known = ", ".join(f"--{name}" for name in self.names())
+            raise BadUsage(f"{unknown[0]} is no flag of a run; the flags are {known}")
+        if unknown:
+            raise BadUsage(f"{shlex.join(unknown)} belongs to no flag")
 
 
-def own_rank() -> str | None:
-    return os.environ.get("RANK") if "WORLD_SIZE" in os.environ else None
+def outranking(higher: Flags, lower: Flags) -> Flags:
+    """A code stays silenced wherever it was named."""
+    return lower | higher | {"ignore": [*lower.get("ignore", ()), *higher.get("ignore", ())]}
 
 
-def _prepare_report(path: str, script: str, is_own_command: bool) -> tuple[str, str | None]:
-    """The full path, and the identity of an earlier run's file that has been left there."""
-    full_path = os.path.realpath(os.path.expanduser(path))
-    if full_path == os.path.realpath(script) or full_path.endswith(".py"):
-        raise BadUsage(f"cannot write the report to {path}: that would replace a program")
-    file, rank = ReportFile(full_path), own_rank()
+def _one_by_one(text: str) -> Iterator[str]:
     try:
-        file.check_writable()
-        # Otherwise the file may be that of an earlier command of the job, and must not be lost.
-        if is_own_command:
-            file.remove(None if rank == "0" else rank)
-            return full_path, None
-    except OSError as error:
-        if is_own_command or not isinstance(error, FileNotFoundError):
-            raise BadUsage(f"cannot write the report to {path}: {error.strerror}") from None
-        say_in_one_line(f"--report {path} can be written only once the job has made its folder")
-    return full_path, file.identity()
+        words = shlex.split(text)
+    except ValueError:  # A quote that is never closed must not swallow the flags behind it.
+        yield from re.split(r"\s+(?=--)", text)
+        return
+    starts = [at for at, word in enumerate(words) if at == 0 or word.startswith("--")]
+    for start, end in zip(starts, [*starts[1:], None], strict=False):
+        yield shlex.join(words[start:end])
 
 
-def _temporary_folder() -> str:
-    """`tempfile` would write a file to find out, and would fix its answer for the program too."""
-    named = (os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP"))
-    usable = (each for each in named if each and os.access(each, os.W_OK | os.X_OK))
-    return os.path.abspath(next(usable, "/tmp"))
-
-
-def begin_run(flags: argparse.Namespace, script: str, is_own_command: bool) -> Settings:
-    """Makes the settings of a new run, and passes them on to the processes that it will start."""
-    report, stale = None, None
-    if flags.report is not None:
-        report, stale = _prepare_report(flags.report, script, is_own_command)
-    scratch = os.path.join(_temporary_folder(), f"torchblame-{os.urandom(12).hex()}")
-    settings = Settings(Options.taken_from(flags), report, scratch, stale)
-    settings.export()
-    if flags.native_frames:
-        os.environ["TORCHBLAME_NATIVE_FRAMES"] = "1"
-    return settings
+def flags_in_variable(text: str) -> Flags:
+    flags = RunFlags()
+    for flag in _one_by_one(text):
+        try:
+            flags.take(shlex.split(flag))
+        except (BadUsage, ValueError) as slip:
+            cause = slip if isinstance(slip, BadUsage) else f"{flag}: {slip}"
+            say_in_one_line(f"TORCHBLAME_OPTIONS: {cause}; the job is watched without that")
+    return flags.given

@@ -11,20 +11,33 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
+_target_module = None
+
+
+def is_pool_worker() -> bool:
+    """Nobody reads the exit status of such a process."""
+    return _target_module in _POOLS
+
 
 def _runs() -> "list[Any]":
-    """There is none until the process has imported torch."""
-    return getattr(sys.modules.get("torchblame._launch.run"), "active_runs", list)()
+    """A child has none until it has imported torch."""
+    runs: list[Any] = getattr(sys.modules.get("torchblame._launch.run"), "active_runs", list)()
+    return runs if "torch" in sys.modules else []
 
 
 def _reporting(function: "Callable[..., object]", *args: object) -> None:
     try:
         function(*args)
-        for run in _runs():
-            run.finish_unless_threads_go_on()
+    except SystemExit as request:
+        from torchblame._launch.program import Exit
+
+        for run in _runs() if request.code else ():
+            run.note_failing_exit(Exit.of(request))
+        raise
     except Exception as error:
-        for run in _runs() if "torch" in sys.modules else ():
-            run.store(run.held_alarm() or error)
+        for run in _runs():
+            run.hand_on(error)
         raise
     except KeyboardInterrupt as interrupt:
         from torchblame._launch.program import hide_our_frames
@@ -41,14 +54,13 @@ def report_failures(module: "ModuleType") -> None:
     def watched(process: "Any", *args: object, **kwargs: object) -> object:
         from functools import partial
 
-        target = getattr(process, "_target", None)
-        if getattr(target, "__module__", None) == "torch.multiprocessing.spawn":
+        global _target_module
+        _target_module = getattr(getattr(process, "_target", None), "__module__", None)
+        if _target_module == "torch.multiprocessing.spawn":
             function, *rest = process._args  # It catches errors sooner still.
             process._args = (partial(_reporting, function), *rest)
         else:
             process.run = partial(_reporting, process.run)
-        status = bootstrap(process, *args, **kwargs)  # It has waited for the threads.
-        has_failed = any(run.finish_after_threads() for run in _runs())
-        return status or int(has_failed)
+        return bootstrap(process, *args, **kwargs)
 
     module.BaseProcess._bootstrap = watched

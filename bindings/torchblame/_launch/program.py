@@ -6,11 +6,31 @@ import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Callable
-from types import ModuleType, TracebackType
+from collections.abc import Callable, Iterable
+from traceback import walk_stack, walk_tb
+from types import FrameType, ModuleType, TracebackType
+from typing import NamedTuple, Self
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAUNCHERS = (os.path.dirname(__file__), "<frozen runpy>", runpy.__file__)
+_REPORTING = tuple(_OURS + each for each in ("_runtime", "_launch/run", "_launch/screen"))
+
+
+class Exit(NamedTuple):
+    """How a program has asked to exit: while it handled this exception, and from these frames."""
+
+    handled: BaseException | None
+    frames: list[FrameType]  # The innermost comes first.
+
+    @classmethod
+    def of(cls, request: SystemExit) -> Self:
+        return cls(
+            request.__context__, [frame for frame, _ in walk_tb(request.__traceback__)][::-1]
+        )
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls(sys.exception(), [frame for frame, _ in walk_stack(sys._getframe())])
 
 
 def load(target: str, arguments: list[str], is_module: bool) -> Callable[[], None]:
@@ -46,6 +66,11 @@ def without_launcher(traceback: TracebackType | None) -> TracebackType | None:
     while traceback and traceback.tb_frame.f_code.co_filename.startswith(_LAUNCHERS):
         traceback = traceback.tb_next
     return traceback
+
+
+def is_at_our_work(frames: Iterable[FrameType]) -> bool:
+    """True if one of the frames is making or delivering a report."""
+    return any(each.f_code.co_filename.startswith(_REPORTING) for each in frames)
 
 
 def hide_our_frames(error: BaseException) -> None:

@@ -1,26 +1,32 @@
 """Watches one process of a run, and deals with its failure."""
 
-import contextlib
-import hashlib
+import atexit
 import os
+import shutil
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any
 
-from torchblame._launch.report_file import ReportFile, is_specific
+from torchblame._launch.elastic import leave_error_file
+from torchblame._launch.failure import Failure
+from torchblame._launch.processes import is_pool_worker
+from torchblame._launch.program import Exit
+from torchblame._launch.raised import ALARMS, alarm_behind
+from torchblame._launch.report_file import is_specific
+from torchblame._launch.run_outlet import RunOutlet
+from torchblame._launch.screen import fault_of, say
 from torchblame._launch.settings import Settings
-from torchblame._reports.attach import adds_to_traceback, logger, note_text, stored_report
-from torchblame._reports.errors import AnomalyError, CheckError
-from torchblame._reports.report import render
+from torchblame._launch.summary import Summary
+from torchblame._reports.attach import adds_to_traceback, stored_report
+from torchblame._reports.errors import AnomalyError
+from torchblame._reports.outlet import set_outlet
+from torchblame._reports.report import note_text, render
+
+if TYPE_CHECKING:
+    from torchblame._launch.handled import HandledErrors
 
 _active: "list[Run]" = []
-
-
-def wants_colour(stream: TextIO) -> bool:
-    is_terminal = getattr(stream, "isatty", bool)()
-    return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def have_threads_work() -> bool:
@@ -30,51 +36,104 @@ def have_threads_work() -> bool:
 
 
 class Run:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_first_process: bool) -> None:
         self._settings = settings
-        self._is_watching = self._awaits_threads = False
+        self._first_process = os.getpid() if is_first_process else None
+        self._failed_process: int | None = None
+        self._stored: set[str] = set()
+        self._handled: HandledErrors | None = None  # It is set once the process is watched.
+        self._outlet = RunOutlet(settings, self._fail_with_alarm)
+        self._summary = None
+        if settings.is_verbose:
+            self._summary = Summary(settings, self._outlet.run_log, is_first_process)
+        self.keeps_status = False
+        self.failure = Failure(settings.scratch, settings.report)
         # A process that fails may have run out of memory, and needs some for saying so.
         self.make_room: Callable[[], None] = lambda: None
-        path = settings.report or os.path.join(settings.scratch, "report.json")
-        self.file = ReportFile(path, settings.stale)
         _active[:] = [self]
+        set_outlet(self._outlet)
+        atexit.register(self._close)
 
     def watch(self, _torch: object = None) -> None:
         from torchblame._extension import C
+        from torchblame._launch import endings
+        from torchblame._launch.handled import HandledErrors
         from torchblame._patches.scope import watch_for_good
         from torchblame._runtime import exiting
 
-        if not self._is_watching:
-            self._is_watching, self.make_room = True, C.lend_reserve
-            watch_for_good(self._settings.options)
-            exiting.show_failures_with(lambda error: self.fail(error, sys.__excepthook__))
+        if self._handled is not None:
+            return
+        self._handled, self.make_room = HandledErrors(self._outlet.screen), C.lend_reserve
+        watch_for_good(self._settings.options, is_of_run=True)
+        exiting.show_failures_with(lambda error: self.fail(error, sys.__excepthook__))
+        endings.call_before_os_exit(self._end_abruptly)
+        endings.call_on_sigterm(self._end_by_signal)
+        self._report_errors_of_threads()
+        if self._summary:
+            self._summary.say_start()
 
-    def finish(self) -> None:
-        """Raises the harm that is still queued or held."""
-        if self._is_watching:
+    def is_first_process(self) -> bool:
+        return self._first_process == os.getpid()
+
+    def has_failed(self) -> bool:
+        is_unanswered = self.is_first_process() and self.failure.is_unanswered()
+        return self._failed_process == os.getpid() or is_unanswered
+
+    def finish(self) -> bool:
+        """Shows the harm that is still queued, held or lost, and says if the process has failed."""
+        if self._handled is not None:
+            from torchblame._runtime.exiting import show_pending_failures
+
+            show_pending_failures()
+        self._outlet.raised.conclude()
+        self._outlet.screen.settle_all()
+        return self.has_failed()
+
+    def _close(self) -> None:
+        """Runs after the program's own hooks, and after the last search for harm."""
+        self._outlet.raised.conclude()
+        self._outlet.screen.settle_all()
+        if self.has_failed() and self._handled is not None and not self.keeps_status:
             from torchblame._extension import C
 
-            C.deliver_queued(True)
-            C.settle_all()
+            C.fail_at_exit()
+        self._leave()
 
-    def finish_unless_threads_go_on(self) -> None:
-        self._awaits_threads = have_threads_work()
-        if not self._awaits_threads:
-            self.finish()
+    def _leave(self) -> None:
+        if self._summary:
+            self._summary.say_end()
+        if self.is_first_process():
+            shutil.rmtree(self._settings.scratch, ignore_errors=True)
 
-    def finish_after_threads(self) -> bool:
-        """Does what that has put off, and returns whether it has shown a failure."""
-        try:
-            if self._awaits_threads:
-                self.finish()
-        except Exception as alarm:
+    def _end_abruptly(self, status: int) -> bool:
+        if status:
+            self.note_failing_exit(Exit.here())
+        has_failed = self.finish()
+        self._leave()
+        return has_failed
+
+    def _end_by_signal(self) -> None:
+        """Another rank's exit may end this one while its own alarm is still on its way up."""
+        if isinstance(alarm := sys.exception(), ALARMS):
             self.fail(alarm, sys.__excepthook__)
-            return True
-        return False
+        self.finish()
+        self._leave()
 
-    def held_alarm(self) -> AnomalyError | None:
+    def note_failing_exit(self, exit: Exit) -> None:
+        """The program exits with a status other than 0, perhaps while it handles an exception."""
+        if self._handled is None:
+            return
+        if alarm := alarm_behind(exit.handled) or self._held_alarm():
+            self.fail(alarm, sys.__excepthook__, is_last=False)
+        elif (data := self._handled.report_of_exit(exit)) and fault_of(data) not in self._stored:
+            earlier = self._store(data)
+            is_childs = earlier is not None and not is_specific(data)
+            if adds_to_traceback(data) and not is_childs:
+                self._outlet.screen.show(data, "\ntorchblame: ", data["blame"]["rank"] is not None)
+
+    def _held_alarm(self) -> AnomalyError | None:
         """An alarm that was still held as the program failed. That is then its first failure."""
-        if self._is_watching:
+        if self._handled is not None:
             from torchblame._extension import C
 
             try:
@@ -84,88 +143,138 @@ class Run:
                 return alarm.with_traceback(None)
         return None
 
-    def store(self, error: BaseException, is_final: bool = False) -> dict[str, Any] | None:
-        """Annotates the error that ends this process, and offers its report to the run's file."""
-        self.make_room()
+    def _report_of(self, error: Exception) -> dict[str, Any] | None:
         try:
             from torchblame._runtime.annotate import annotate
         except ImportError:  # There is no torch, or no binary for it. The error may say just that.
             return None
+        self._outlet.is_showing_failure = True  # A KeyError's report would be logged.
         annotate(error)
-        data = stored_report(error)
-        if data is not None:
-            try:
-                if self._settings.report is None:
-                    os.makedirs(self._settings.scratch, mode=0o700, exist_ok=True)
-                self.file.offer(data, is_final and data["blame"]["rank"] is None)
-            except OSError as cause:
-                if self._settings.report is not None:  # Otherwise only a parent would have read it.
-                    print(f"torchblame: cannot write the report: {cause}", file=sys.stderr)
+        self._outlet.is_showing_failure = False
+        return stored_report(error)
+
+    def _report_for_traceback(self, error: Exception) -> dict[str, Any] | None:
+        """Others will print the error with its note, which a KeyError cannot have."""
+        data = self._report_of(error)
+        if data and isinstance(error, KeyError) and adds_to_traceback(data):
+            self._outlet.screen.show(data, "torchblame: ", is_shared=True)
         return data
 
-    def _is_first_to_show(self, data: dict[str, Any]) -> bool:
-        """Ranks that fail alike show one report between them."""
-        if data["blame"]["rank"] is None:
-            return True
-        error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
-        is_shared = error_file.endswith("error.json")  # In ATTEMPT/RANK/, under torchrun.
-        folder = Path(error_file).parent.parent if is_shared else Path(self._settings.scratch)
-        fault = repr((data["kind"], data["blame"]["file"], data["blame"]["line"]))
-        with contextlib.suppress(OSError):
-            folder.mkdir(mode=0o700, exist_ok=True)
-            try:
-                (folder / f"shown-{hashlib.sha256(fault.encode()).hexdigest()}").touch(
-                    exist_ok=False
-                )
-            except FileExistsError:
-                return False
-        return True
+    def _store(self, data: dict[str, Any], alarm: object = None) -> dict[str, Any] | None:
+        """Makes a report this process's failure, and returns the run's failure until now."""
+        earlier, is_first_failure = self.failure.report(), self._failed_process != os.getpid()
+        self._failed_process = os.getpid()
+        self._stored.add(fault_of(data))
+        if earlier is None or is_specific(data):
+            is_alarm = data["kind"] in ("non_finite", "check", "device_fault")
+            self._outlet.record("alarm" if is_alarm else "exception", data, alarm)
+        is_final = self.is_first_process() and is_first_failure
+        self.failure.offer(data, is_final, is_pool_worker())
+        if is_first_failure:
+            leave_error_file(data)
+        return earlier
 
-    def fail(self, error: Exception, show: Callable[..., object], is_final: bool = False) -> None:
+    def _fail_with_alarm(self, name: str, data: dict[str, Any]) -> None:
+        self._store(data)
+        self._outlet.screen.show(data, f"torchblame.{name}: ", is_shared=True)
+
+    def _report_errors_of_threads(self) -> None:
+        show = threading.excepthook
+
+        def hook(failure: threading.ExceptHookArgs) -> None:
+            error = failure.exc_value
+            if isinstance(error, Exception) and not isinstance(error, ALARMS):
+                data = self._report_for_traceback(error)
+                if data and adds_to_traceback(data):
+                    self._outlet.record("exception", data)
+            show(failure)
+
+        threading.excepthook = hook
+
+    def hand_on(self, error: Exception) -> None:
+        """Takes the error that ends a child, whose traceback `multiprocessing` will pass on."""
+        self.make_room()
+        alarm = alarm_behind(error) or self._held_alarm()
+        if alarm and (data := stored_report(alarm)):
+            self.fail(alarm, sys.__excepthook__, is_last=False)
+            alarm.args = (_reference_to(data),)
+        elif data := self._report_for_traceback(error):
+            self._store(data)
+
+    def fail(self, error: Exception, show: Callable[..., object], is_last: bool = True) -> None:
         """Stores and shows an uncaught error. ``show`` is the hook that Python would have used."""
         self.make_room()
-        if not isinstance(error, AnomalyError) and (alarm := self.held_alarm()):
+        first = alarm_behind(error)
+        if not isinstance(first, AnomalyError):
+            first = self._held_alarm() or first
+        if first is not None and first is not error:
             show(type(error), error, error.__traceback__)
-            print(file=sys.stderr)
-            error = alarm
+            say("")
+            error, show, is_last = first, sys.__excepthook__, False
+        self._outlet.raised.release(error)
         had_report = stored_report(error) is not None
-        earlier = self.file.current()
-        silenced, logger.disabled = logger.disabled, True  # A KeyError's is shown below instead.
-        data = self.store(error, is_final)
-        logger.disabled = silenced
-        is_alarm = isinstance(error, AnomalyError | CheckError)
-        if data is None or (is_alarm and not _is_pythons_or_torchs(show)):
+        data = stored_report(error) or self._report_of(error)
+        if data is None:
             show(type(error), error, error.__traceback__)
-            return
-        colour = wants_colour(sys.stderr)
-        shown = data
-        if earlier and not is_specific(data) and data["blame"]["rank"] is None:
-            # A launcher's own lines are innocent. The child's report is, or has been, shown.
-            shown = {"message": f"a child process has failed: {earlier['message']}"}
-            # The child's traceback has brought its report along, unless that was a KeyError's.
-            childs_error = earlier["evidence"]["error"] or {}
-            if "ProcessRaised" in type(error).__name__ and childs_error.get("type") == "KeyError":
-                shown = earlier
-        elif not data["remote"] and not self._is_first_to_show(data):
-            shown = {"message": f"{data['message']}; another rank has shown the same fault"}
-        if is_alarm:
-            text = f"torchblame.{type(error).__name__}: {render(shown, colour)}"
+        elif isinstance(error, ALARMS):
+            self._store(data, error)
+            self._show_alarm(error, data, show, is_last)
         else:
-            notes = vars(error).get("__notes__")
-            if isinstance(notes, list) and note_text(data) in notes:
-                notes.remove(note_text(data))
-            show(type(error), error, error.__traceback__)
-            if had_report and isinstance(error, KeyError) and not logger.hasHandlers():
-                return
-            if shown is data and not adds_to_traceback(data):
-                return
-            text = "\n" + note_text(shown, colour)
-        print(text + "\n", end="", file=sys.stderr, flush=True)
+            self._show_exception(error, data, self._store(data), show, had_report)
+
+    def _show_alarm(
+        self, alarm: Exception, data: dict[str, Any], show: Callable[..., object], is_last: bool
+    ) -> None:
+        screen, prefix = self._outlet.screen, f"torchblame.{type(alarm).__name__}: "
+        if not _is_pythons_or_torchs(show):
+            screen.expect(data, prefix, is_shared=True)
+            show(type(alarm), alarm, alarm.__traceback__)
+            screen.settle(data)
+        elif not screen.show(data, prefix, is_shared=True) and is_last:
+            say(prefix + _reference_to(data))
+
+    def _show_exception(
+        self,
+        error: Exception,
+        data: dict[str, Any],
+        earlier: dict[str, Any] | None,
+        show: Callable[..., object],
+        had_report: bool,
+    ) -> None:
+        screen, notes = self._outlet.screen, vars(error).get("__notes__")
+        if isinstance(notes, list) and note_text(data) in notes:
+            notes.remove(note_text(data))
+        was_shown = had_report and screen.has_shown(data)
+        show(type(error), error, error.__traceback__)
+        if earlier and not is_specific(data) and data["blame"]["rank"] is None:
+            # A launcher's own lines are innocent, and the child has shown its report.
+            say("\n" + note_text({"message": f"a child process has failed: {earlier['message']}"}))
+        elif (
+            not was_shown
+            and adds_to_traceback(data)
+            and not screen.show_again(data, "\ntorchblame: ")
+        ):
+            say(
+                "\n"
+                + note_text(
+                    {"message": f"{data['message']}; another rank has shown the same fault"}
+                )
+            )
 
 
 def active_runs() -> list[Run]:
     """The run of this process, if it has one."""
     return _active[:]
+
+
+def _reference_to(data: dict[str, Any]) -> str:
+    """Stands for a report that must not be printed twice."""
+    blame = data["blame"]
+    place = (
+        f" about line {blame['line']} of {os.path.basename(blame['file'])}" if blame["line"] else ""
+    )
+    by = "" if blame["rank"] is None else ", by this rank or another"
+    return render({"message": f"the report{place} has been shown already{by}"})
 
 
 def _is_pythons_or_torchs(hook: object) -> bool:

@@ -47,8 +47,10 @@ def scope_entry(options: Options, policy: C.Policy | None) -> C.ScopeEntry:
     return C.ScopeEntry(policy, options, patches)
 
 
-def watch_for_good(options: Options) -> None:
-    scope_entry(options, C.Policy(options)).open()
+def watch_for_good(options: Options, is_of_run: bool = False) -> None:
+    policy = C.Policy(options)
+    policy.is_of_run = is_of_run
+    scope_entry(options, policy).open()
 
 
 def keep_alarm_patches(user: object) -> None:

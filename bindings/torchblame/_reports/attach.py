@@ -3,9 +3,8 @@
 import logging
 from typing import Any
 
-from torchblame._reports.report import Report, render
-
-logger = logging.getLogger("torchblame")
+from torchblame._reports.outlet import outlet
+from torchblame._reports.report import Report, note_text
 
 _ATTRIBUTE = "_torchblame_report"
 _MAX_KEY_ERRORS = 256
@@ -22,10 +21,6 @@ def _fingerprint(error: BaseException) -> tuple[int, ...]:
     while innermost.tb_next is not None:
         innermost = innermost.tb_next
     return id(error), id(innermost), id(innermost.tb_frame.f_code), innermost.tb_lasti
-
-
-def note_text(data: dict[str, Any], colour: bool = False) -> str:
-    return "torchblame: " + render(data, colour)
 
 
 def stored_report(error: BaseException, since: int = 0) -> dict[str, Any] | None:
@@ -71,7 +66,7 @@ def attach(error: BaseException, data: dict[str, Any]) -> None:
     if not adds_to_traceback(data):
         return
     if isinstance(error, KeyError):
-        logger.warning("%s", note_text(data))
+        outlet().log(logging.WARNING, data)
     elif isinstance(notes := getattr(error, "__notes__", []), list):
         vars(error)["__notes__"] = [*notes, note_text(data)]
 

@@ -13,6 +13,20 @@ def render(data: dict[str, Any], colour: bool = False) -> str:
     return _viewer.render(data, colour)
 
 
+def note_text(data: dict[str, Any], colour: bool = False) -> str:
+    return "torchblame: " + render(data, colour)
+
+
+class Blame(dict[str, Any]):
+    """The fields of a report's ``blame``, as keys and as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"the blame of this report has no field {name!r}") from None
+
+
 class Report:
     """What went wrong and where. ``str(report)`` is its text."""
 
@@ -48,6 +62,26 @@ class Report:
         report = cls.__new__(cls)
         report._data = copy.deepcopy(data)
         return report
+
+    @property
+    def kind(self) -> str:
+        """The kind of report, such as ``"non_finite"`` or ``"finding"``."""
+        return str(self._data["kind"])
+
+    @property
+    def code(self) -> str | None:
+        """The code of a finding, and None for any other kind."""
+        return self._data.get("code")
+
+    @property
+    def message(self) -> str:
+        """The first line of the text."""
+        return str(self._data["message"])
+
+    @property
+    def blame(self) -> Blame:
+        """The place to fix, with ``file``, ``line``, ``op``, ``module`` and the other fields."""
+        return Blame(copy.deepcopy(self._data["blame"]))
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data for `json.dump`, with any fields that a later release added."""

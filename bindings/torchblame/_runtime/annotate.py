@@ -139,19 +139,32 @@ def diagnose(
     return data
 
 
-def annotate(error: BaseException | None, since: int = 0, backward_call: object = None) -> None:
-    """Adds the one note, unless an inner scope that opened after ``since`` has. Never raises."""
-    if not isinstance(error, Exception):
-        return
-    is_lent = False
+def _report(
+    error: Exception, since: int, backward_call: object, is_attached: bool
+) -> dict[str, Any] | None:
+    is_lent, data = False, None
     try:
         if is_lent := _is_shortage(error):  # Even the next line may need memory.
             C.lend_reserve()
         if stored_report(error, since) is None:
-            attach(error, C.make_report(diagnose(error, error.__traceback__, backward_call)))
+            data = C.make_report(diagnose(error, error.__traceback__, backward_call))
+            if is_attached:
+                attach(error, data)
     except Exception as own:  # Ours must never replace the program's own.
         with contextlib.suppress(MemoryError):
             own_errors.count("the report of an exception", own)
     finally:
         if is_lent:
             C.restore_reserve()
+    return data
+
+
+def annotate(error: BaseException | None, since: int = 0, backward_call: object = None) -> None:
+    """Adds the one note, unless an inner scope that opened after ``since`` has. Never raises."""
+    if isinstance(error, Exception):
+        _report(error, since, backward_call, is_attached=True)
+
+
+def detached_report(error: Exception) -> dict[str, Any] | None:
+    """Makes the report of an exception that has none, and leaves the exception as it is."""
+    return _report(error, 0, None, is_attached=False)

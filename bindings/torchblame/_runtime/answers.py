@@ -2,10 +2,9 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,16 +13,18 @@ from torchblame._extension import C
 from torchblame._introspect import batch, frames, optimizers, samples
 from torchblame._introspect.current_step import current_batch, current_models
 from torchblame._introspect.modules import name_storage, state_of
-from torchblame._reports.attach import logger, note_text, store_report
+from torchblame._reports.attach import store_report
 from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError  # noqa: F401
+from torchblame._reports.outlet import outlet
 from torchblame._reports.report import Report, render
 from torchblame._runtime.annotate import annotate
 from torchblame._runtime.hints import restore_hint
-from torchblame._runtime.own_errors import is_interruption  # noqa: F401
+from torchblame._runtime.own_errors import is_interruption, without_failing  # noqa: F401
 from torchblame._runtime.suspicions import (  # noqa: F401
     constructions_of,
     hidden_among,
     may_be_stepped,
+    may_mend_weights,
     may_reach,
     optimised_storages,
     replacements,
@@ -31,6 +32,8 @@ from torchblame._runtime.suspicions import (  # noqa: F401
     wrappers_of,
 )
 from torchblame._util.uncompiled import uncompiled
+
+_Alarm = TypeVar("_Alarm", bound=Exception)
 
 
 @uncompiled
@@ -112,19 +115,27 @@ def rank() -> int | None:
     return int(os.environ["RANK"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
+def _with_report(kind: type[_Alarm], data: dict[str, Any]) -> _Alarm:
+    alarm = kind(render(data))
+    store_report(alarm, data)
+    return alarm
+
+
 @uncompiled
 def make_error(kind: type[Exception], data: dict[str, Any]) -> Exception:
-    error = kind(render(data))
-    store_report(error, data)
+    error = _with_report(kind, data)
+    without_failing(outlet().note_raised, error, data, C.is_under_run_policy())
     return error
 
 
 @uncompiled
+def announce(data: dict[str, Any]) -> None:
+    outlet().announce(_with_report(AnomalyWarning, data), data)
+
+
+@uncompiled
 def warn(data: dict[str, Any]) -> None:
-    warning = AnomalyWarning(render(data))
-    store_report(warning, data)
-    blame = data["blame"]
-    warnings.warn_explicit(warning, None, blame["file"] or "torchblame", blame["line"] or 0)
+    outlet().warn(_with_report(AnomalyWarning, data), data, C.is_under_run_policy())
 
 
 @uncompiled
@@ -134,12 +145,17 @@ def call_handler(handler: Callable[[Report], object], data: dict[str, Any]) -> N
 
 @uncompiled
 def logs(is_warning: bool) -> bool:
-    return logger.isEnabledFor(logging.WARNING if is_warning else logging.INFO)
+    return outlet().logs(logging.WARNING if is_warning else logging.INFO)
 
 
 @uncompiled
 def log(is_warning: bool, data: dict[str, Any]) -> None:
-    logger.log(logging.WARNING if is_warning else logging.INFO, "%s", note_text(data))
+    outlet().log(logging.WARNING if is_warning else logging.INFO, data)
+
+
+@uncompiled
+def silences(code: str, file: str) -> bool:
+    return outlet().silences(code, file)
 
 
 @uncompiled

@@ -1,4 +1,4 @@
-"""What happens as the interpreter exits."""
+"""What happens as the process ends."""
 
 import sys
 from collections.abc import Callable
@@ -18,17 +18,22 @@ def show_failures_with(show: Callable[[Exception], object]) -> None:
     _show = show
 
 
-def finish() -> None:
-    """Shows each failure that is still pending, and lets it fail the process."""
-    may_wait = C.wait_briefly()
+def show_pending_failures() -> bool:
+    """Shows the harm that is still queued or held, and returns whether there was any."""
+    may_wait, has_failed = C.wait_briefly(), False
     while True:
         try:
             C.deliver_queued(may_wait)
             if may_wait:
                 C.settle_all()
-            break
+            return has_failed
         except Exception as error:
-            C.fail_at_exit()
+            has_failed = True
             _show(error)
+
+
+def finish() -> None:
+    if show_pending_failures():
+        C.fail_at_exit()
     C.ScopeEntry(None, None, []).open()  # Daemon threads may go on.
     C.shut_down()

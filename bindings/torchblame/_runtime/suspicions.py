@@ -1,6 +1,7 @@
 """Answers the questions of `anomaly/findings/program.h`, which a suspicion leads to."""
 
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,12 @@ def may_reach(source: _Stack, user: _Stack) -> bool:
 @uncompiled
 def tests_value(source: _Stack, is_inf: bool) -> bool | None:
     return nan_tests.tests_value(tuple(_positions(source)), is_inf)
+
+
+@uncompiled
+def may_mend_weights() -> bool:
+    running = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(map(nan_tests.may_replace_nans, running))
 
 
 @uncompiled

@@ -36,7 +36,7 @@ def _count_or_auto(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
-def _known_codes(codes: Iterable[object]) -> tuple[str, ...]:
+def known_codes(codes: Iterable[object]) -> tuple[str, ...]:
     chosen = tuple(codes)
     for code in chosen:
         if code not in FINDING_CODES:
@@ -48,7 +48,7 @@ def _known_codes(codes: Iterable[object]) -> tuple[str, ...]:
 
 def _listed_codes(text: str) -> tuple[str, ...]:
     try:
-        return _known_codes(code.strip() for code in text.split(","))
+        return known_codes(code.strip() for code in text.split(","))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -60,7 +60,9 @@ class Options:
     check_nan: bool = dataclasses.field(
         default=True,
         metadata=_flag(
-            "--no-check-nan", action="store_false", help="keep forward traces only, and watch no op"
+            "--check-nan",
+            action=argparse.BooleanOptionalAction,
+            help="watch each op, which is the default, or keep forward traces only",
         ),
     )
     on_anomaly: Literal["raise", "warn"] | Callable[[Any], object] = dataclasses.field(
@@ -76,7 +78,6 @@ class Options:
         metadata=_flag(
             "--max-skips",
             type=_count_or_auto,
-            default="auto",
             metavar="N",
             help="let the loop drop N bad steps in a row; by default (auto), stop only a program "
             "that does not deal with a bad loss or gradient",
@@ -106,7 +107,6 @@ class Options:
             "--ignore",
             action="extend",
             type=_listed_codes,
-            default=[],
             metavar="CODE",
             help="silence the findings of this code, or of several with commas between them",
         ),
@@ -128,7 +128,7 @@ class Options:
         if not isinstance(self.ignore, Iterable):
             raise TypeError(f"ignore must be a list of codes, got {type(self.ignore).__name__}")
         codes = [self.ignore] if isinstance(self.ignore, str) else self.ignore
-        vars(self)["ignore"] = _known_codes(codes)
+        vars(self)["ignore"] = known_codes(codes)
         if self.scan not in _SCANS:
             raise ValueError(f'scan must be "auto", "every_op" or "at_backward", got {self.scan!r}')
         if isinstance(self.max_skips, str) and self.max_skips == "auto":
@@ -142,12 +142,11 @@ class Options:
     @staticmethod
     def add_flags(parser: argparse.ArgumentParser) -> None:
         for field in dataclasses.fields(Options):
-            arguments = {"dest": field.name, "default": field.default} | field.metadata["arguments"]
-            parser.add_argument(field.metadata["flag"], **arguments)
+            parser.add_argument(field.metadata["flag"], **field.metadata["arguments"])
 
     @staticmethod
     def taken_from(source: object) -> "Options":
-        """The options among the attributes of parsed flags, or of a larger record."""
+        """The options among the attributes of a larger record."""
         return Options(
             **{each.name: getattr(source, each.name) for each in dataclasses.fields(Options)}
         )

@@ -67,28 +67,16 @@ def test_it_can_be_switched_off(run, switch):
     assert (done.returncode, done.stdout, done.stderr) == (0, "went on\n", "")
 
 
-@pytest.mark.parametrize(
-    ("switch", "options", "named"),
-    [
-        ("1", "--on-anomly warn", "--on-anomly"),
-        ("1", "--max-skips many", "--max-skips"),
-        ("1", "--help", "--help"),
-        ("1", "--report 'open", "No closing quotation"),
-        ("1", "--report train.py", "would replace a program"),
-        ("--scan", "", "TORCHBLAME must be 1 or 0"),
-    ],
-)
-def test_a_wrong_flag_gets_one_line_and_the_job_runs_unwatched(run, switch, options, named):
+def test_a_switch_that_means_nothing_gets_one_line(run):
     child = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'import torch'])"
-    done, _ = run(FAULTY + child, options, switch)
+    done, _ = run(FAULTY + child, switch="--scan")
     assert (done.returncode, done.stdout) == (0, "went on\n")
-    assert done.stderr.startswith("torchblame: not watching: ") and done.stderr.count("\n") == 1
-    assert named in done.stderr
+    assert done.stderr == "torchblame: not watching: TORCHBLAME must be 1 or 0, got '--scan'\n"
 
 
-def test_the_report_may_go_to_a_folder_at_home_that_the_job_makes(run, tmp_path, monkeypatch):
+def test_the_report_may_go_to_a_folder_at_home_that_is_yet_to_be_made(run, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    done, _ = run(f"import torch, os; os.mkdir('out')\n{RAISING}", "--report ~/out/report.json")
+    done, _ = run(RAISING, "--report ~/out/report.json")
     assert done.stderr.startswith("torchblame: --report ~/out/report.json can be written only")
     assert mark_at(json.loads((tmp_path / "out/report.json").read_text())["blame"]) == "blame"
 
@@ -141,14 +129,6 @@ def test_an_error_that_pytest_has_caught_is_no_failure_of_the_run(run):
         "import torch\ndef test(): torch.ones(2) + torch.ones(3)", launcher=["-m", "pytest"]
     )
     assert "1 failed" in done.stdout and (done.stderr, report) == ("", None)
-
-
-def test_a_later_command_of_the_job_keeps_the_report_unless_it_fails_too(run):
-    _, first = run(FAULTY)
-    done, kept = run("import torch")
-    assert done.returncode == 0 and kept == first
-    done, replaced = run("import torch\nraise ValueError('another')")
-    assert replaced["kind"] == "exception" and "child" not in done.stderr
 
 
 def test_ranks_under_torchrun_share_one_run(run):

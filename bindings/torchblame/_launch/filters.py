@@ -1,0 +1,52 @@
+"""Tells a setting of logs or warnings that names torchblame from one that hides it by accident."""
+
+import logging
+import re
+import warnings
+from typing import Any
+
+from torchblame._reports.errors import AnomalyWarning
+from torchblame._reports.outlet import logger
+from torchblame._reports.report import note_text
+
+
+def log(data: dict[str, Any]) -> bool:
+    """Logs a warning, and returns whether a setting for our own logger has decided its fate."""
+    own = logger()
+    record = own.makeRecord(
+        own.name, logging.WARNING, *_place_of(data), "%s", (note_text(data),), None
+    )
+    if own.level > logging.WARNING or not own.filter(record):
+        return True
+    # `dictConfig` switches off a logger that the program has set up earlier in order to read it.
+    if own.disabled and not own.handlers and own.level == logging.NOTSET:
+        return True
+    if own.handlers or own.isEnabledFor(logging.WARNING):
+        own.callHandlers(record)
+    return bool(own.handlers) or not own.propagate
+
+
+def _place_of(data: dict[str, Any]) -> tuple[str, int]:
+    return data["blame"]["file"] or "torchblame", data["blame"]["line"] or 0
+
+
+def _text_of(pattern: re.Pattern[str] | str | None) -> str:
+    return pattern.pattern if isinstance(pattern, re.Pattern) else pattern or ""
+
+
+def is_warning_ignored() -> bool:
+    """True if the first filter that names us ignores our warnings."""
+    actions = (
+        action
+        for action, message, category, module, _ in warnings.filters
+        if category is AnomalyWarning or "torchblame" in _text_of(message) + _text_of(module)
+        if issubclass(AnomalyWarning, category)
+    )
+    return next(actions, None) == "ignore"
+
+
+def may_warning_be_raised() -> bool:
+    return any(
+        action == "error" and issubclass(AnomalyWarning, category)
+        for action, _, category, *_ in warnings.filters
+    )

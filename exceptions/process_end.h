@@ -1,0 +1,27 @@
+#pragma once
+
+#include <chrono>
+
+// Lets a process say what it still knows as it ends.
+
+namespace torchblame::detail {
+
+/// Turns an exit status of 0 into 1, for a failure that is found too late to be raised.
+void fail_at_exit();
+
+/// The program's language handles `signal` on its main thread, says what is left to say there, and
+/// calls `terminate_now`.
+void say_last_words_on(int signal);
+
+/// From now on SIGTERM waits briefly for those words, unless the program handles it itself. A
+/// process that has nothing to say is never made to wait.
+void expect_last_words();
+
+/// True once SIGTERM has come and is waiting.
+bool is_terminating();
+
+/// SIGTERM takes effect after this time, whatever the process is doing then.
+void terminate_within(std::chrono::seconds time);
+void terminate_now();
+
+}  // namespace torchblame::detail

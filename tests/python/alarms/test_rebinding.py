@@ -1,0 +1,150 @@
+"""A loop that makes new tensors for its weights is not forgiven for filling them with NaN."""
+
+import logging
+
+import pytest
+import torch
+
+import torchblame
+from support import failure_of, mark_at
+from support.runs import run_job
+
+SCANS = ["every_op", "at_backward"]
+
+
+def loss_of(w, is_bad):
+    return (w - 1).square().sum() + (w.square().sum() + (-99 if is_bad else 1)).sqrt()  # <- blame
+
+
+def through_data(steps, bad):
+    w, best = torch.zeros(4, requires_grad=True), 1e9
+    for step in range(steps):
+        loss = loss_of(w, step == bad)
+        loss.backward()
+        if loss < best:
+            best = loss.item()
+        w.data = w.data - 0.01 * w.grad
+        w.grad.zero_()
+    return w
+
+
+def of_a_module(steps, bad):
+    layer, best = torch.nn.Linear(4, 1, bias=False), 1e9
+    for step in range(steps):
+        loss = loss_of(layer.weight, step == bad) + layer(torch.zeros(4)).sum()
+        loss.backward()
+        best = min(best, loss.detach())
+        layer.weight.data = layer.weight.data * 0.99 - 0.01 * layer.weight.grad
+        layer.zero_grad()
+    return layer
+
+
+def with_torch_func(steps, bad):
+    weights, best = {"w": torch.zeros(4)}, 1e9
+    differentiate = torch.func.grad_and_value(lambda each, is_bad: loss_of(each["w"], is_bad))
+    for step in range(steps):
+        slopes, loss = differentiate(weights, step == bad)
+        if loss < best:
+            best = loss
+        weights = {name: (w - 0.01 * slopes[name]).clamp(-9, 9) for name, w in weights.items()}
+    return weights
+
+
+def beside_a_healthy_model(steps, bad):
+    models = [torch.zeros(4, requires_grad=True) for _ in range(2)]
+    for step in range(steps):
+        for number, w in enumerate(models):
+            (slope,) = torch.autograd.grad(loss_of(w, (number, step) == (0, bad)), w)
+            models[number] = (w - 0.01 * slope).detach().requires_grad_()
+    return models
+
+
+def with_a_test_that_only_prints(steps, bad):
+    w = torch.zeros(4, requires_grad=True)
+    for step in range(steps):
+        loss = loss_of(w, step == bad)
+        (slope,) = torch.autograd.grad(loss, w)
+        if loss.isnan():
+            print("the loss is NaN")
+        w = (w - 0.01 * slope).detach().requires_grad_()
+    return w
+
+
+LOOPS = [
+    through_data,
+    of_a_module,
+    with_torch_func,
+    beside_a_healthy_model,
+    with_a_test_that_only_prints,
+]
+
+
+@pytest.mark.parametrize("scan", SCANS)
+@pytest.mark.parametrize(("steps", "bad"), [(30, 5), (120, 5), (6, 5)], ids=["30", "120", "last"])
+@pytest.mark.parametrize("loop", LOOPS)
+def test_weights_that_end_as_nan_raise(loop, steps, bad, scan, caplog):
+    kept = []
+    report = failure_of(
+        lambda: kept.append(loop(steps, bad)),
+        raises=torchblame.AnomalyError,
+        max_skips="auto",
+        scan=scan,
+    )
+    assert mark_at(report["blame"]) == "blame" and "The run goes on" not in caplog.text
+
+
+@pytest.mark.parametrize("scan", SCANS)
+@pytest.mark.parametrize("loop", LOOPS)
+def test_the_same_loops_are_left_alone_while_they_are_healthy(loop, scan, caplog):
+    with torchblame.detect_anomaly(max_skips="auto", scan=scan):
+        loop(8, None)
+    assert caplog.text == ""
+
+
+def sampler(diverging, rejected):
+    """Each trajectory rebinds its position, and one that has diverged is rejected."""
+    position = torch.zeros(4)
+    for trajectory in range(8):
+        proposal = position.clone().requires_grad_()
+        for leap in range(5):
+            energy = loss_of(proposal, trajectory in diverging and leap == 1)
+            (slope,) = torch.autograd.grad(energy, proposal)
+            proposal = (proposal - 0.01 * slope).detach().requires_grad_()
+        if energy < 1e9:
+            position = proposal.detach()
+        else:
+            rejected.append(proposal)
+
+
+def line_search(diverging, rejected):
+    w = torch.zeros(4, requires_grad=True)
+    for step in range(8):
+        (slope,) = torch.autograd.grad(loss_of(w, step in diverging), w)
+        candidate = (w - 0.01 * slope).detach().requires_grad_()
+        if candidate.isfinite().all():
+            w = candidate
+        else:
+            rejected += [w, candidate]
+
+
+@pytest.mark.parametrize("scan", SCANS)
+@pytest.mark.parametrize("diverging", [{2}, {2, 7}], ids=["early", "last"])
+@pytest.mark.parametrize("program", [sampler, line_search])
+def test_a_program_that_rejects_the_bad_tensor_goes_on(program, diverging, scan, caplog):
+    rejected = []
+    with caplog.at_level(logging.WARNING), torchblame.detect_anomaly(max_skips="auto", scan=scan):
+        program(diverging, rejected)
+    assert rejected and "The run goes on" in caplog.text
+
+
+@pytest.mark.parametrize("scan", SCANS)
+def test_a_nan_that_the_last_update_has_computed_fails_the_run(scan, tmp_path):
+    job = run_job(tmp_path, """
+        import torch
+        w = torch.ones(4)
+        for step in range(4):
+            slope = torch.func.grad(lambda w: (w * (3 - step)).sum())(w)
+            direction = slope / slope.norm()  # <- blame
+            w = w - 0.1 * direction
+    """, flags=["--scan", scan])  # fmt: skip
+    assert (job.status, job.blamed) == (1, "blame") and "in the place of a weight" in job.stderr
