@@ -94,7 +94,7 @@ def measure(python_arguments, inductor_cache, timeout):
             timed_out=timed_out,
             stdout=text_of(folder / "stdout"),
             stderr=text_of(folder / "stderr"),
-            reports=tuple(sorted(path.name for path in current.rglob("report*.json"))),
+            reports=tuple(sorted(path.name for path in current.rglob("report*.json*"))),
             own_errors=tuple(text_of(folder / "own_errors").splitlines()),
             peak_mb=usage.ru_maxrss / 1024,
             cpu_seconds=usage.ru_utime + usage.ru_stime,

@@ -197,6 +197,16 @@ BACKWARD()
 """,
 }
 
+# The comparison is no test for NaN, and the update writes to no tensor.
+REBINDING = """
+if loss < best:
+    best = loss.item()
+for weight in net.parameters():
+    if weight.grad is not None:
+        weight.data = weight.data - 0.01 * weight.grad.to_dense()
+net.zero_grad()
+"""
+
 CRITIC = """
 critic = nn.Sequential(nn.Linear(N, N), nn.Tanh(), nn.Linear(N, 1))
 critic_optimizer = torch.optim.SGD(critic.parameters(), 0.01)

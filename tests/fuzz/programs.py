@@ -60,6 +60,7 @@ class Plan:
     clears_to_none: bool = True
     evaluates_in_thread: bool = False
     trains_in_thread: bool = False
+    rebinds: bool = False
 
 
 def program_of(seed):
@@ -88,6 +89,7 @@ def traits_of(plan):
         "long inference": plan.inference_batches,
         "an evaluating thread": plan.evaluates_in_thread,
         "a training thread": plan.trains_in_thread,
+        "an update that rebinds": plan.rebinds,
         f"max_skips={plan.max_skips}": True,
     }
     return (plan.source, plan.passes, plan.guard, *(name for name in optional if optional[name]))
@@ -105,6 +107,8 @@ def plan_of(seed):
     draw_lines(plan, draw)
     if plan.sort in (HEALTHY, WILD) and draw.random() < 0.03:
         plan.forward.append(draw.choice(faults.RAISING))
+    if plan.sort in (HEALTHY, NON_FINITE) and not plan.scale and plan.passes != "a critic":
+        plan.rebinds = draw.random() < 0.15
     return plan
 
 
@@ -349,7 +353,7 @@ def update_of(plan):
         plan.guard != "no guard" and block("if is_bad:", 'note("skip", step)', guard.reaction),
         plan.clips and plan.scale and "scaler.unscale_(optimizers[0])",
         plan.clips and "nn.utils.clip_grad_norm_(dense, 1.0)",
-        block("for optimizer in optimizers:", update),
+        loops.REBINDING if plan.rebinds else block("for optimizer in optimizers:", update),
         plan.scale and "scale = scaler.get_scale()\nscaler.update()",
         plan.scale and block("if scaler.get_scale() < scale:", 'note("skip", step)'),
     )
@@ -391,6 +395,7 @@ def loop_of(plan):
         f"optimizers = [torch.optim.{plan.optimizer}]",
         any("net.table" in line for line in plan.forward)
         and "optimizers.append(torch.optim.SGD(net.table.parameters(), 0.01))",
+        plan.rebinds and "optimizers, best = [], math.inf",
         plan.fault.set_up,
         plan.passes == "a critic" and loops.CRITIC,
         plan.scale and f'scaler = torch.amp.GradScaler("cpu", {plan.scale}.0, growth_interval=4)',

@@ -66,13 +66,14 @@ def test_each_command_shows_a_report(page, command, tmp_path):
         ["bash", "-ec", command],
         cwd=tmp_path,
         env={**os.environ, "PATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         timeout=600,
     )
     assert re.search(r"\d+ \| .*\n.*\| +\^+", done.stdout), done.stdout
-    assert done.returncode == (0 if "--show" in command or " warn " in command else 1)
+    assert done.returncode == (0 if re.search("--show| warn | pdb ", command) else 1)
     assert "--report" not in command or (tmp_path / "report.json").exists()
 
 

@@ -193,6 +193,16 @@ def test_a_report_needs_only_the_fixed_fields_keeps_unknown_ones_and_stays_text(
     assert str(Report.from_dict(data)) == "a\\x1b]0;{}%n\\ud800\n\n  /a\\n.py:2"
 
 
+def test_a_report_has_its_main_fields_as_attributes():
+    data = json.loads(STORED.read_text())
+    report = Report.from_dict(data)
+    assert (report.kind, report.code, report.message) == ("non_finite", None, data["message"])
+    assert report.blame == data["blame"] and report.blame.line == report.blame["line"] == 3
+    report.blame["stack"].clear()
+    assert report.to_dict() == data and not hasattr(report.blame, "colour")
+    assert Report.from_dict(data | {"kind": "finding", "code": "flat-op"}).code == "flat-op"
+
+
 def test_lint_lines_for_a_run_and_a_stored_report(tmp_path):
     done, _ = run_watched(
         write_script(tmp_path, "print('noise')" + FAULTY), launcher=["--format", "lint"]
