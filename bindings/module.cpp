@@ -3,6 +3,7 @@
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/tensors/storages.h"
 #include "anomaly/tensors/tensors.h"
+#include "bindings/code_owner.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/heap.h"
@@ -69,6 +70,10 @@ PYBIND11_MODULE(_C, module) {
     use_python_frontend();
     use_task_blocks();
     function_base();
+  });
+  module.def("set_known_folders", set_known_folders);
+  module.def("owner_of", [](const py::str& file, const py::str& caller) {
+    return static_cast<int>(owner_of(file.ptr(), caller.ptr()));
   });
   module.def("shut_down", shut_down);
   module.def("count_own_error", [](py::handle where, py::handle what) {

@@ -1,10 +1,12 @@
-// Lets Python see the ends of a process that run no hook: `os._exit`, SIGTERM, and the `SystemExit`
-// that nothing has caught.
+// Lets Python see the ends of a process that run no hook: `os._exit`, `os.exec*`, SIGTERM, and the
+// `SystemExit` that nothing has caught.
 
 #include "exceptions/process_end.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "anomaly/makers/record.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "exceptions/own_errors.h"
@@ -16,7 +18,11 @@ using FastFunction = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
 using FastKeywordFunction = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*);
 
 FastKeywordFunction pythons_os_exit = nullptr;
+FastFunction pythons_execv = nullptr;
+FastKeywordFunction pythons_execve = nullptr;
+FastFunction pythons_signal = nullptr;
 PyObject* before_os_exit = nullptr;
+PyObject* before_exec = nullptr;
 PyObject* on_final_exit = nullptr;
 
 // Programs may have imported the function by name, so the object stays and its C function changes.
@@ -46,6 +52,19 @@ PyObject* os_exit(PyObject* module, PyObject* const* args, Py_ssize_t count, PyO
   return pythons_os_exit(module, &chosen, count, names);
 }
 
+template <auto& Pythons, class... Arguments>
+PyObject* exec(Arguments... arguments) {
+  Py_XDECREF(PyObject_CallNoArgs(before_exec));
+  PyErr_Clear();
+  return Pythons(arguments...);
+}
+
+PyObject* set_handler(PyObject* module, PyObject* const* args, Py_ssize_t count) {
+  PyObject* previous = pythons_signal(module, args, count);
+  detail::expect_last_words_again();
+  return previous;
+}
+
 // Python reads the code of the exception that ends it, and by then no frame is left.
 PyObject* attribute_of_exit(PyObject* request, PyObject* name) {
   if (PyEval_GetFrame() == nullptr && PyUnicode_CompareWithASCIIString(name, "code") == 0) {
@@ -55,6 +74,14 @@ PyObject* attribute_of_exit(PyObject* request, PyObject* name) {
     }
   }
   return PyObject_GenericGetAttr(request, name);
+}
+
+// To save a checkpoint only copies tensors.
+bool has_computed_since(std::uint64_t makings) {
+  return std::ranges::any_of(detail::known_makings(), [&](const detail::Making& each) {
+    return each.number > makings && each.sets_values() && each.operand_count > 0 &&
+           !each.op->only_copies();
+  });
 }
 
 #if PY_VERSION_HEX < 0x030C0000
@@ -84,7 +111,18 @@ void bind_process_end(py::module_& module) {
     wrap_builtin("sys", "exit", METH_FASTCALL, &sys_exit, pythons_sys_exit);
 #endif
   });
-  module.def("say_last_words_on", detail::say_last_words_on);
+  module.def("call_before_exec", [](py::object call) {
+    before_exec = call.release().ptr();
+    wrap_builtin<FastFunction>("os", "execv", METH_FASTCALL, exec<pythons_execv>, pythons_execv);
+    wrap_builtin<FastKeywordFunction>("os", "execve", METH_FASTCALL | METH_KEYWORDS,
+                                      exec<pythons_execve>, pythons_execve);
+  });
+  module.def("say_last_words_on", [](int signal) {
+    detail::say_last_words_on(signal);
+    wrap_builtin("_signal", "signal", METH_FASTCALL, &set_handler, pythons_signal);
+  });
+  module.def("makings", detail::making_count);
+  module.def("has_computed_since", has_computed_since);
   module.def("expect_last_words", detail::expect_last_words);
   module.def("is_terminating", detail::is_terminating);
   module.def("terminate_within",

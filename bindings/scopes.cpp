@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "anomaly/alarms/held.h"
+#include "anomaly/alarms/last_update.h"
 #include "anomaly/alarms/queued.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/shield.h"

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "anomaly/base/tag_table.h"
+#include "bindings/code_owner.h"
 #include "bindings/code_references.h"
 #include "bindings/python_compat.h"
 #include "exceptions/shared_state.h"
@@ -89,15 +90,9 @@ std::string_view ascii_file_of(const void* code) {
   return PyUnicode_IS_ASCII(file) != 0 ? static_cast<const char*>(PyUnicode_DATA(file)) : "";
 }
 
-bool is_frameworks(std::string_view file) {
-  return detail::contains_any(file, {"/torch/", "/torchblame/_", "<frozen "});
-}
-
 [[gnu::noinline, gnu::cold]] bool has_blamable_file(const void* code) {
-  const std::string_view file = ascii_file_of(code);
-  const bool is_standard = detail::contains(file, "/lib/python3") && !detail::path_in_package(file);
-  return !file.empty() && !is_frameworks(file) && !is_standard &&
-         !detail::contains_any(file, {"<eval_with_key", "torchinductor"});
+  return owner_of(static_cast<const PyCodeObject*>(code)->co_filename, nullptr) !=
+         detail::Owner::Framework;
 }
 
 // The answer may be that for dead code at the same address. At worst a line is then not known.
@@ -185,8 +180,8 @@ class PythonFrames final : public detail::FrameSource {
 
   std::string sketch(const KeptFrame& frame) override {
     auto* code = reinterpret_cast<PyCodeObject*>(as_object(frame.raw.code));
+    if (!has_blamable_file(code)) return {};
     const std::string_view file = ascii_file_of(code);
-    if (is_frameworks(file)) return {};
     const auto offset = static_cast<const char*>(frame.raw.position) - bytecode_of(code);
     return std::string(file.empty() ? "(a file)" : file) + ":" +
            std::to_string(PyCode_Addr2Line(code, static_cast<int>(offset)));

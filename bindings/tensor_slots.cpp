@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "anomaly/alarms/last_update.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/survey/escapes.h"
 #include "anomaly/survey/records.h"
@@ -18,6 +19,7 @@ using detail::FindingForm;
 PyCFunctionWithKeywords torchs_numpy = nullptr;
 PyCFunction torchs_tolist = nullptr;
 setter torchs_set_grad = nullptr;
+setter torchs_set_data = nullptr;
 
 bool has_nan(PyObject* value) {
   if (PyFloat_Check(value)) return std::isnan(PyFloat_AS_DOUBLE(value));
@@ -59,6 +61,19 @@ int set_grad(PyObject* self, PyObject* gradient, void* closure) {
   return torchs_set_grad(self, gradient, closure);
 }
 
+int set_data(PyObject* self, PyObject* data, void* closure) {
+  const int status = torchs_set_data(self, data, closure);
+  if (status != 0 || !detail::is_scanning_ops()) return status;
+  without_failing("the setter of data", [&] {
+    const at::Tensor& tensor = THPVariable_Unpack(self);
+    const detail::ThreadState& thread = detail::thread_state();
+    if (tensor.is_cpu() && tensor.requires_grad() && !thread.is_updating &&
+        thread.unobserved_depth == 0 && detail::may_be_marked(detail::storage_of(tensor)))
+      detail::announce_damage(tensor);
+  });
+  return status;
+}
+
 template <class Descriptor>
 Descriptor* descriptor_of(const char* name, PyTypeObject& type) {
   const py::object base = py::module_::import("torch._C").attr("TensorBase");
@@ -81,6 +96,14 @@ void wrap_method(const char* name, int flags, Function ours, Function& torchs) {
   descriptor->d_method = definition;
 }
 
+void wrap_setter(const char* name, setter ours, setter& torchs) {
+  auto* descriptor = descriptor_of<PyGetSetDescrObject>(name, PyGetSetDescr_Type);
+  if (descriptor == nullptr) return;
+  auto* definition = new PyGetSetDef(*descriptor->d_getset);
+  torchs = std::exchange(definition->set, ours);
+  descriptor->d_getset = definition;
+}
+
 }  // namespace
 
 void wrap_tensor_slots() {
@@ -88,11 +111,8 @@ void wrap_tensor_slots() {
   if (std::exchange(is_done, true)) return;
   wrap_method("numpy", METH_VARARGS | METH_KEYWORDS, &numpy, torchs_numpy);
   wrap_method("tolist", METH_NOARGS, &tolist, torchs_tolist);
-  if (auto* descriptor = descriptor_of<PyGetSetDescrObject>("grad", PyGetSetDescr_Type)) {
-    auto* definition = new PyGetSetDef(*descriptor->d_getset);
-    torchs_set_grad = std::exchange(definition->set, set_grad);
-    descriptor->d_getset = definition;
-  }
+  wrap_setter("grad", set_grad, torchs_set_grad);
+  wrap_setter("data", set_data, torchs_set_data);
 }
 
 }  // namespace torchblame::python

@@ -21,6 +21,7 @@ constexpr timespec kWaitForMainThread{.tv_sec = 2};
 constexpr timespec kBetweenRequests{.tv_nsec = 50'000'000};
 
 std::atomic<int> last_words_signal{0};
+std::atomic<bool> has_last_words{false};
 std::atomic<pid_t> terminating_process{0};
 std::atomic<int> termination_timer{-1};
 
@@ -79,12 +80,17 @@ void say_last_words_on(int signal) {
 
 // The first process of a container does not die of SIGTERM.
 void expect_last_words() {
+  has_last_words = true;
   if (last_words_signal == 0 || handler_of(SIGTERM) != SIG_DFL || is_terminating() || getpid() == 1)
     return;
   struct sigaction action = {};
   action.sa_handler = on_sigterm;
   action.sa_flags = SA_RESTART;
   sigaction(SIGTERM, &action, nullptr);
+}
+
+void expect_last_words_again() {
+  if (has_last_words) expect_last_words();
 }
 
 bool is_terminating() {

@@ -17,6 +17,9 @@ void say_last_words_on(int signal);
 /// process that has nothing to say is never made to wait.
 void expect_last_words();
 
+/// The program has set a handler of signals, and may have put the default in the place of ours.
+void expect_last_words_again();
+
 /// True once SIGTERM has come and is waiting.
 bool is_terminating();
 

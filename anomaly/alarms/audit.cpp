@@ -110,8 +110,8 @@ std::optional<Harm> damage_to_weight(const Suspect& suspect, const at::Tensor& w
              return suspect.storage.refers_to(storage_of(part));
            });
   };
-  if (!suspect.write->parameter && std::ranges::none_of(known_state(), is_that_weight))
-    return std::nullopt;
+  const bool is_leaf = suspect.write ? suspect.write->parameter != nullptr : is_parameter(written);
+  if (!is_leaf && std::ranges::none_of(known_state(), is_that_weight)) return std::nullopt;
   const Inspection inspection = inspect({&written, 1}, auditor());
   const Hit hit{&suspect, TensorRole::Parameter};
   if (inspection.bad.empty() || is_known_damage(*suspect.origin, inspection, {&hit, 1}))

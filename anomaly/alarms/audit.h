@@ -14,7 +14,7 @@ namespace torchblame::detail {
 /// later one.
 std::optional<Harm> audit_state(bool is_due);
 
-/// The harm of a value that an op has just written, if `written` is a weight and that is news. The
+/// The harm of a value that `written` has just been given, if it is a weight and that is news. The
 /// next audit still finds it.
 std::optional<Harm> damage_to_weight(const Suspect& suspect, const at::Tensor& written);
 

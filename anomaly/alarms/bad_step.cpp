@@ -79,7 +79,6 @@ BadStep::BadStep(std::shared_ptr<Policy> policy, Harm harm, std::uint64_t since,
       since_(since),
       entered_at_(entered_at),
       origins_{this->harm.origin},
-      rebinding_(this->harm.weights),
       latest_weights_(this->harm.weights) {
   std::ranges::transform(this->harm.weights, std::back_inserter(digests_), digest_of);
   if (!this->harm.batch) this->harm.batch = frontend().batch_summary();
@@ -93,13 +92,16 @@ void BadStep::add_gradients(std::span<const at::Tensor> gradients, const Inspect
     std::ranges::move(weak_views_of(gradient), std::back_inserter(gradients_));
   }
   const std::size_t first_gradient = inspection.scalars.size() - gradients.size();
+  std::vector<at::Tensor> bad_gradients;
   for (const BadTensor& bad : inspection.bad) {
+    if (bad.index >= first_gradient) bad_gradients.push_back(bad.part);
     had_bad_gradients_ |= bad.index >= first_gradient;
     for (const NonFinite kind : kEachKind) {
       if (bad.origins[kind] && !has_origin(*bad.origins[kind]))
         origins_.push_back(bad.origins[kind]);
     }
   }
+  rebinding_ = Rebinding(harm.weights, bad_gradients);
 }
 
 void BadStep::absorb(BadStep later) {
@@ -107,9 +109,9 @@ void BadStep::absorb(BadStep later) {
   postponements = 0;
   if (has_spoiled_weights_of(later)) {
     has_trained_on_bad_weights = true;
-    rebinding_ = std::move(later.rebinding_);
     latest_weights_ = std::move(later.latest_weights_);
   }
+  if (later.had_bad_gradients_) rebinding_ = std::move(later.rebinding_);
   had_bad_gradients_ |= later.had_bad_gradients_;
   for (OriginPtr& origin : later.origins_) {
     if (!has_origin(*origin)) origins_.push_back(std::move(origin));
@@ -161,10 +163,12 @@ void BadStep::add_looks(Conduct& conduct) const {
     if (look.way != Look::Way::Repair && !is_programs_look(stack)) continue;
     if (look.way == Look::Way::Read) {
       conduct.has_read = true;
-      conduct.has_tested =
-          conduct.has_tested || program().tests_value(stack, harm.facts.kinds).value_or(false);
+      if (!conduct.has_tested_for_nan &&
+          program().tests_value(stack, harm.facts.kinds).value_or(false))
+        conduct.has_tested = conduct.has_tested_for_nan = true;
     } else {
       conduct.has_tested = true;
+      conduct.has_tested_for_nan |= look.tells_nan;
       conduct.has_repaired_in_backward |= entered_at_ < look.tick && look.tick < left_at_;
     }
   }
@@ -218,7 +222,13 @@ Rebound BadStep::rebound() {
   }
   if (updated.empty()) return Rebound::None;
   const auto has_replaced = [](const UpdatedWeight& each) { return !is_alive(each.old_weight); };
-  return std::ranges::any_of(updated, has_replaced) ? Rebound::Adopted : Rebound::Proposed;
+  was_adopted_ = std::ranges::any_of(updated, has_replaced);
+  return was_adopted_ ? Rebound::Adopted : Rebound::Proposed;
+}
+
+bool BadStep::had_adopted_bad_weight() const {
+  return has_trained_on_bad_weights || was_adopted_ ||
+         (rebinding_.has_replaced_weight() && !conduct().has_tested_for_nan);
 }
 
 Harm BadStep::harm_with(Outcome outcome) const {

@@ -46,6 +46,8 @@ class BadStep {
   bool has_spoiled_weights_of(const BadStep& later) const;
   /// Looks for the value in tensors that updates have made from the weights.
   Rebound rebound();
+  /// True if the last that was seen of the weights is that such a tensor had replaced one.
+  bool had_adopted_bad_weight() const;
 
   /// The alarm as it is to be delivered now.
   Harm harm_with(Outcome outcome) const;
@@ -72,6 +74,7 @@ class BadStep {
   std::vector<WeakView> intact_weights_;
   Rebinding rebinding_;
   std::vector<WeakView> latest_weights_;
+  bool was_adopted_ = false;
   bool had_bad_gradients_ = false;
   std::vector<std::optional<std::size_t>> digests_;  // There is one for each of `harm.weights`.
 };

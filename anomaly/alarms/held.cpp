@@ -50,7 +50,10 @@ void conclude(const BadStep& step, Outcome outcome) {
 std::optional<Outcome> unless_rebound(BadStep& step, std::optional<Outcome> outcome, bool is_end) {
   constexpr int kCallsAfterTest = 4;
   if (!outcome || !is_forgiven(*outcome)) return outcome;
-  const Rebound rebound = step.rebound();
+  Rebound rebound = step.rebound();
+  // The weights of a function that has returned are gone, however they ended.
+  if (is_end && rebound == Rebound::None && step.had_adopted_bad_weight())
+    rebound = Rebound::Adopted;
   std::atomic<bool>& has_recovered = step.policy->has_recovered_from_rebinding;
   if (rebound == Rebound::None) {
     if (step.has_trained_on_bad_weights || step.postponements > 0) has_recovered = true;
@@ -204,6 +207,12 @@ void review_held(Deadline deadline, const Policy* policy, bool has_failed) {
                ? std::optional(Outcome::NeverRecovered)
                : outcome;
   });
+}
+
+bool holds_bad_loss() {
+  return !Taken([](const BadStep& each) {
+            return is_own(each) && each.is_of_backward() && !each.starts_from_gradients;
+          }).steps.empty();
 }
 
 bool object_to_step(std::span<const at::Tensor> weights, const Origin* bad_gradient) {

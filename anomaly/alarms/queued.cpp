@@ -3,11 +3,7 @@
 #include "anomaly/alarms/audit.h"
 #include "anomaly/alarms/held.h"
 #include "anomaly/alarms/late.h"
-#include "anomaly/alarms/rebinding.h"
 #include "anomaly/alarms/replays.h"
-#include "anomaly/base/thread_state.h"
-#include "anomaly/explain/make_report.h"
-#include "anomaly/findings/program.h"
 #include "anomaly/ops/accelerator.h"
 #include "torchblame/errors.h"
 
@@ -23,24 +19,6 @@ void deliver_damage(Policy& policy, bool is_last_chance) {
     merge_held_into(*harm);
     sound_alarm(policy, *harm);
   }
-}
-
-void announce_damage(const at::Tensor& written) {
-  const auto policy = active_policy();
-  if (!policy || !policy->is_of_run) return;
-  const std::optional<Suspect> suspect = written_nan_in(storage_of(written));
-  if (!suspect || !is_news(*policy, Channel::Announce, std::to_string(suspect->line))) return;
-  const Nested unobserved(thread_state().unobserved_depth);
-  std::optional<Harm> harm = damage_to_weight(*suspect, written);
-  if (!harm || is_optimizer_recovering() || program().may_mend_weights()) return;
-  blame_held_for(*harm);
-  harm->facts.is_first_write = true;
-  deliver(make_report(explain_harm(*harm)), Channel::Announce);
-}
-
-void deliver_last_update() {
-  const auto policy = active_policy();
-  if (auto harm = policy ? take_harm_of_last_update() : std::nullopt) sound_alarm(*policy, *harm);
 }
 
 void deliver_queued(bool wait) {

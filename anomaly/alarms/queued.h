@@ -2,8 +2,6 @@
 
 #include "anomaly/alarms/policy.h"
 
-#include <ATen/core/Tensor.h>
-
 // Delivers what has been found since the last point at which it could be.
 
 namespace torchblame::detail {
@@ -13,15 +11,6 @@ void deliver_queued(bool wait);
 
 /// Audits lasting state, whatever is at work.
 void deliver_damage(Policy& policy, bool is_last_chance = false);
-
-/// Tells the user at once if the tensor that has just been given a NaN is a weight, since the
-/// process may not live to make another call. The alarm itself waits, as the program may yet mend
-/// the weight.
-void announce_damage(const at::Tensor& written);
-
-/// Sounds an alarm if the update after the last healthy call has put a NaN in the place of a
-/// weight.
-void deliver_last_update();
 
 /// Delivers what is queued at the end of a scope, and decides on the alarms that `policy` still
 /// holds.

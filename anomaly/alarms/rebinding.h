@@ -4,49 +4,58 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
-#include "anomaly/explain/harm.h"
 #include "anomaly/provenance/marks.h"
+#include "anomaly/tensors/weak_view.h"
 
 // A loop such as `w = w - rate * gradient` writes to no weight, but makes a new tensor in its
 // place.
 
 namespace torchblame::detail {
 
-/// A living tensor with a bad value, which an update has made from a weight.
-struct UpdatedWeight {
-  LivingValue value;
+/// True for an op by which such a loop may add its step to a weight.
+bool may_be_update(const OpInfo& op);
+
+/// An op that has added something from a gradient to something from a weight.
+struct WeightUpdate {
   WeakStorage old_weight;
-  const OpInfo* update = nullptr;
-  Trace updated_at;
+  const OpInfo* op = nullptr;
+  Trace trace;
+  std::uint64_t making = 0;
 };
 
-/// Follows the weights of one call of `backward` or `grad` through the ops after that call.
+/// A living tensor with a bad value, which comes from an update and has the size of the weight.
+struct UpdatedWeight : WeightUpdate {
+  LivingValue value;
+};
+
+/// Follows the weights and gradients of one call of `backward` or `grad` through the later ops.
 class Rebinding {
  public:
   Rebinding() = default;
-  explicit Rebinding(std::span<const WeakView> weights);
+  Rebinding(std::span<const WeakView> weights, std::span<const at::Tensor> gradients);
 
   /// The updated weights that hold a value which `is_sought`.
   std::span<const UpdatedWeight> find(const std::function<bool(const LivingValue&)>& is_sought);
 
+  /// True if a weight has been updated and then freed, whatever has become of the new tensor.
+  bool has_replaced_weight() const;
+
  private:
+  /// The keys are the addresses of the storages that have come from updates.
+  std::unordered_map<const void*, WeightUpdate> follow_ops() const;
+
   struct Weight {
     WeakStorage storage;
     std::int64_t size;
   };
   std::vector<Weight> weights_;
-  std::uint64_t makings_ = 0;         // This many had been recorded by the call.
-  std::vector<UpdatedWeight> found_;  // The makings behind these may since have left the ring.
+  std::vector<const void*> gradients_;  // A making at one of these addresses is of another tensor.
+  std::uint64_t makings_ = 0;           // This many had been recorded by the end of the call.
+  std::vector<UpdatedWeight> found_;    // The makings behind these may since have left the ring.
 };
-
-/// A healthy call has had these weights, in a program that uses no optimizer.
-void note_weights_of_last_call(std::span<const at::Tensor> weights);
-
-/// The harm of a NaN that has been computed since that call, and has replaced one of its weights.
-std::optional<Harm> take_harm_of_last_update();
 
 }  // namespace torchblame::detail

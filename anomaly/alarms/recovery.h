@@ -26,6 +26,7 @@ struct Conduct {
   bool had_bad_gradients = false;
   GradientsNow gradients = GradientsNow::Bad;
   bool has_tested = false;
+  bool has_tested_for_nan = false;  ///< That test was more than a comparison such as `loss < best`.
   bool has_scaler_skipped = false;  ///< The `GradScaler` of the bad gradients has ended its step.
   bool has_read = false;  ///< It has taken the value out of torch, and may have tested it there.
   bool has_repaired_in_backward = false;  ///< A hook has tested or replaced a bad gradient.

@@ -15,7 +15,7 @@
 namespace torchblame::detail {
 namespace {
 
-std::atomic<void (*)(const at::Tensor&)> nan_listener{nullptr};
+std::atomic<NanListener> nan_listener{nullptr};
 
 // Such a copy returns before its values have arrived.
 bool is_still_copying(const Call& call) {
@@ -121,14 +121,13 @@ void confirm_marks_of_targets(const Call& call) {
   }
   for (const auto& [result, kinds, part] : non_finite) {
     const auto tell = nan_listener.load();
-    if (tell && result->access != Access::Read && (kinds & kNaN) != 0 &&
-        !thread_state().is_updating)
-      tell(*result->tensor);
+    if (tell && (kinds & kNaN) != 0 && !thread_state().is_updating)
+      tell(call.op, *result->tensor, result->access != Access::Read);
   }
   return is_for_journal;
 }
 
-void on_nan_written(void (*tell)(const at::Tensor&)) {
+void on_nan_result(NanListener tell) {
   nan_listener = tell;
 }
 

@@ -14,9 +14,10 @@ namespace torchblame::detail {
 /// is on a GPU, and so is left to the journal.
 bool scan_results(const Call& call, std::span<const Operand> results);
 
-/// Has `tell` called with each tensor on the CPU into which an op has written a NaN, unless that op
-/// is part of a backward pass or of an optimizer's step.
-void on_nan_written(void (*tell)(const at::Tensor&));
+/// Has `tell` called with each result on the CPU that holds a NaN, unless its op is part of a
+/// backward pass or of an optimizer's step.
+using NanListener = void (*)(const OpInfo& op, const at::Tensor& result, bool is_in_place);
+void on_nan_result(NanListener tell);
 
 /// A collective is about to send its operands. A value in them that no op has read is this rank's
 /// own.

@@ -252,13 +252,13 @@ std::vector<Suspect> take_suspects() {
   return suspects;
 }
 
-std::optional<Suspect> written_nan_in(const void* storage) {
+std::optional<Suspect> suspect_nan_in(const void* storage) {
   const StorageId id = id_of(storage);
   const Locked<Ledger> ledger;
   if (!ledger->with_suspects.contains(id)) return std::nullopt;
   const Record& record = ledger->records.at(id);
   for (const Mark& mark : record.marks) {
-    if (mark.suspect && mark.kind == kNaN && mark.write)
+    if (mark.suspect && mark.kind == kNaN)
       return Suspect{record.storage, mark.kind, mark.origin, mark.write, mark.line};
   }
   return std::nullopt;

@@ -77,8 +77,8 @@ std::vector<std::uint64_t> lines_of_suspects();
 /// The suspects in living storages since the last call.
 std::vector<Suspect> take_suspects();
 
-/// The suspect of a NaN that an op has written into this living storage. It stays a suspect.
-std::optional<Suspect> written_nan_in(const void* storage);
+/// The suspect of a NaN in this living storage. It stays a suspect.
+std::optional<Suspect> suspect_nan_in(const void* storage);
 
 /// One kind of value that a living storage holds.
 struct LivingValue {

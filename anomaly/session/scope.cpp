@@ -3,7 +3,7 @@
 #include <map>
 #include <utility>
 
-#include "anomaly/alarms/queued.h"
+#include "anomaly/alarms/last_update.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/scan_schedule.h"
 #include "anomaly/base/switches.h"
@@ -57,7 +57,7 @@ struct Scopes {
 
 void open_scope(ScopeId id, std::shared_ptr<Policy> policy) {
   if (policy) register_kernels();
-  if (policy && policy->is_of_run) on_nan_written(announce_damage);
+  if (policy && policy->is_of_run) on_nan_result(note_nan_result);
   surveyor().renew_allowance();
   const Locked<Scopes> scopes;
   scopes->open.emplace(id, std::move(policy));

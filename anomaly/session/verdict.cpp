@@ -7,10 +7,10 @@
 
 #include "anomaly/alarms/alarms.h"
 #include "anomaly/alarms/held.h"
+#include "anomaly/alarms/last_update.h"
 #include "anomaly/alarms/late.h"
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/queued.h"
-#include "anomaly/alarms/rebinding.h"
 #include "anomaly/alarms/replays.h"
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/per_thread.h"
@@ -64,7 +64,8 @@ void Verdict::before_pass(const BackwardRequest& request) {
   if (accumulates_ && is_any_alarm_held() && !is_optimizer_recovering()) {
     end_journal();
     deliver_damage(*policy_);
-    review_held(Deadline::NextBackward, policy_.get());
+    if (!starts_from_gradients_ || !holds_bad_loss())
+      review_held(Deadline::NextBackward, policy_.get());
   }
   if (accumulates_) count_backward_call();
   if (policy_->is_of_run && !accumulates_) inputs_ = request.inputs;
@@ -141,8 +142,8 @@ void Verdict::conclude() {
   end_step(!is_bad_);
   per_thread<PreviousCall>().ended_at(accumulates_) = left_at_;
   if (!is_bad_) note_healthy_call(*policy_, accumulates_);
-  if (!is_bad_ && policy_->is_of_run && total_progress().optimizer_steps == 0)
-    note_weights_of_last_call(accumulates_ ? gradients_.weights : inputs_);
+  if (!is_bad_ && policy_->is_of_run)
+    note_last_call(accumulates_ ? gradients_.weights : inputs_, gradients_.values);
   if (accumulates_ && starts_from_gradients_)
     carry_on_held(*policy_, gradients_.weights, gradients_.values);
   if (!to_hold_) return;

@@ -106,8 +106,8 @@ const char* pardon_text(Outcome outcome) {
     case Outcome::MovedOn:
       return "no op has written the bad value to a weight, and a later call was healthy";
     case Outcome::TestedAndKept:
-      return "the program has looked at the bad value, although that is still in a tensor that an "
-             "update has made from a weight";
+      return "the program has looked at the bad value, although an update has put it into a "
+             "tensor that was made from a weight";
     case Outcome::EmptyBatch:
       return "the batch had no rows, and the gradients are finite";
     default:
@@ -154,8 +154,7 @@ void word_aftermath(Draft& draft, const HarmFacts& harm, bool have_weights_grown
     state.emplace_back(
         "This is raised only now, as the program was not seen to deal with it by the end.");
   if (harm.outcome == Outcome::Rebound) {
-    state.emplace_back(
-        "An update has made a new tensor in the place of a weight, and that holds the value.");
+    state.emplace_back("An update has put the value into a new tensor in the place of a weight.");
   }
   if (harm.weights) state.push_back(weights_text(*harm.weights, have_weights_grown));
   if (harm.gradients) state.push_back(gradients_text(*harm.gradients));

@@ -51,6 +51,6 @@ def test_pdb_stops_at_the_failure_with_its_tensors_alive(tmp_path):
 def test_the_settings_of_the_manual_are_all_understood(tmp_path, capsys):
     page = (ROOT / "docs/watching.md").read_text()
     (tmp_path / "pyproject.toml").write_text(recipe("Settings for a project", page))
-    project, flags = find_project(str(write_script(tmp_path, "")))
+    project, flags = find_project("", tmp_path)
     assert project.silences("broadcast", str(tmp_path / "experiments/old/a/train.py"))
     assert flags["on_anomaly"] == "warn" and capsys.readouterr().err == ""

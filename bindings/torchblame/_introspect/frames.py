@@ -4,7 +4,6 @@ import contextlib
 import enum
 import linecache
 import os
-import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ from types import CodeType, FrameType, TracebackType
 
 from torch.nn import Module
 
+from torchblame._extension import C
 from torchblame._introspect.callee import TORCH, callee_of
 from torchblame._introspect.modules import names_along
 from torchblame._introspect.nan_tests import names_a_test
@@ -22,12 +22,11 @@ RawFrame = tuple[CodeType, int, Module | None]
 
 MODULE_CALL = Module._wrapped_call_impl.__code__
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_SCRIPTS = sysconfig.get_path("scripts") + os.sep
-_CODE_GENERATORS = tuple(TORCH + name for name in ("_functorch", "_inductor", "fx", "export"))
 _MAX_SOURCE = 20_000
-# Inductor names a file by its hash, in a folder that is named by two letters of that.
-_INDUCTORS_FILE = re.compile(r"/([a-z2-7]{2})/c\1[a-z2-7]{49}\.py$")
+
+C.set_known_folders(
+    TORCH, OURS, os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts") + os.sep
+)
 
 _cell_namers: list[Callable[[str], str | None]] = []
 
@@ -74,20 +73,8 @@ def naming_cells(name: Callable[[str], str | None]) -> Iterator[None]:
         _cell_namers.remove(name)
 
 
-def _is_generated(file: str, caller: str) -> bool:
-    if file.startswith("<"):
-        return file.startswith(("<frozen ", "<eval_with_key")) or caller.startswith(
-            (*_CODE_GENERATORS, "<eval_with_key")
-        )
-    return _INDUCTORS_FILE.search(file) is not None
-
-
 def owner_of(file: str, caller: str) -> Owner:
-    if file.startswith((TORCH, OURS)) or _is_generated(file, caller):
-        return Owner.FRAMEWORK
-    if "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_SCRIPTS):
-        return Owner.PACKAGE
-    return Owner.FRAMEWORK if file.startswith(_STANDARD_LIBRARY) else Owner.USER
+    return Owner(C.owner_of(file, caller))
 
 
 def _role(code: CodeType, caller: str) -> Role:

@@ -1,6 +1,7 @@
 """Lets a run speak at the ends of a process that pass Python's own hooks by."""
 
 import contextlib
+import functools
 import signal
 import sys
 import threading
@@ -27,6 +28,10 @@ def call_before_os_exit(end: Callable[[int], bool]) -> None:
         return status or int(bool(has_failed))
 
     C.call_before_os_exit(choose_status)
+
+
+def call_before_exec(finish: Callable[[], object]) -> None:
+    C.call_before_exec(functools.partial(without_failing, finish))
 
 
 def call_on_sigterm(end: Callable[[], object]) -> None:

@@ -3,11 +3,23 @@
 import logging
 import re
 import warnings
+from types import ModuleType
 from typing import Any
 
 from torchblame._reports.errors import AnomalyWarning
 from torchblame._reports.outlet import logger
 from torchblame._reports.report import note_text
+
+
+def spare_our_logger(config: ModuleType) -> None:
+    """`dictConfig` and `fileConfig` switch off each logger that exists, unless they name it."""
+    switch_off: Any = getattr(config, "_handle_existing_loggers", None)
+
+    def switch_off_others(existing: list[str], *args: object) -> None:
+        switch_off([name for name in existing if name != "torchblame"], *args)
+
+    if switch_off is not None:
+        vars(config)["_handle_existing_loggers"] = switch_off_others
 
 
 def log(data: dict[str, Any]) -> bool:
@@ -18,8 +30,8 @@ def log(data: dict[str, Any]) -> bool:
     )
     if own.level > logging.WARNING or not own.filter(record):
         return True
-    # `dictConfig` switches off a logger that the program has set up earlier in order to read it.
-    if own.disabled and not own.handlers and own.level == logging.NOTSET:
+    # `dictConfig` may have switched off a logger that has settings before we were loaded.
+    if own.disabled and not own.handlers and not own.filters and own.level == logging.NOTSET:
         return True
     if own.handlers or own.isEnabledFor(logging.WARNING):
         own.callHandlers(record)

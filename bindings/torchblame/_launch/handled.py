@@ -10,11 +10,12 @@ from typing import Any, cast
 
 from torchblame._extension import C
 from torchblame._introspect.frames import Owner, owner_of, walk_traceback
+from torchblame._launch.processes import is_pool_worker
 from torchblame._launch.program import Exit
 from torchblame._launch.raised import ALARMS, chain_of
 from torchblame._launch.report_file import is_specific
 from torchblame._launch.screen import Screen
-from torchblame._reports.attach import stored_report
+from torchblame._reports.attach import store_report, stored_report
 from torchblame._runtime.annotate import detached_report
 from torchblame._runtime.own_errors import without_failing
 
@@ -83,12 +84,14 @@ class HandledErrors:
             return  # Libraries format errors for their own ends.
         self._latest = (
             data or (_report_behind(error) if is_affordable else None),
-            C.backward_calls(),
+            C.makings(),
         )
+        if is_pool_worker() and self._latest[0]:
+            store_report(error, self._latest[0])  # The pool pickles the error for its parent.
         self._spent += time.monotonic() - now
 
     def report_of_exit(self, exit: Exit) -> dict[str, Any] | None:
         if handled := exit.handled or next(_errors_kept_in(exit.frames), None):
             return _report_behind(handled)
-        data, backward_calls = self._latest
-        return data if backward_calls == C.backward_calls() else None
+        data, makings = self._latest
+        return None if data is None or C.has_computed_since(makings) else data

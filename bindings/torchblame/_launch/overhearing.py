@@ -1,6 +1,7 @@
 """Notices when the program itself prints one of our reports, so that we need not."""
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,13 @@ def identity_of(stream: Any) -> tuple[int, int] | None:
     except (AttributeError, OSError, ValueError):
         return None
     return status.st_dev, status.st_ino
+
+
+def visible_stderr() -> Any:
+    """A program that silences a library by redirecting stderr does not mean us."""
+    null = os.stat(os.devnull)
+    is_null = identity_of(sys.stderr) == (null.st_dev, null.st_ino)
+    return sys.__stderr__ if is_null or isinstance(sys.stderr, io.StringIO | None) else sys.stderr
 
 
 class _Write:
@@ -41,10 +49,11 @@ class _Write:
 
 def overhear(hear: Callable[[str], object]) -> Callable[[], None]:
     """Passes on what is written to the place where stderr leads, until the result is called."""
-    place, writes = identity_of(sys.stderr), []
+    stderr = visible_stderr()
+    place, writes = identity_of(stderr), []
     streams = (sys.stderr, sys.__stderr__, sys.stdout, sys.__stdout__)
     for stream in {id(each): each for each in streams}.values():
-        if stream is sys.stderr or (place and identity_of(stream) == place):
+        if stream is stderr or (place and identity_of(stream) == place):
             with contextlib.suppress(AttributeError, TypeError):  # It may have no attributes.
                 writes.append(_Write(stream, hear))
 

@@ -62,18 +62,18 @@ def _table_in(file: Path) -> object:
     return tools.get("torchblame") if isinstance(tools, dict) else None
 
 
-def _folders_to_search(script: str) -> list[Path]:
+def _folders_to_search(script: str, folder: Path) -> list[Path]:
     """A script of the environment's, such as ``torchrun``, belongs to no project."""
-    path = Path(os.path.abspath(script))
-    is_projects = path.exists() and not path.is_relative_to(sys.prefix)
-    return [*(path.parents if is_projects else ()), Path.cwd(), *Path.cwd().parents]
+    path = Path(os.path.normpath(folder / script))
+    is_projects = bool(script) and os.path.exists(path) and not path.is_relative_to(sys.prefix)
+    return [*(path.parents if is_projects else ()), folder, *folder.parents]
 
 
 def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _words_of(key: str, value: object, flags: RunFlags) -> list[str]:
+def _flag_of(key: str, value: object, flags: RunFlags) -> str:
     names = flags.names()
     if key not in names:
         known = ", ".join([*names, _BY_FILE, _BY_PACKAGE])
@@ -82,11 +82,10 @@ def _words_of(key: str, value: object, flags: RunFlags) -> list[str]:
         if not isinstance(value, bool):
             raise BadUsage(f"{key} must be true or false, got {value!r}")
         opposite = key.removeprefix("no-") if key.startswith("no-") else f"no-{key}"
-        return [f"--{key if value else opposite}"]
-    values = _as_list(value) if key == "ignore" else [value]
-    if not all(type(each) is str or (key == "max-skips" and type(each) is int) for each in values):
+        return f"--{key if value else opposite}"
+    if type(value) is not str and (key, type(value)) != ("max-skips", int):
         raise BadUsage(f"{key} cannot be {value!r}")
-    return [f"--{key}={each}" for each in values]
+    return f"--{key}={value}"
 
 
 def _read(file: Path, table: dict[str, object]) -> tuple[Project, Flags]:
@@ -97,10 +96,11 @@ def _read(file: Path, table: dict[str, object]) -> tuple[Project, Flags]:
     silenced = {_BY_FILE: project.by_pattern, _BY_PACKAGE: project.by_package}
     for key, value in table.items():
         if key not in silenced:
-            try:
-                flags.take(_words_of(key, value, flags))
-            except BadUsage as slip:
-                say(slip)
+            for each in _as_list(value) if key == "ignore" else [value]:
+                try:
+                    flags.take([_flag_of(key, each, flags)])
+                except BadUsage as slip:
+                    say(slip)
         elif isinstance(value, dict):
             for place, codes in value.items():
                 try:
@@ -114,13 +114,11 @@ def _read(file: Path, table: dict[str, object]) -> tuple[Project, Flags]:
     return project, flags.given
 
 
-def find_project(script: str) -> tuple[Project, Flags]:
+def find_project(script: str, folder: Path) -> tuple[Project, Flags]:
     """Reads the nearest file that has our table, above the script or else the working folder."""
-    try:
-        folders = _folders_to_search(script)
-    except OSError:  # The working folder has been removed.
-        folders = []
-    for file in dict.fromkeys(folder / "pyproject.toml" for folder in folders):
+    for file in dict.fromkeys(
+        each / "pyproject.toml" for each in _folders_to_search(script, folder)
+    ):
         try:
             table = _table_in(file)
             if not isinstance(table, dict | None):

@@ -29,6 +29,7 @@ class _Followed:
     data: dict[str, Any]
     depth_in_future: int | None = None  # Its traceback grows as the future's result is asked for.
     is_read: bool = False
+    wrapper: BaseException | None = None  # It was raised from the alarm, and lies in the future.
 
 
 def chain_of(error: BaseException | None) -> Iterator[Exception]:
@@ -134,21 +135,30 @@ class RaisedAlarms:
             self._fail(type(alarm).__name__, data)
             return
         self._show(data)
-        if followed.depth_in_future == _depth_of(alarm) and not followed.is_read:
+        if (
+            followed.depth_in_future == _depth_of(followed.wrapper or alarm)
+            and not followed.is_read
+        ):
             self._unread.setdefault(fault_of(data), (type(alarm).__name__, data))
         elif followed.depth_in_future is not None:
             self._read.add(fault_of(data))
 
-    def _put_in_future(self, alarm: object, is_read: bool = False) -> None:
-        if not isinstance(alarm, ALARMS) or (data := stored_report(alarm)) is None:
+    def _put_in_future(self, error: Any, is_read: bool = False) -> None:
+        if (alarm := alarm_behind(error)) is None or (data := stored_report(alarm)) is None:
             return
         if id(alarm) not in self._followed:
             self._arrive(alarm, data)  # Another process has raised it.
-        if followed := self._followed.get(id(alarm)):
-            followed.depth_in_future, followed.is_read = _depth_of(alarm), is_read
+        followed = self._followed[id(alarm)]
+        if error is not alarm:
+            # We cannot tell when a wrapper is freed, so one for each line is kept to the end.
+            kept = (each.data for each in list(self._followed.values()) if each.wrapper)
+            if fault_of(data) in map(fault_of, kept):
+                return
+            followed.wrapper = error
+        followed.depth_in_future, followed.is_read = _depth_of(error), is_read
 
-    def _note_read(self, alarm: object, *_: object, **__: object) -> None:
-        if followed := self._followed.get(id(alarm)):
+    def _note_read(self, error: Any, *_: object, **__: object) -> None:
+        if followed := self._followed.get(id(alarm_behind(error))):
             followed.is_read = True
 
     def _watch_futures(self, module: ModuleType) -> None:
@@ -166,8 +176,8 @@ class RaisedAlarms:
     def _watch_tasks(self, module: ModuleType) -> None:
         def notice(_result: object, _loop: object, context: dict[str, Any]) -> None:
             # The collector may have finalised the alarm before its task.
-            alarm = context.get("exception")
-            if isinstance(alarm, ALARMS) and (data := stored_report(alarm)):
+            alarm = alarm_behind(context.get("exception"))
+            if alarm is not None and (data := stored_report(alarm)):
                 self._fail(type(alarm).__name__, data)
 
         _after(module.BaseEventLoop, "call_exception_handler", notice)

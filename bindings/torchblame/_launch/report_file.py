@@ -17,6 +17,7 @@ from torchblame._launch.screen import say_in_one_line
 from torchblame._reports.report import Report
 
 MAX_BYTES = 4 * 1024 * 1024
+_BEGINNING = b'{\n  "version": '
 
 
 def own_rank() -> str | None:
@@ -65,11 +66,13 @@ def _report_in(path: Path) -> dict[str, Any] | None:
 
 
 def _is_torn(path: Path) -> bool:
-    """True for what may be left of a report. Any whole file that is none is somebody else's."""
+    """True for what may be left of a report. Any other file that is none is somebody else's."""
     try:
         _json_in(path)
     except (ValueError, RecursionError):
-        return path.suffix == ".json" or path.stat().st_size == 0
+        content = path.read_bytes()
+        is_scrap = b"{" not in content and b"[" not in content and path.suffix == ".json"
+        return is_scrap or _BEGINNING.startswith(content[: len(_BEGINNING)])
     return False
 
 
@@ -108,6 +111,8 @@ class ReportFile:
             pass
 
     def set_earlier_reports_aside(self, only_rank: str | None = None) -> None:
+        if not self._all():
+            return
         with locked(self._path.parent, os.O_RDONLY):
             for path in self._all():
                 is_due = only_rank is None or path == self._for_rank(only_rank)

@@ -67,6 +67,7 @@ class Run:
         watch_for_good(self._settings.options, is_of_run=True)
         exiting.show_failures_with(lambda error: self.fail(error, sys.__excepthook__))
         endings.call_before_os_exit(self._end_abruptly)
+        endings.call_before_exec(self.finish)
         endings.call_on_sigterm(self._end_by_signal)
         self._report_errors_of_threads()
         if self._summary:
@@ -183,11 +184,14 @@ class Run:
 
         def hook(failure: threading.ExceptHookArgs) -> None:
             error = failure.exc_value
-            if isinstance(error, Exception) and not isinstance(error, ALARMS):
+            alarm = alarm_behind(error)
+            if isinstance(error, Exception) and alarm is None:
                 data = self._report_for_traceback(error)
                 if data and adds_to_traceback(data):
                     self._outlet.record("exception", data)
             show(failure)
+            if alarm is not None:
+                self.fail(alarm, sys.__excepthook__, is_last=False)
 
         threading.excepthook = hook
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchblame._launch.locks import locked
-from torchblame._launch.report_file import own_rank
+from torchblame._launch.report_file import MAX_BYTES, own_rank
 from torchblame._launch.screen import say_in_one_line
 
 Event = Literal["alarm", "warning", "forgiven", "finding", "exception"]
@@ -17,6 +17,16 @@ Event = Literal["alarm", "warning", "forgiven", "finding", "exception"]
 def _rank_of(data: dict[str, Any]) -> int | None:
     rank = own_rank() if data["blame"]["rank"] is None else str(data["blame"]["rank"])
     return int(rank) if rank and rank.isdecimal() else None
+
+
+def _is_foreign(path: Path) -> bool:
+    """True for a file of JSON lines that are no reports, such as a data set."""
+    try:
+        with path.open("rb") as file:
+            first = json.loads(file.readline(MAX_BYTES))
+    except (OSError, ValueError, RecursionError):
+        return False
+    return not isinstance(first, dict) or not {"kind", "blame"} & first.keys()
 
 
 class RunLog:
@@ -29,6 +39,9 @@ class RunLog:
         self.counts[event] += 1
         if not self.path:
             return
+        if self.counts.total() == 1 and _is_foreign(self.path):
+            taken, self.path = self.path, self.path.with_suffix(".torchblame.jsonl")
+            say_in_one_line(f"{taken} is another program's file, so reports go to {self.path}")
         entry = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
             "host": os.uname().nodename,

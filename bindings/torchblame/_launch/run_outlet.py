@@ -11,6 +11,7 @@ from torchblame._launch.screen import Screen, fault_of
 from torchblame._launch.settings import Settings
 from torchblame._reports.errors import AnomalyWarning
 from torchblame._reports.outlet import Outlet
+from torchblame._util.imports import when_imported
 
 _IS_LOGGED = "_torchblame_is_logged"  # This travels with an alarm that is pickled.
 
@@ -22,6 +23,7 @@ class RunOutlet(Outlet):
         self.raised = RaisedAlarms(self._follow, self.screen.settle, fail)
         self.is_showing_failure = False
         self._logged: set[str] = set()
+        when_imported("logging.config", filters.spare_our_logger)
 
     def record(self, event: Event, data: dict[str, Any], alarm: object = None) -> None:
         """Logs a report once for each line."""

@@ -4,7 +4,8 @@ import _thread
 import contextlib
 import hashlib
 import os
-import sys
+import re
+import stat
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from torchblame._launch.locks import locked
-from torchblame._launch.overhearing import identity_of, overhear
+from torchblame._launch.overhearing import identity_of, overhear, visible_stderr
 from torchblame._reports.report import render
 
 _SECONDS_FOR_THE_PROGRAM = 2
+_LETTERS = 40  # A report is known by this many at each of its ends.
 
 
 def wants_colour(stream: TextIO) -> bool:
@@ -26,8 +28,9 @@ def wants_colour(stream: TextIO) -> bool:
 def say(text: str) -> None:
     """A program may have closed stderr, or have set it to None."""
     with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
-        sys.stderr.write(text + "\n")
-        sys.stderr.flush()
+        stream = visible_stderr()
+        stream.write(text + "\n")
+        stream.flush()
 
 
 def say_in_one_line(text: str) -> None:
@@ -42,12 +45,22 @@ def fault_of(data: dict[str, Any]) -> str:
     return ascii((data["kind"], data["code"], place, harm.get("is_forgiven")))
 
 
+def _size_of_stderr() -> int:
+    status = os.fstat(visible_stderr().fileno())
+    return status.st_size if stat.S_ISREG(status.st_mode) else 0
+
+
+def _letters_of(text: str) -> str:
+    """Rich, for one, colours what it prints and breaks its lines anew."""
+    return re.sub(r"\x1b\[[0-9;]*m|[\W_]", "", text)
+
+
 @dataclass
 class _Expected:
     data: dict[str, Any]
     prefix: str | None  # Without one, the report is not ours to print.
-    first_line: str
-    last_line: str
+    first_letters: str
+    last_letters: str
     is_shared: bool
     has_begun: bool = False
     waiting: _thread.LockType | None = None
@@ -61,6 +74,7 @@ class Screen:
         self._shown: set[str] = set()
         self._expected: dict[str, _Expected] = {}
         self._stop_hearing: Callable[[], None] | None = None
+        self._heard = ""
         self._lock = threading.RLock()
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
@@ -75,7 +89,7 @@ class Screen:
     @contextlib.contextmanager
     def _turn(self, data: dict[str, Any], is_shared: bool) -> Iterator[bool]:
         """Says if the report is news. It counts as shown only afterwards, as we may be killed."""
-        fault, place = fault_of(data), identity_of(sys.stderr)
+        fault, place = fault_of(data), identity_of(visible_stderr())
         with contextlib.ExitStack() as stack:
             is_news, mark = fault not in self._shown, None
             self._shown.add(fault)
@@ -89,17 +103,19 @@ class Screen:
                 with contextlib.suppress(OSError):
                     folder.mkdir(mode=0o700, exist_ok=True)
                     mark = stack.enter_context(locked(folder / f"shown-{name}"))
-                    is_news = os.fstat(mark).st_size == 0
+                    # A retry may have emptied the file to which stderr leads.
+                    size_then = os.pread(mark, 32, 0)
+                    is_news = not size_then or (not is_rank and _size_of_stderr() < int(size_then))
             yield is_news
             if is_news and mark is not None:
                 with contextlib.suppress(OSError):
-                    os.write(mark, b".")
+                    os.pwrite(mark, b"%20d" % _size_of_stderr(), 0)
 
     def show(self, data: dict[str, Any], prefix: str, is_shared: bool) -> bool:
         """The result is false if the same has been shown before."""
         with self._lock:
             self._take(fault_of(data))
-            text = prefix + render(data, wants_colour(sys.stderr))
+            text = prefix + render(data, wants_colour(visible_stderr()))
             with self._turn(data, is_shared) as is_news:
                 if is_news:
                     say(text)
@@ -112,10 +128,12 @@ class Screen:
 
     def expect(self, data: dict[str, Any], prefix: str | None, is_shared: bool = False) -> None:
         """Listens for the program to print this report, until `settle` is called."""
-        lines = render(data).splitlines()
+        letters = _letters_of(render(data))
         with self._lock:
             if not self.has_shown(data):
-                expected = _Expected(data, prefix, lines[0], lines[-1].strip(), is_shared)
+                expected = _Expected(
+                    data, prefix, letters[:_LETTERS], letters[-_LETTERS:], is_shared
+                )
                 known = self._expected.setdefault(fault_of(data), expected)
                 known.prefix = known.prefix or prefix
                 self._stop_hearing = self._stop_hearing or overhear(self._hear)
@@ -157,8 +175,10 @@ class Screen:
         return expected
 
     def _hear(self, text: str) -> None:
+        # A report may come in pieces, as the lines of a note do.
+        self._heard = heard = self._heard[-_LETTERS:] + _letters_of(text)
         for fault, expected in list(self._expected.items()):
-            expected.has_begun |= expected.first_line in text  # A note comes line by line.
-            if expected.has_begun and expected.last_line in text:
+            expected.has_begun |= expected.first_letters in heard
+            if expected.has_begun and expected.last_letters in heard:
                 with self._lock, self._turn(expected.data, expected.is_shared):
                     self._take(fault)

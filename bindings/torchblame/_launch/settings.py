@@ -3,8 +3,10 @@
 import json
 import os
 from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Self
 
+from torchblame._launch import STARTED_IN
 from torchblame._launch.flags import BadUsage, Flags, outranking
 from torchblame._launch.project import Project, find_project
 from torchblame._launch.report_file import ReportFile, own_rank
@@ -46,8 +48,10 @@ class Settings:
 def _prepare_report(path: str, script: str, is_strict: bool) -> str | None:
     """The full path. Only on the command line does a path that cannot be used stop the job."""
     try:
-        full_path = os.path.realpath(os.path.expanduser(path))
-        if full_path == os.path.realpath(script) or full_path.endswith(".py"):
+        full_path = os.path.realpath(os.path.join(STARTED_IN, os.path.expanduser(path)))
+        if full_path == os.path.realpath(os.path.join(STARTED_IN, script)) or full_path.endswith(
+            ".py"
+        ):
             raise OSError(0, "that would replace a program")
         if not is_strict and not os.path.lexists(os.path.dirname(full_path)):
             say_in_one_line(
@@ -76,7 +80,7 @@ def _temporary_folder() -> str:
 
 def begin_run(given: Flags, script: str, is_own_command: bool) -> Settings:
     """Makes the settings of a new run, and passes them on to the processes that it will start."""
-    project, of_project = find_project(script)
+    project, of_project = find_project(script, Path(STARTED_IN))
     flags: Flags = {"max_skips": "auto"} | outranking(given, of_project)
     report = None
     for source, is_strict in ((given, is_own_command), (of_project, False)):

@@ -50,6 +50,8 @@ def scope_entry(options: Options, policy: C.Policy | None) -> C.ScopeEntry:
 def watch_for_good(options: Options, is_of_run: bool = False) -> None:
     policy = C.Policy(options)
     policy.is_of_run = is_of_run
+    if is_of_run and options.check_nan:
+        C.wrap_tensor_slots()
     scope_entry(options, policy).open()
 
 

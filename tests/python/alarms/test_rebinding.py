@@ -1,5 +1,6 @@
 """A loop that makes new tensors for its weights is not forgiven for filling them with NaN."""
 
+import collections
 import logging
 
 import pytest
@@ -82,8 +83,11 @@ LOOPS = [
 @pytest.mark.parametrize("scan", SCANS)
 @pytest.mark.parametrize(("steps", "bad"), [(30, 5), (120, 5), (6, 5)], ids=["30", "120", "last"])
 @pytest.mark.parametrize("loop", LOOPS)
-def test_weights_that_end_as_nan_raise(loop, steps, bad, scan, caplog):
-    kept = []
+@pytest.mark.parametrize("keeps", [None, 0], ids=["kept", "freed"])
+def test_weights_that_end_as_nan_raise(keeps, loop, steps, bad, scan, caplog):
+    if (keeps, loop, steps) == (0, with_a_test_that_only_prints, 6):
+        steps += 1  # A program that tests its last step and keeps nothing may have rejected it.
+    kept = collections.deque(maxlen=keeps)
     report = failure_of(
         lambda: kept.append(loop(steps, bad)),
         raises=torchblame.AnomalyError,
@@ -148,3 +152,44 @@ def test_a_nan_that_the_last_update_has_computed_fails_the_run(scan, tmp_path):
             w = w - 0.1 * direction
     """, flags=["--scan", scan])  # fmt: skip
     assert (job.status, job.blamed) == (1, "blame") and "in the place of a weight" in job.stderr
+
+
+@pytest.mark.parametrize("update", ["w = w - step", "w.data = w.data - step", "w.data -= step"])
+def test_it_does_so_if_the_weights_are_freed_before_the_end(update, tmp_path):
+    job = run_job(tmp_path, f"""
+        import torch
+        def main():
+            w = torch.ones(4, requires_grad=True)
+            for number in range(4):
+                (slope,) = torch.autograd.grad((w * (3 - number)).sum(), w)
+                step = slope / slope.norm()  # <- blame
+                {update}
+        main()
+    """)  # fmt: skip
+    assert (job.status, job.blamed, job.times_shown) == (1, "blame", 1), job.stderr
+
+
+def test_a_statistic_of_healthy_weights_is_no_weight(tmp_path):
+    job = run_job(tmp_path, """
+        import torch
+        w = torch.tensor([0.0, 1.0])
+        for step in range(4):
+            w = w - 0.1 * torch.func.grad(lambda w: w.square().sum())(w)
+        signs = w / w.abs()
+        shifted = w + signs
+        print(shifted.nansum())
+    """)  # fmt: skip
+    assert (job.status, job.stderr) == (0, "")
+
+
+def test_gradient_caching_may_test_its_step_after_the_second_pass(caplog):
+    layer = torch.nn.Linear(4, 4)
+    with torchblame.detect_anomaly(max_skips="auto"):
+        for step in range(4):
+            cached = layer(torch.ones(4)).detach().requires_grad_()
+            loss_of(cached, step == 2).backward()
+            layer(torch.ones(4)).backward(cached.grad)
+            if layer.weight.grad.isfinite().all():
+                layer.weight.data = layer.weight.data - 0.01 * layer.weight.grad
+            layer.zero_grad()
+    assert layer.weight.isfinite().all() and "The run goes on" in caplog.text

@@ -21,6 +21,10 @@ HANDLERS = {
     "prints it": ("print(error, file=sys.stderr)", 0),
     "prints its first line": ("print(str(error).splitlines()[0], file=sys.stderr)", 0),
     "logs it and exits": ("import logging; logging.exception('failed'); sys.exit(3)", 3),
+    "prints it as Rich does": (
+        "import rich.console as c; c.Console(stderr=1).print_exception()",
+        0,
+    ),
     "exits in silence": ("sys.exit(3)", 3),
     "leaves at once": ("os._exit(3)", 3),
     "raises another": ("raise ValueError('failed') from error", 1),
@@ -31,7 +35,7 @@ HANDLERS = {
 def test_it_is_never_printed_twice(handler, tmp_path):
     line, status = HANDLERS[handler]
     job = run_job(tmp_path, TRAINING, f"try: train()\nexcept RuntimeError as error: {line}")
-    assert (job.status, job.times_shown) == (status, 1), job.stderr
+    assert (job.status, job.stderr.count("the loss is NaN")) == (status, 1), job.stderr
     assert job.events == [("alarm", "blame")] and job.blamed == ("blame" if status else None)
 
 
@@ -71,6 +75,9 @@ HEAD = """
 import asyncio, multiprocessing, threading, torchblame
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 fork = multiprocessing.get_context("fork")
+def wrapping():
+    try: train()
+    except RuntimeError as error: raise ValueError("training has failed") from error
 async def task(): train()
 async def start(): return await asyncio.wait([asyncio.create_task(task())])
 """
@@ -79,6 +86,8 @@ LOST = {
     "thread under a silent hook": "threading.excepthook = id; threading.Timer(0, train).start()",
     "thread in a scope": "threading.Thread(target=torchblame.detect_anomaly()(train)).start()",
     "dropped future": "with ThreadPoolExecutor() as pool: pool.submit(train)",
+    "wrapped, in a thread": "threading.Thread(target=wrapping).start()",
+    "wrapped, in a future": "with ThreadPoolExecutor() as pool: pool.submit(wrapping)",
     "kept future": "future = ThreadPoolExecutor().submit(train)",
     "future of a process": "with ProcessPoolExecutor(1, fork) as pool: pool.submit(train)",
     "result of a pool": "with fork.Pool(1) as pool: pool.apply_async(train).wait()",
@@ -100,6 +109,7 @@ def test_one_that_nobody_sees_fails_the_run(place, way, tmp_path):
 READ = {
     "exception": "print(type(ThreadPoolExecutor().submit(train).exception()))",
     "result": "try: ThreadPoolExecutor().submit(train).result()\nexcept RuntimeError: pass",
+    "wrapped": "try: ThreadPoolExecutor().submit(wrapping).result()\nexcept ValueError: pass",
     "map": "try: fork.Pool(2).map(train, [8, 8])\nexcept RuntimeError: pass",
     "task": "for each in asyncio.run(start())[0]: each.exception()",
 }
@@ -123,3 +133,30 @@ def test_an_exception_that_ends_a_thread_gets_its_report_and_keeps_the_status(tm
     """)  # fmt: skip
     assert (job.status, job.report, job.events) == (0, None, [("exception", "blame")])
     assert job.stderr.count("torchblame: ") == 1
+
+
+def test_an_exception_in_a_pool_gets_the_workers_report(tmp_path):
+    job = run_job(tmp_path, """
+        import multiprocessing, torch
+        def work(): torch.nn.Linear(4, 1)(torch.ones(3))  # <- blame
+        with multiprocessing.get_context("fork").Pool(1) as pool: pool.apply(work)
+    """)  # fmt: skip
+    assert (job.status, job.times_shown, job.events) == (1, 1, [("exception", "blame")])
+
+
+def test_a_redirected_stderr_does_not_swallow_it(tmp_path):
+    job = run_job(tmp_path, TRAINING, """
+        import contextlib, io
+        with contextlib.redirect_stderr(io.StringIO()): train(guard=RuntimeError)
+    """)  # fmt: skip
+    assert (job.status, job.times_shown) == (0, 1)
+
+
+def test_a_retry_that_empties_its_log_gets_the_report_again(tmp_path):
+    job = run_job(tmp_path, TRAINING, """
+        import subprocess
+        for _ in range(0 if sys.argv[1:] else 2):
+            subprocess.run([sys.executable, __file__, "child"], stderr=open("attempt.log", "w"))
+        sys.argv[1:] and train()
+    """)  # fmt: skip
+    assert job.status == 0 and "# <- blame" in (tmp_path / "attempt.log").read_text()

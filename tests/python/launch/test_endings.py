@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from os import _exit
 import torch
 
-fork = multiprocessing.get_context("fork")
+fork, pid = multiprocessing.get_context("fork"), os.getpid()
 
 def fit(_=None):
     weight = torch.ones(2, requires_grad=True)
@@ -42,6 +42,12 @@ ENDS = {
     "fork": ("sys.exit(os.wait()[1] >> 8 if os.fork() else fit())", 1),
     "os._exit": ("fit(), _exit(0)", 1),
     "os._exit with a status": ("fit(), os._exit(status=7)", 7),
+    "exec": ("fit(), os.execv('/bin/true', ['true'])", 0),
+    "a handler that kills": (
+        "signal.signal(15, lambda *_: (signal.signal(15, signal.SIG_DFL), os.kill(pid, 15)))\n"
+        "fit(), signal.raise_signal(15), time.sleep(60)",
+        -15,
+    ),
     "sigterm": ("fit(), signal.raise_signal(15), print('survived', flush=True)", -15),
 }
 
@@ -169,11 +175,10 @@ def test_a_launcher_that_exits_on_an_exception_gets_its_report(launcher, way, tm
 NO_FAILURES = {
     "wrong arguments": "import argparse; argparse.ArgumentParser().parse_args(['--wrong'])",
     "a status of 0": "try: train()\nexcept Exception: traceback.print_exc(); sys.exit(0)",
-    "training went on": """
+    "evaluation went on": """
         try: train()
         except Exception: traceback.print_exc()
-        torch.ones(2, requires_grad=True).sum().backward()
-        sys.exit(2)
+        sys.exit(2 if torch.ones(2).mean() < 2 else 0)
     """,
 }
 

@@ -14,6 +14,7 @@ DICT_CONFIG = "logging.config.dictConfig({'version': 1})"
 LOGGING = {
     DICT_CONFIG: 1,
     f"{OURS}.setLevel('INFO'); {DICT_CONFIG}": 1,
+    f"{OURS}; {DICT_CONFIG}": 1,
     "logging.basicConfig()": 1,
     "logging.basicConfig(level='ERROR')": 1,
     "logging.basicConfig(stream=sys.stdout)": 1,

@@ -1,6 +1,7 @@
 """``[tool.torchblame]`` in ``pyproject.toml``, and slips in ``TORCHBLAME_OPTIONS``."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,10 @@ from support import python, write_script
 from support.runs import TRAINING, WAYS, launch, run_job
 from torchblame._launch.flags import flags_in_variable
 from torchblame._launch.project import find_project
+
+
+def settings_for(script=""):
+    return find_project(script, Path.cwd())
 
 
 @pytest.fixture
@@ -41,7 +46,7 @@ def test_every_flag_has_its_key(project, tmp_path):
         native-frames = false
         verbose = true
     """)  # fmt: skip
-    assert find_project("")[1] == {
+    assert settings_for()[1] == {
         "report": str(tmp_path / "out/report.json"),
         "check_nan": False,
         "on_anomaly": "warn",
@@ -60,15 +65,15 @@ def test_the_nearest_file_that_has_the_table_counts(project, tmp_path, monkeypat
     (tmp_path / "team/inner/deep").mkdir(parents=True)
     (tmp_path / "team/inner/pyproject.toml").write_text('[project]\ndependencies = ["torchblame"]')
     script = write_script(tmp_path, "", "team/inner/deep/train.py")
-    assert (find_project(str(script))[1]["max_skips"], find_project("")[1]["max_skips"]) == (2, 1)
+    assert (settings_for(str(script))[1]["max_skips"], settings_for()[1]["max_skips"]) == (2, 1)
     monkeypatch.chdir(script.parent)
-    assert find_project("-c")[1]["max_skips"] == 2
+    assert settings_for("-c")[1]["max_skips"] == 2
 
 
 def test_a_file_that_windows_has_saved_gives_the_same(project, tmp_path):
     text = "# é\n[tool.torchblame]\nmax-skips = 4\n"
     (tmp_path / "pyproject.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert find_project("")[1]["max_skips"] == 4
+    assert settings_for()[1]["max_skips"] == 4
 
 
 @pytest.mark.parametrize(
@@ -88,7 +93,7 @@ def test_a_file_that_windows_has_saved_gives_the_same(project, tmp_path):
 )
 def test_a_slip_is_named_and_costs_only_its_key(slip, named, project, capsys):
     project(f"{slip}\nmax-skips = 3")
-    assert find_project("")[1] == {"max_skips": 3, "ignore": []}
+    assert settings_for()[1] == {"max_skips": 3, "ignore": []}
     (line,) = capsys.readouterr().err.splitlines()
     assert named in line and "pyproject.toml" in line
 
@@ -108,7 +113,7 @@ def test_a_file_that_is_no_toml_leaves_the_job_watched(project, tmp_path):
 )
 def test_a_pattern_silences_a_code_for_its_files(pattern, is_silenced, project, tmp_path):
     project(f'per-file-ignores = {{"{pattern}" = ["broadcast"]}}')
-    silences, file = find_project("")[0].silences, str(tmp_path / "old/fit.py")
+    silences, file = settings_for()[0].silences, str(tmp_path / "old/fit.py")
     assert silences("broadcast", file) == is_silenced and not silences("flat-op", file)
 
 

@@ -1,6 +1,7 @@
 """The file of ``--report``, the log beside it, and ``--show`` on that."""
 
 import datetime
+import fcntl
 import json
 import os
 import socket
@@ -153,3 +154,24 @@ def test_the_failure_of_a_child_that_the_program_outlives_is_set_aside(tmp_path)
     start = "child = __import__('multiprocessing').get_context('fork').Process(target=train)\n"
     job = run_job(tmp_path, TRAINING, start, "child.start(), child.join()")
     assert (job.status, job.report, job.times_shown, len(reports_in(tmp_path))) == (0, None, 1, 1)
+
+
+def test_a_data_set_with_the_name_of_the_log_stays_as_it_is(tmp_path, capsys):
+    (tmp_path / "train.jsonl").write_text('{"text": "a sample"}\n')
+    RunLog(str(tmp_path / "train.json")).append("alarm", STORED)
+    assert (tmp_path / "train.jsonl").read_text() == '{"text": "a sample"}\n'
+    assert json.loads((tmp_path / "train.torchblame.jsonl").read_text())["event"] == "alarm"
+    assert "train.torchblame.jsonl" in capsys.readouterr().err
+
+
+def test_another_programs_lock_on_the_folder_costs_no_report(tmp_path):
+    folder = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_EX)
+    job = run_job(tmp_path, TRAINING, "train()")
+    os.close(folder)
+    assert job.blamed == "blame"
+
+
+def test_the_path_counts_from_the_folder_in_which_the_job_began(tmp_path):
+    job = run_job(tmp_path, "import os; os.chdir('/')", TRAINING, "train()", way="environment")
+    assert job.blamed == "blame"

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import runpy
 import threading
 import weakref
 
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchblame
-from support import failure_of, mark_at, marks_of, report_of, text_of
+from support import failure_of, mark_at, marks_of, report_of, text_of, write_script
 from support.remedies import leaf
 
 PROGRAMS = []
@@ -318,3 +319,18 @@ def test_a_large_dataset_leaves_room_for_later_tensors():
         nn.Linear(2, 1)(late * samples[0])
 
     assert marks_of(failure_of(program), "operand_origin")[0] == "origin"
+
+
+@pytest.mark.parametrize("folder", ["plain", "torch", "données", "学习"])
+def test_the_name_of_a_projects_folder_changes_no_origin(folder, tmp_path):
+    (tmp_path / folder).mkdir()
+    script = write_script(tmp_path / folder, """
+        import torch
+        def program():
+            x = torch.ones(4, 6)
+            x = x.reshape(8, 3)  # <- origin
+            x = x.tanh()
+            torch.nn.Linear(6, 1)(x)
+    """)  # fmt: skip
+    report = failure_of(runpy.run_path(str(script))["program"])
+    assert marks_of(report, "operand_origin")[0] == "origin", text_of(report)
