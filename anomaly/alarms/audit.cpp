@@ -103,14 +103,15 @@ const OpInfo& auditor() {
 
 }  // namespace
 
-std::optional<Harm> damage_to_weight(const Suspect& suspect, const at::Tensor& written) {
+std::optional<Harm> damage_to_weight(const Suspect& suspect, const at::Tensor& written,
+                                     bool is_leaf) {
   const auto is_that_weight = [&](const StateTensor& each) {
     return each.role == TensorRole::Parameter &&
            std::ranges::any_of(unwrapped(each.tensor), [&](const at::Tensor& part) {
              return suspect.storage.refers_to(storage_of(part));
            });
   };
-  const bool is_leaf = suspect.write ? suspect.write->parameter != nullptr : is_parameter(written);
+  is_leaf |= is_parameter(written) || (suspect.write && suspect.write->parameter);
   if (!is_leaf && std::ranges::none_of(known_state(), is_that_weight)) return std::nullopt;
   const Inspection inspection = inspect({&written, 1}, auditor());
   const Hit hit{&suspect, TensorRole::Parameter};

@@ -15,7 +15,8 @@ namespace torchblame::detail {
 std::optional<Harm> audit_state(bool is_due);
 
 /// The harm of a value that `written` has just been given, if it is a weight and that is news. The
-/// next audit still finds it.
-std::optional<Harm> damage_to_weight(const Suspect& suspect, const at::Tensor& written);
+/// next audit still finds it. `is_leaf` says that its storage is known to be that of a leaf.
+std::optional<Harm> damage_to_weight(const Suspect& suspect, const at::Tensor& written,
+                                     bool is_leaf);
 
 }  // namespace torchblame::detail

@@ -26,7 +26,7 @@ struct LastCall {
   Rebinding rebinding;
   int searches_left = 0;  // A program may compute with NaNs for a long time after its last call.
   std::optional<Harm> harm;
-  WeakStorage harmed;  // The harm counts once this has been freed, as no audit can then see it.
+  WeakStorage harmed;  // The harm does not count while this weight lives and is finite.
 };
 
 // Its parts must be used, and die, outside the lock.
@@ -102,7 +102,8 @@ void announce_damage(const at::Tensor& tensor) {
       !is_news(*policy, Channel::Announce, std::to_string(suspect->line)))
     return;
   const Nested unobserved(thread_state().unobserved_depth);
-  std::optional<Harm> harm = damage_to_weight(*suspect, tensor);
+  const bool is_leaf = Locked<LastCall>()->rebinding.has_weight(storage_of(tensor));
+  std::optional<Harm> harm = damage_to_weight(*suspect, tensor, is_leaf);
   if (!harm || is_optimizer_recovering() || program().may_mend_weights()) return;
   blame_held_for(*harm);
   harm->facts.is_first_write = true;
@@ -115,7 +116,11 @@ void deliver_last_update() {
   LastCall call = exchange_last_call({});
   if (!policy) return;
   if (!call.harm) look_for_rebound_nan(call);
-  if (!call.harm || is_alive(call.harmed) || !is_unreported(*call.harm->origin)) return;
+  if (!call.harm || !is_unreported(*call.harm->origin)) return;
+  const auto is_damage = [&](const LivingValue& value) {
+    return value.kind == kNaN && value.storage.id() == call.harmed.id();
+  };
+  if (is_alive(call.harmed) && std::ranges::none_of(living_values(), is_damage)) return;
   // A program that has tested a tensor which is gone has rejected that.
   const bool is_rejected = !call.harm->facts.is_first_write && !is_alive(call.harm->named) &&
                            is_tested_for_nan(call.harm->origin);

@@ -96,6 +96,11 @@ std::span<const UpdatedWeight> Rebinding::find(
   return found_;
 }
 
+bool Rebinding::has_weight(const void* living_storage) const {
+  return std::ranges::any_of(
+      weights_, [&](const Weight& each) { return each.storage.refers_to(living_storage); });
+}
+
 bool Rebinding::has_replaced_weight() const {
   return std::ranges::any_of(follow_ops(),
                              [](const auto& each) { return !is_alive(each.second.old_weight); });

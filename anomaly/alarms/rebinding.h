@@ -41,6 +41,8 @@ class Rebinding {
   /// The updated weights that hold a value which `is_sought`.
   std::span<const UpdatedWeight> find(const std::function<bool(const LivingValue&)>& is_sought);
 
+  bool has_weight(const void* living_storage) const;
+
   /// True if a weight has been updated and then freed, whatever has become of the new tensor.
   bool has_replaced_weight() const;
 

@@ -154,7 +154,7 @@ def test_a_nan_that_the_last_update_has_computed_fails_the_run(scan, tmp_path):
     assert (job.status, job.blamed) == (1, "blame") and "in the place of a weight" in job.stderr
 
 
-@pytest.mark.parametrize("update", ["w = w - step", "w.data = w.data - step", "w.data -= step"])
+@pytest.mark.parametrize("update", ["w = w - step", "w.data = w.data - step", "w.data.sub_(step)"])
 def test_it_does_so_if_the_weights_are_freed_before_the_end(update, tmp_path):
     job = run_job(tmp_path, f"""
         import torch

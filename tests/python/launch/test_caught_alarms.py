@@ -35,7 +35,7 @@ HANDLERS = {
 def test_it_is_never_printed_twice(handler, tmp_path):
     line, status = HANDLERS[handler]
     job = run_job(tmp_path, TRAINING, f"try: train()\nexcept RuntimeError as error: {line}")
-    assert (job.status, job.stderr.count("the loss is NaN")) == (status, 1), job.stderr
+    assert (job.status, job.stderr.count("the loss reached backward()")) == (status, 1), job.stderr
     assert job.events == [("alarm", "blame")] and job.blamed == ("blame" if status else None)
 
 
@@ -138,7 +138,8 @@ def test_an_exception_that_ends_a_thread_gets_its_report_and_keeps_the_status(tm
 def test_an_exception_in_a_pool_gets_the_workers_report(tmp_path):
     job = run_job(tmp_path, """
         import multiprocessing, torch
-        def work(): torch.nn.Linear(4, 1)(torch.ones(3))  # <- blame
+        layer, data = torch.nn.Linear(4, 1), torch.ones(3)
+        def work(): layer(data)  # <- blame
         with multiprocessing.get_context("fork").Pool(1) as pool: pool.apply(work)
     """)  # fmt: skip
     assert (job.status, job.times_shown, job.events) == (1, 1, [("exception", "blame")])

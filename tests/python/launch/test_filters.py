@@ -57,6 +57,6 @@ def test_a_warning_under_a_filter(setting, tmp_path):
 
 @pytest.mark.parametrize(("guard", "status"), [("()", 1), ("Warning", 0)])
 def test_a_warning_that_a_filter_raises_is_printed_once(guard, status, tmp_path):
-    setting, ending = "warnings.simplefilter('error')", f"train(6, guard={guard})"
+    setting, ending = "warnings.simplefilter('error')", f"train(7, guard={guard})"
     job = run_job(tmp_path, IMPORTS, setting, TRAINING, ending, flags=["--on-anomaly", "warn"])
     assert (job.status, job.times_shown) == (status, 1), job.stderr
