@@ -9,6 +9,7 @@
 #include "anomaly/makers/record.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
+#include "bindings/python_compat.h"
 #include "exceptions/own_errors.h"
 
 namespace torchblame::python {
@@ -21,6 +22,7 @@ FastKeywordFunction pythons_os_exit = nullptr;
 FastFunction pythons_execv = nullptr;
 FastKeywordFunction pythons_execve = nullptr;
 FastFunction pythons_signal = nullptr;
+FastFunction pythons_sys_exit = nullptr;
 PyObject* before_os_exit = nullptr;
 PyObject* before_exec = nullptr;
 PyObject* on_final_exit = nullptr;
@@ -84,17 +86,11 @@ bool has_computed_since(std::uint64_t makings) {
   });
 }
 
-#if PY_VERSION_HEX < 0x030C0000
-FastFunction pythons_sys_exit = nullptr;
-
-// CPython 3.11 would otherwise make no exception object.
 PyObject* sys_exit(PyObject* module, PyObject* const* args, Py_ssize_t count) {
   pythons_sys_exit(module, args, count);
-  py::error_scope raised;
-  PyErr_NormalizeException(&raised.type, &raised.value, &raised.trace);
+  make_exception_object();
   return nullptr;
 }
-#endif
 
 }  // namespace
 
@@ -107,9 +103,7 @@ void bind_process_end(py::module_& module) {
   module.def("call_on_final_exit", [](py::object call) {
     on_final_exit = call.release().ptr();
     reinterpret_cast<PyTypeObject*>(PyExc_SystemExit)->tp_getattro = attribute_of_exit;
-#if PY_VERSION_HEX < 0x030C0000
     wrap_builtin("sys", "exit", METH_FASTCALL, &sys_exit, pythons_sys_exit);
-#endif
   });
   module.def("call_before_exec", [](py::object call) {
     before_exec = call.release().ptr();

@@ -45,6 +45,18 @@ inline PyObject* referent_of(PyObject* weak) {
 #endif
 }
 
+/// CPython 3.11 may raise an exception without making its object.
+inline void make_exception_object() {
+#if PY_VERSION_HEX < 0x030C0000
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  PyErr_Restore(type, value, traceback);
+#endif
+}
+
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
 
 #if PY_VERSION_HEX >= 0x030E0000

@@ -58,6 +58,15 @@ def _take_from_unread_tasks(alarm: BaseException) -> bool:
     return bool([each.exception() for each in unread])
 
 
+def _without_failing(work: Callable[..., object], *args: object, **kwargs: object) -> None:
+    """A process that has not imported torch has no count of our own errors."""
+    try:
+        work(*args, **kwargs)
+    except Exception as error:
+        if own_errors := sys.modules.get("torchblame._runtime.own_errors"):
+            own_errors.swallow("following an alarm", error)
+
+
 def _after(owner: type, name: str, notice: Callable[..., object]) -> None:
     """Lets ``notice`` see the result and the arguments of each call of a method."""
     original = getattr(owner, name)
@@ -65,7 +74,7 @@ def _after(owner: type, name: str, notice: Callable[..., object]) -> None:
     @functools.wraps(original)
     def method(*args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
-        notice(result, *args, **kwargs)
+        _without_failing(notice, result, *args, **kwargs)
         return result
 
     setattr(owner, name, method)
@@ -76,7 +85,7 @@ def _before(owner: type, name: str, notice: Callable[..., object]) -> None:
 
     @functools.wraps(original)
     def method(*args: object, **kwargs: object) -> object:
-        notice(*args, **kwargs)
+        _without_failing(notice, *args, **kwargs)
         return original(*args, **kwargs)
 
     setattr(owner, name, method)
@@ -98,7 +107,7 @@ class RaisedAlarms:
         self._forget_all()
         os.register_at_fork(after_in_child=self._forget_all)
         for kind in ALARMS:
-            kind.__del__ = lambda alarm: self._judge(alarm)  # type: ignore[union-attr]
+            kind.__del__ = lambda alarm: _without_failing(self._judge, alarm)  # type: ignore[union-attr]
         when_imported("concurrent.futures._base", self._watch_futures)
         when_imported("multiprocessing.pool", self._watch_pools)
         when_imported("asyncio.base_events", self._watch_tasks)

@@ -39,14 +39,15 @@ class Run:
     def __init__(self, settings: Settings, is_first_process: bool) -> None:
         self._settings = settings
         self._first_process = os.getpid() if is_first_process else None
-        self._failed_process: int | None = None
-        self._stored: set[str] = set()
+        self._stored: set[str] = set()  # These are the faults that this process has failed with.
+        self._has_alarm = False  # One of them is an alarm, which must not end in status 0.
+        os.register_at_fork(after_in_child=self._forget_failures)
         self._handled: HandledErrors | None = None  # It is set once the process is watched.
         self._outlet = RunOutlet(settings, self._fail_with_alarm)
         self._summary = None
         if settings.is_verbose:
             self._summary = Summary(settings, self._outlet.run_log, is_first_process)
-        self.keeps_status = False
+        self.keeps_status = False  # lintrunner needs status 0 after a failure.
         self.failure = Failure(settings.scratch, settings.report)
         # A process that fails may have run out of memory, and needs some for saying so.
         self.make_room: Callable[[], None] = lambda: None
@@ -73,12 +74,14 @@ class Run:
         if self._summary:
             self._summary.say_start()
 
+    def _forget_failures(self) -> None:
+        self._stored, self._has_alarm = set(), False
+
     def is_first_process(self) -> bool:
         return self._first_process == os.getpid()
 
     def has_failed(self) -> bool:
-        is_unanswered = self.is_first_process() and self.failure.is_unanswered()
-        return self._failed_process == os.getpid() or is_unanswered
+        return self._has_alarm or (self.is_first_process() and self.failure.is_unanswered())
 
     def finish(self) -> bool:
         """Shows the harm that is still queued, held or lost, and says if the process has failed."""
@@ -127,8 +130,7 @@ class Run:
         if alarm := alarm_behind(exit.handled) or self._held_alarm():
             self.fail(alarm, sys.__excepthook__, is_last=False)
         elif (data := self._handled.report_of_exit(exit)) and fault_of(data) not in self._stored:
-            earlier = self._store(data)
-            is_childs = earlier is not None and not is_specific(data)
+            is_childs = self._store(data) is not None and not is_specific(data)
             if adds_to_traceback(data) and not is_childs:
                 self._outlet.screen.show(data, "\ntorchblame: ", data["blame"]["rank"] is not None)
 
@@ -162,18 +164,19 @@ class Run:
         return data
 
     def _store(self, data: dict[str, Any], alarm: object = None) -> dict[str, Any] | None:
-        """Makes a report this process's failure, and returns the run's failure until now."""
-        earlier, is_first_failure = self.failure.report(), self._failed_process != os.getpid()
-        self._failed_process = os.getpid()
+        """Makes a report this process's failure, and returns that of a child if there is one."""
+        earlier, is_first_failure = self.failure.report(), not self._stored
+        childs = earlier if earlier and fault_of(earlier) not in self._stored else None
+        is_alarm = data["kind"] in ("non_finite", "check", "device_fault", "finding")
         self._stored.add(fault_of(data))
-        if earlier is None or is_specific(data):
-            is_alarm = data["kind"] in ("non_finite", "check", "device_fault")
+        self._has_alarm |= is_alarm and not hasattr(sys, "ps1")  # A shell outlives its errors.
+        if childs is None or is_specific(data):
             self._outlet.record("alarm" if is_alarm else "exception", data, alarm)
         is_final = self.is_first_process() and is_first_failure
-        self.failure.offer(data, is_final, is_pool_worker())
+        self.failure.offer(data, is_final, is_unanswered=is_alarm and is_pool_worker())
         if is_first_failure:
             leave_error_file(data)
-        return earlier
+        return childs
 
     def _fail_with_alarm(self, name: str, data: dict[str, Any]) -> None:
         self._store(data)
@@ -241,29 +244,23 @@ class Run:
         self,
         error: Exception,
         data: dict[str, Any],
-        earlier: dict[str, Any] | None,
+        childs: dict[str, Any] | None,
         show: Callable[..., object],
         had_report: bool,
     ) -> None:
         screen, notes = self._outlet.screen, vars(error).get("__notes__")
         if isinstance(notes, list) and note_text(data) in notes:
             notes.remove(note_text(data))
-        was_shown = had_report and screen.has_shown(data)
+        is_due = adds_to_traceback(data) and not (had_report and screen.has_shown(data))
         show(type(error), error, error.__traceback__)
-        if earlier and not is_specific(data) and data["blame"]["rank"] is None:
+        pointer = None
+        if childs and not is_specific(data) and data["blame"]["rank"] is None:
             # A launcher's own lines are innocent, and the child has shown its report.
-            say("\n" + note_text({"message": f"a child process has failed: {earlier['message']}"}))
-        elif (
-            not was_shown
-            and adds_to_traceback(data)
-            and not screen.show_again(data, "\ntorchblame: ")
-        ):
-            say(
-                "\n"
-                + note_text(
-                    {"message": f"{data['message']}; another rank has shown the same fault"}
-                )
-            )
+            pointer = f"a child process has failed: {childs['message']}"
+        elif is_due and not screen.show_again(data, "\ntorchblame: "):
+            pointer = f"{data['message']}; another rank has shown the same fault"
+        if pointer:
+            say("\n" + note_text({"message": pointer}))
 
 
 def active_runs() -> list[Run]:
@@ -274,9 +271,8 @@ def active_runs() -> list[Run]:
 def _reference_to(data: dict[str, Any]) -> str:
     """Stands for a report that must not be printed twice."""
     blame = data["blame"]
-    place = (
-        f" about line {blame['line']} of {os.path.basename(blame['file'])}" if blame["line"] else ""
-    )
+    name = os.path.basename(blame["file"] or "")
+    place = f" about line {blame['line']} of {name}" if blame["line"] else ""
     by = "" if blame["rank"] is None else ", by this rank or another"
     return render({"message": f"the report{place} has been shown already{by}"})
 

@@ -97,9 +97,8 @@ class Screen:
                 error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
                 is_rank = error_file.name == "error.json"  # It is in ATTEMPT/RANK/, under torchrun.
                 folder = error_file.parent.parent if is_rank else Path(self._scratch)
-                name = hashlib.sha256(
-                    (fault if is_rank else f"{fault}{place}").encode()
-                ).hexdigest()
+                key = fault if is_rank else f"{fault}{place}"
+                name = hashlib.sha256(key.encode()).hexdigest()
                 with contextlib.suppress(OSError):
                     folder.mkdir(mode=0o700, exist_ok=True)
                     mark = stack.enter_context(locked(folder / f"shown-{name}"))

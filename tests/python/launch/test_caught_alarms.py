@@ -161,3 +161,15 @@ def test_a_retry_that_empties_its_log_gets_the_report_again(tmp_path):
         sys.argv[1:] and train()
     """)  # fmt: skip
     assert job.status == 0 and "# <- blame" in (tmp_path / "attempt.log").read_text()
+
+
+def test_the_failure_of_a_thread_is_not_called_a_childs(tmp_path):
+    ending = "thread = threading.Thread(target=train)\nthread.start(), thread.join(), 1 / 0"
+    job = run_job(tmp_path, TRAINING, HEAD, ending)
+    assert (job.status, job.blamed) == (1, "blame") and "child" not in job.stderr
+
+
+def test_a_program_that_calls_the_hook_for_exceptions_and_goes_on_keeps_its_status(tmp_path):
+    ending = "try: torch.ones(2).view(3)\nexcept RuntimeError: sys.excepthook(*sys.exc_info())"
+    job = run_job(tmp_path, TRAINING, ending, way="environment")
+    assert (job.status, job.stderr.count("torchblame: ")) == (0, 1)
