@@ -209,12 +209,6 @@ void review_held(Deadline deadline, const Policy* policy, bool has_failed) {
   });
 }
 
-bool holds_bad_loss() {
-  return !Taken([](const BadStep& each) {
-            return is_own(each) && each.is_of_backward() && !each.starts_from_gradients;
-          }).steps.empty();
-}
-
 bool object_to_step(std::span<const at::Tensor> weights, const Origin* bad_gradient) {
   if (!is_any_alarm_held()) return false;
   Taken concerned([&](const BadStep& each) {

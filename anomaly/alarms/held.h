@@ -34,10 +34,6 @@ void carry_on_held(const Policy& policy, std::span<const at::Tensor> weights,
 /// `has_failed`, a test is no excuse.
 void review_held(Deadline deadline, const Policy* policy, bool has_failed = false);
 
-/// True if this thread holds the alarm of a bad loss. A call that starts from gradients is then the
-/// rest of that step, as in gradient caching, and no deadline for it.
-bool holds_bad_loss();
-
 /// Delivers the held alarm that stands against a step on these weights, if one does. `bad_gradient`
 /// is the origin of the worst gradient among them, or null if all are finite.
 bool object_to_step(std::span<const at::Tensor> weights, const Origin* bad_gradient);

@@ -15,9 +15,7 @@ std::optional<Outcome> judge_conduct(const Conduct& conduct, Deadline deadline) 
   if (conduct.has_changed_weights) return overdue;  // The step was taken on a bad loss.
   const bool are_cleared = conduct.gradients == GradientsNow::Cleared;
   // A loop that accumulates gradients decides only after its last backward pass.
-  if (deadline == Deadline::NextBackward && !are_cleared &&
-      (conduct.has_optimizer || conduct.has_tested))
-    return std::nullopt;
+  if (deadline == Deadline::NextBackward && !are_cleared) return std::nullopt;
   if (conduct.has_scaler_skipped) return Outcome::SkippedByScaler;
   // Every loop reads its loss to print it. One that then drops a step has had a reason.
   const bool has_chosen = conduct.has_read && conduct.has_optimizer && are_cleared;

@@ -64,8 +64,7 @@ void Verdict::before_pass(const BackwardRequest& request) {
   if (accumulates_ && is_any_alarm_held() && !is_optimizer_recovering()) {
     end_journal();
     deliver_damage(*policy_);
-    if (!starts_from_gradients_ || !holds_bad_loss())
-      review_held(Deadline::NextBackward, policy_.get());
+    review_held(Deadline::NextBackward, policy_.get());
   }
   if (accumulates_) count_backward_call();
   if (policy_->is_of_run && !accumulates_) inputs_ = request.inputs;

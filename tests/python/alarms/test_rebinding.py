@@ -193,3 +193,15 @@ def test_gradient_caching_may_test_its_step_after_the_second_pass(caplog):
                 layer.weight.data = layer.weight.data - 0.01 * layer.weight.grad
             layer.zero_grad()
     assert layer.weight.isfinite().all() and "The run goes on" in caplog.text
+
+
+def test_a_loop_without_an_optimizer_may_test_its_step_after_it_has_accumulated(caplog):
+    w = torch.zeros(4, requires_grad=True)
+    with torchblame.detect_anomaly(max_skips="auto"):
+        for step in range(4):
+            for part in range(3):
+                loss_of(w, (step, part) == (2, 0)).backward()
+            if w.grad.isfinite().all():
+                w.data = w.data - 0.01 * w.grad
+            w.grad = None
+    assert w.isfinite().all() and "The run goes on" in caplog.text

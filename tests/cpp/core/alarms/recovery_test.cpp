@@ -15,10 +15,8 @@ TEST(Recovery, ClearingGradientsIsNotDealingWithThem) {
   EXPECT_EQ(judge_conduct(tested, Deadline::NextBackward), Outcome::Withheld);
 }
 
-TEST(Recovery, OnlyALoopThatCanStepMayGoOnAccumulating) {
-  EXPECT_EQ(judge_conduct({.had_bad_gradients = true}, Deadline::NextBackward),
-            Outcome::NextBackward);
-  const Conduct accumulating{.had_bad_gradients = true, .has_optimizer = true};
+TEST(Recovery, ALoopThatHasNotClearedItsGradientsMayBeAccumulating) {
+  const Conduct accumulating{.had_bad_gradients = true};
   EXPECT_EQ(judge_conduct(accumulating, Deadline::NextBackward), std::nullopt);
   EXPECT_EQ(judge_conduct(accumulating, Deadline::End), Outcome::End);
 }
