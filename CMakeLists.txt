@@ -75,16 +75,16 @@ endfunction()
 
 compile_together(_sources anomaly anomaly/*.cpp)
 compile_together(_sources journal anomaly/journal/*.cpp anomaly/inspection/*.cpp anomaly/growth/*.cpp
-  anomaly/makers/*.cpp anomaly/memory/*.cpp)
+  anomaly/record/*.cpp anomaly/graph/*.cpp anomaly/memory/*.cpp)
 compile_together(_sources findings anomaly/survey/*.cpp anomaly/findings/*.cpp)
 compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.
 compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/blocks.cpp anomaly/base/frontend.cpp
   anomaly/base/switches.cpp
-  anomaly/observer/cuts.cpp anomaly/observer/observer.cpp anomaly/observer/writes.cpp
+  anomaly/record/*log.cpp anomaly/record/writes.cpp anomaly/observer/observer.cpp
   anomaly/session/engine.cpp)
 compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/batches.cpp
-  anomaly/observer/results.cpp anomaly/makers/record.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
+  anomaly/observer/results.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
 
 # Ninja starts with the target that is declared first, and this one takes longest.
 if(TORCHBLAME_PYTHON)

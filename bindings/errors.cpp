@@ -1,9 +1,10 @@
+#include "anomaly/explain/errors.h"
+
 #include <pybind11/stl.h>
 
 #include <utility>
 
 #include "anomaly/alarms/deliver.h"
-#include "anomaly/explain/errors.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/session/backward.h"
 #include "anomaly/stacks/throw_site.h"
@@ -43,7 +44,7 @@ py::dict explain_error(py::handle type, py::handle message, py::handle frames, p
     raised.disagreement = property_from_name(layer_call.attr("disagreement"));
   }
   for (const auto [name, tensor] : variables)
-    raised.variables.emplace_back(to_utf8(name), detail::sight_of(to_tensor(tensor)));
+    raised.variables.emplace_back(to_utf8(name), detail::seen_now(to_tensor(tensor)));
   if (backward_call.is_none()) return to_dict(detail::explain_error(raised));
   const auto* call = backward_call.cast<py::capsule>().get_pointer<detail::BackwardCall>();
   return to_dict(detail::explain_backward_error(raised, call->request(), call->trace()));

@@ -110,7 +110,7 @@ class PythonProgram final : public detail::Program {
     return first_of(ask_for_rows(
         [](const py::tuple& row) {
           const Site& site = row[0].cast<const Site&>();
-          return Construction{site.trace, site.tick, 0, classes_in(row[1])};
+          return Construction{site.trace, site.tick, classes_in(row[1])};
         },
         "constructions_of", number_of(storage)));
   }

@@ -1,6 +1,7 @@
 #include "bindings/heap.h"
 
 #include <c10/util/flat_hash_map.h>
+
 #include <vector>
 
 namespace torchblame::python {

@@ -1,9 +1,9 @@
 #include "bindings/interpreter.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <thread>
+
+#include "exceptions/shared_state.h"
 
 namespace torchblame::python {
 namespace {
@@ -12,7 +12,7 @@ std::atomic<bool> refusing{false};
 std::atomic<int> waiting{0};
 PyObject* answers_module = nullptr;
 
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { waiting = 0; });
+[[maybe_unused]] const bool forgets_waiting_threads = detail::on_fork([] { waiting = 0; });
 
 }  // namespace
 

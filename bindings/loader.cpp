@@ -1,6 +1,8 @@
 // Where the patch to a DataLoader hands over each batch. It runs for every one, so it asks Python
 // little.
 
+#include "anomaly/session/loader.h"
+
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -9,7 +11,6 @@
 #include <vector>
 
 #include "anomaly/base/switches.h"
-#include "anomaly/session/loader.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/report_dict.h"

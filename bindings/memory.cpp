@@ -1,8 +1,7 @@
 // The report on memory that has run out.
 
-#include <pybind11/stl.h>
-
 #include <c10/util/ScopeExit.h>
+#include <pybind11/stl.h>
 
 #include "anomaly/explain/out_of_memory.h"
 #include "anomaly/memory/process.h"

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "anomaly/makers/record.h"
+#include "anomaly/graph/graph.h"
 #include "bindings/convert.h"
 #include "bindings/entry_points.h"
 #include "bindings/python_compat.h"
@@ -79,10 +79,10 @@ PyObject* attribute_of_exit(PyObject* request, PyObject* name) {
 }
 
 // To save a checkpoint only copies tensors.
-bool has_computed_since(std::uint64_t makings) {
-  return std::ranges::any_of(detail::known_makings(), [&](const detail::Making& each) {
-    return each.number > makings && each.sets_values() && each.operand_count > 0 &&
-           !each.op->only_copies();
+bool has_computed_since(std::uint64_t tick) {
+  const detail::Graph graph(tick);
+  return std::ranges::any_of(graph.values(), [&](const detail::Value& each) {
+    return each.sets_values() && !each.reads.empty() && !each.op->only_copies();
   });
 }
 
@@ -115,7 +115,6 @@ void bind_process_end(py::module_& module) {
     detail::say_last_words_on(signal);
     wrap_builtin("_signal", "signal", METH_FASTCALL, &set_handler, pythons_signal);
   });
-  module.def("makings", detail::making_count);
   module.def("has_computed_since", has_computed_since);
   module.def("expect_last_words", detail::expect_last_words);
   module.def("is_terminating", detail::is_terminating);

@@ -96,6 +96,11 @@ inline detail::RawFrame raw_frame(const _PyInterpreterFrame* frame) {
 #endif
 }
 
+inline const void* innermost_position(const PyThreadState* thread) {
+  const auto* frame = innermost_frame(thread);
+  return frame != nullptr && runs_code(frame) ? raw_frame(frame).position : nullptr;
+}
+
 /// Needs no GIL: a thread's frames change only when that thread runs Python.
 inline std::size_t walk_own_frames(const PyThreadState* thread, const void* module_call,
                                    std::span<detail::RawFrame, detail::kMaxFrames> frames) {

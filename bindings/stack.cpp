@@ -96,7 +96,7 @@ std::string_view ascii_file_of(const void* code) {
 }
 
 // The answer may be that for dead code at the same address. At worst a line is then not known.
-[[maybe_unused]] bool is_known_to_be_blamable(const void* code) {
+bool is_known_to_be_blamable(const void* code) {
   constexpr int kBits = 9;
   static constinit std::array<std::atomic<std::uintptr_t>, 1 << kBits> answers{};
   std::atomic<std::uintptr_t>& slot = answers[detail::hash_address<kBits>(code)];
@@ -136,6 +136,16 @@ class PythonFrames final : public detail::FrameSource {
     const std::size_t count = walk(frames, false).value_or(0);
     for (RawFrame& frame : frames.first(count)) frame.module = nullptr;
     return {count};
+  }
+
+  bool may_be_blamed(const void* code) override { return is_known_to_be_blamable(code); }
+
+  [[gnu::hot, gnu::flatten]] std::optional<const void*> running_position() override {
+#ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
+    const PyThreadState* thread = is_shut_down() ? nullptr : PyGILState_GetThisThreadState();
+    if (thread != nullptr) return innermost_position(thread);
+#endif
+    return nullptr;
   }
 
   void keep(std::span<const KeptFrame> frames) override {

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "anomaly/alarms/last_update.h"
+#include "anomaly/graph/survey.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/survey/escapes.h"
-#include "anomaly/survey/records.h"
 #include "bindings/convert.h"
 
 namespace torchblame::python {
@@ -29,13 +29,21 @@ bool has_nan(PyObject* value) {
   return false;
 }
 
+void survey_exit(const at::Tensor& tensor, FindingForm way, const detail::ThreadState& thread) {
+  static const detail::OpInfo& to_numpy = detail::pseudo_op(detail::kNumPyCall);
+  static const detail::OpInfo& to_list = detail::pseudo_op(detail::kListCall);
+  detail::Call call(way == FindingForm::NumPy ? to_numpy : to_list);
+  call.add(0, tensor);
+  detail::log_and_survey(call, thread);
+}
+
 PyObject* after_exit(PyObject* self, FindingForm way, PyObject* result) {
   if (result == nullptr || !detail::is_seeking_findings()) return result;
   without_failing("a value that leaves torch", [&] {
     const at::Tensor& tensor = THPVariable_Unpack(self);
     const detail::ThreadState& thread = detail::thread_state();
     if (thread.surveying == detail::Surveying::Ops && thread.unobserved_depth == 0)
-      detail::survey_exit(tensor, way);
+      survey_exit(tensor, way, thread);
     detail::note_exit(
         tensor, way,
         !tensor.is_cpu() && detail::may_be_marked(detail::storage_of(tensor)) && has_nan(result));
@@ -55,7 +63,7 @@ int set_grad(PyObject* self, PyObject* gradient, void* closure) {
   if (gradient == Py_None && detail::is_seeking_findings() &&
       detail::thread_state().surveying >= detail::Surveying::Weights) {
     without_failing("the setter of grad", [&] {
-      detail::survey_records().weights.note_dropped_gradient(THPVariable_Unpack(self));
+      detail::thread_survey().weights.note_dropped_gradient(THPVariable_Unpack(self));
     });
   }
   return torchs_set_grad(self, gradient, closure);

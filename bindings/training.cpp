@@ -11,9 +11,9 @@
 #include "anomaly/base/shield.h"
 #include "anomaly/growth/sizes.h"
 #include "anomaly/journal/journal.h"
-#include "anomaly/makers/record.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/provenance/marks.h"
+#include "anomaly/record/log.h"
 #include "anomaly/session/backward.h"
 #include "anomaly/session/optimizer_step.h"
 #include "bindings/convert.h"
@@ -136,7 +136,7 @@ py::object run_compiled(const py::object& original, const py::object& graph,
     };
     if (std::ranges::none_of(read.held, is_same_storage)) call.add_result(result);
   }
-  if (observation.finish()) observation.write_down({}, read.unheld);
+  observation.finish({}, read.unheld);
   return outputs;
 }
 
@@ -238,7 +238,7 @@ void bind_training(py::module_& module) {
   module.def("note_loaded_state", [](py::handle tensors) {
     static const detail::OpInfo& op = detail::pseudo_op("load_state_dict");
     for (const at::Tensor& tensor : tensors_in(tensors))
-      detail::note_source(op, tensor, detail::Act::Makes);
+      detail::log_source(op, tensor, detail::Act::Makes);
   });
   module.def("note_scaled_losses", note_scaled_losses);
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+
 #include "exceptions/text.h"
 
 namespace torchblame::detail {

@@ -1,6 +1,7 @@
 #include "exceptions/frames.h"
 
 #include <algorithm>
+
 #include "exceptions/text.h"
 
 namespace torchblame::detail {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <tuple>
+
 #include "exceptions/history.h"
 
 namespace torchblame::detail {

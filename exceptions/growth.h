@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <vector>
+
 #include "exceptions/facts.h"
 
 namespace torchblame::detail {

@@ -1,6 +1,7 @@
 #include "exceptions/offenders.h"
 
 #include <algorithm>
+
 #include "exceptions/text.h"
 #include "exceptions/torch_messages.h"
 

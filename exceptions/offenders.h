@@ -2,6 +2,7 @@
 
 #include <string_view>
 #include <vector>
+
 #include "exceptions/rejected.h"
 
 namespace torchblame::detail {

@@ -1,7 +1,5 @@
 #include "exceptions/pending.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <deque>
 #include <utility>
@@ -11,30 +9,29 @@
 namespace torchblame::detail {
 namespace {
 
-struct Queue {
-  std::deque<FailedCheck> failures;
-  pid_t process = getpid();
-};
+struct Queue : std::deque<FailedCheck> {};
 
 std::atomic<bool> any_queued{false};
+
+[[maybe_unused]] const bool drops_parents_checks = on_fork([] {
+  if (any_queued.exchange(false)) abandon(*Locked<Queue>());
+});
 
 }  // namespace
 
 void queue_failed_check(FailedCheck failure) {
   const Locked<Queue> queue;
-  if (std::exchange(queue->process, getpid()) != getpid()) queue->failures.clear();
-  queue->failures.push_back(std::move(failure));
+  queue->push_back(std::move(failure));
   any_queued = true;
 }
 
 std::optional<FailedCheck> take_failed_check() {
   if (!any_queued.load(std::memory_order_relaxed)) return std::nullopt;
   const Locked<Queue> queue;
-  if (queue->process != getpid()) queue->failures.clear();  // They are a forked child's parent's.
-  if (queue->failures.empty()) return std::nullopt;
-  FailedCheck oldest = std::move(queue->failures.front());
-  queue->failures.pop_front();
-  any_queued = !queue->failures.empty();
+  if (queue->empty()) return std::nullopt;
+  FailedCheck oldest = std::move(queue->front());
+  queue->pop_front();
+  any_queued = !queue->empty();
   return oldest;
 }
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "exceptions/facts.h"
 
 namespace torchblame::detail {

@@ -13,6 +13,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::vector<Mutex*> members;
+  std::vector<void (*)()> resets;
 };
 
 std::atomic<bool> forked{false};
@@ -43,6 +44,7 @@ void unlock_all() {
 void enter_child() {
   forked = true;
   unlock_all();
+  for (const auto reset : immortal<Registry>().resets) reset();
 }
 
 [[maybe_unused]] const int fork_handlers = pthread_atfork(lock_all, unlock_all, enter_child);
@@ -61,6 +63,13 @@ void Mutex::wait_and_lock() {
 
 void Mutex::wake_one() {
   state_.notify_one();
+}
+
+bool on_fork(void (*reset)()) {
+  auto& registry = immortal<Registry>();
+  const std::lock_guard lock(registry.mutex);
+  registry.resets.push_back(reset);
+  return true;
 }
 
 bool in_forked_child() {

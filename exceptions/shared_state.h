@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <utility>
 
@@ -39,6 +40,16 @@ class Mutex {
 
 /// True in a process that was forked after this library was loaded.
 bool in_forked_child();
+
+/// Has `reset` called in each forked child, once the locks are free. The result is only there to
+/// initialise a constant.
+bool on_fork(void (*reset)());
+
+/// Empties a parent's state in its child. Nothing is destroyed, as that could need the GIL.
+template <class T>
+void abandon(T& state) {
+  std::construct_at(&state);
+}
 
 template <class T>
 [[gnu::noinline, gnu::cold]] T* make_immortal() {

@@ -1,14 +1,15 @@
 #include "exceptions/torch_messages.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <array>
 #include <cctype>
 #include <charconv>
 #include <string>
 #include <utility>
-
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-#include <array>
 #include <vector>
+
 #include "exceptions/text.h"
 
 namespace torchblame::detail {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+
 #include "exceptions/rejected.h"
 
 // What torch's exceptions say only in their text. Its wording changes, so state is preferred to it.

@@ -16,7 +16,8 @@ struct KnownStorage {
   mutable std::atomic<std::uint32_t> handles{0};
   /// We hold a weak reference, so no other storage can have the address.
   std::atomic<bool> is_pinned{false};
-  std::uint64_t pinned_until = 0;  ///< This many makings had been recorded as that was dropped.
+  std::uint64_t pinned_since = 0;  ///< That reference was held between these two ticks.
+  std::uint64_t pinned_until = 0;
 };
 
 /// Tells storages apart, dead ones too, while a `WeakStorage` refers to them.

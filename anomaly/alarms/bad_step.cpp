@@ -7,9 +7,9 @@
 
 #include "anomaly/base/frontend.h"
 #include "anomaly/findings/program.h"
-#include "anomaly/observer/writes.h"
 #include "anomaly/provenance/looks.h"
 #include "anomaly/provenance/marks.h"
+#include "anomaly/record/writes.h"
 
 namespace torchblame::detail {
 namespace {

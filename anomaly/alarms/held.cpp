@@ -1,7 +1,5 @@
 #include "anomaly/alarms/held.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <list>
@@ -18,10 +16,13 @@ using BadSteps = std::list<BadStep>;
 
 struct HeldAlarms {
   BadSteps steps;
-  pid_t process = getpid();
 };
 
 std::atomic<bool> any_held{false};
+
+[[maybe_unused]] const bool drops_parents_alarms = on_fork([] {
+  if (any_held.exchange(false)) abandon(*Locked<HeldAlarms>());
+});
 
 bool is_own(const BadStep& step) {
   return step.thread == std::this_thread::get_id();
@@ -89,9 +90,7 @@ class Taken {
  public:
   template <class Matches>
   explicit Taken(Matches matches) {
-    BadSteps parents;  // A forked child does not answer for them. They must die outside the lock.
     const Locked<HeldAlarms> held;
-    if (std::exchange(held->process, getpid()) != getpid()) parents.swap(held->steps);
     for (auto each = held->steps.begin(); each != held->steps.end();) {
       const auto step = each++;
       if (matches(*step)) steps.splice(steps.end(), held->steps, step);
@@ -209,7 +208,7 @@ void review_held(Deadline deadline, const Policy* policy, bool has_failed) {
   });
 }
 
-bool object_to_step(std::span<const at::Tensor> weights, const Origin* bad_gradient) {
+bool raise_if_step_is_unsafe(std::span<const at::Tensor> weights, const Origin* bad_gradient) {
   if (!is_any_alarm_held()) return false;
   Taken concerned([&](const BadStep& each) {
     return bad_gradient != nullptr ? each.has_origin(*bad_gradient) : each.is_of_backward();

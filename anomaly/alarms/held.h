@@ -36,7 +36,7 @@ void review_held(Deadline deadline, const Policy* policy, bool has_failed = fals
 
 /// Delivers the held alarm that stands against a step on these weights, if one does. `bad_gradient`
 /// is the origin of the worst gradient among them, or null if all are finite.
-bool object_to_step(std::span<const at::Tensor> weights, const Origin* bad_gradient);
+bool raise_if_step_is_unsafe(std::span<const at::Tensor> weights, const Origin* bad_gradient);
 
 /// Forgives the alarms about weights that an optimizer has stepped and has left finite. If it
 /// `has_seen_loss` and may have backed away from that, a bad loss is forgiven as well as a bad

@@ -47,7 +47,7 @@ void look_for_rebound_nan(LastCall& call) {
   Rebinding search = call.rebinding;
   for (const UpdatedWeight& updated : search.find(is_new_nan)) {
     // A NaN that is born after the update is in a statistic of the weight.
-    if (updated.value.origin->blamed().context.makings > updated.making) continue;
+    if (updated.value.origin->blamed().context.tick > updated.tick) continue;
     Harm& harm = call.harm.emplace(Harm{.facts = {Harmed::Parameter, FoundAt::Write, kNaN},
                                         .named = updated.value.storage,
                                         .origin = updated.value.origin,

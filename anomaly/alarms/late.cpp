@@ -1,7 +1,5 @@
 #include "anomaly/alarms/late.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <list>
 #include <thread>
@@ -16,12 +14,15 @@ namespace {
 struct LateVerdict {
   std::function<void()> conclude;
   std::thread::id thread = std::this_thread::get_id();
-  pid_t process = getpid();
 };
 
 struct LateVerdicts : std::list<LateVerdict> {};
 
 std::atomic<std::size_t> late_count{0};
+
+[[maybe_unused]] const bool drops_parents_verdicts = on_fork([] {
+  if (late_count.exchange(0) > 0) abandon(*Locked<LateVerdicts>());
+});
 
 }  // namespace
 
@@ -48,9 +49,7 @@ void conclude_put_off(bool of_all_threads, std::span<const at::Tensor> gradients
     late_count = late->size();
   }
   end_journal(gradients);
-  for (const LateVerdict& verdict : due) {
-    if (verdict.process == getpid()) verdict.conclude();
-  }
+  for (const LateVerdict& verdict : due) verdict.conclude();
 }
 
 }  // namespace torchblame::detail

@@ -1,15 +1,12 @@
 #include "anomaly/alarms/rebinding.h"
 
-#include <c10/util/accumulate.h>
-
 #include <algorithm>
 #include <optional>
 #include <unordered_set>
 
+#include "anomaly/graph/graph.h"
 #include "anomaly/journal/journal.h"
-#include "anomaly/makers/record.h"
 #include "anomaly/tensors/storages.h"
-#include "exceptions/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -24,35 +21,36 @@ struct Descendants {
   std::unordered_map<const void*, FromWeight> of_weights;
   std::unordered_set<const void*> of_gradients;
 
-  void follow(const Making& making) {
-    const std::int64_t size = c10::multiply_integers(making.result.form.shape());
+  void follow(const Value& made) {
     std::optional<FromWeight> result;
     bool reads_gradient = false;
-    for (const Glimpse& operand : making.operands()) {
+    for (const TensorRead& operand : made.reads) {
       reads_gradient |= of_gradients.contains(operand.storage);
       const auto found = of_weights.find(operand.storage);
-      if (found != of_weights.end() && found->second.size == size && !(result && result->update.op))
+      if (found != of_weights.end() && found->second.size == made.numel &&
+          !(result && result->update.op))
         result = found->second;
     }
-    if (result && !result->update.op && reads_gradient && may_be_update(*making.op))
-      result->update = {result->update.old_weight, making.op, making.trace, making.number};
-    if (making.act == Act::Makes || making.act == Act::Fills) {
-      of_weights.erase(making.result.storage);
-      of_gradients.erase(making.result.storage);
+    if (result && !result->update.op && reads_gradient && may_be_update(*made.op))
+      result->update = {result->update.old_weight, made.op, made.trace, made.tick};
+    if (made.act == Act::Makes || made.act == Act::Fills) {
+      of_weights.erase(made.storage);
+      of_gradients.erase(made.storage);
     }
-    if (result) of_weights.insert_or_assign(making.result.storage, *result);
-    if (reads_gradient) of_gradients.insert(making.result.storage);
+    if (result) of_weights.insert_or_assign(made.storage, *result);
+    if (reads_gradient) of_gradients.insert(made.storage);
   }
 };
 
 }  // namespace
 
 bool may_be_update(const OpInfo& op) {
-  return is_one_of(op.stem, {"add", "sub", "rsub", "addcdiv", "addcmul", "lerp"});
+  return op.is(Math::Add) || op.is(Math::Subtract) || op.is(Math::SubtractFrom) ||
+         op.is(Math::AddScaled);
 }
 
 Rebinding::Rebinding(std::span<const WeakView> weights, std::span<const at::Tensor> gradients)
-    : makings_(making_count()) {
+    : ended_at_(latest_tick()) {
   for (const WeakView& each : weights) weights_.push_back({each.storage(), each.numel()});
   for (const at::Tensor& gradient : gradients) {
     for (const at::Tensor& part : unwrapped(gradient)) gradients_.push_back(storage_of(part));
@@ -60,14 +58,13 @@ Rebinding::Rebinding(std::span<const WeakView> weights, std::span<const at::Tens
 }
 
 std::unordered_map<const void*, WeightUpdate> Rebinding::follow_ops() const {
-  std::vector<Making> makings = known_makings();
-  std::erase_if(makings,
-                [&](const Making& each) { return each.number <= makings_ || !each.sets_values(); });
-  std::ranges::sort(makings, {}, &Making::number);
+  const Graph graph(ended_at_);
   Descendants descendants{.of_gradients = {gradients_.begin(), gradients_.end()}};
   for (const auto& [storage, size] : weights_)
     descendants.of_weights.emplace(storage.last_address(), FromWeight{size, {storage}});
-  for (const Making& making : makings) descendants.follow(making);
+  for (const Value& value : graph.values()) {
+    if (value.sets_values()) descendants.follow(value);
+  }
   std::unordered_map<const void*, WeightUpdate> updates;
   for (const auto& [address, tensor] : descendants.of_weights) {
     // A write to the weight itself is the audit's to find.

@@ -24,7 +24,7 @@ struct WeightUpdate {
   WeakStorage old_weight;
   const OpInfo* op = nullptr;
   Trace trace;
-  std::uint64_t making = 0;
+  std::uint64_t tick = 0;
 };
 
 /// A living tensor with a bad value, which comes from an update and has the size of the weight.
@@ -55,9 +55,10 @@ class Rebinding {
     std::int64_t size;
   };
   std::vector<Weight> weights_;
-  std::vector<const void*> gradients_;  // A making at one of these addresses is of another tensor.
-  std::uint64_t makings_ = 0;           // This many had been recorded by the end of the call.
-  std::vector<UpdatedWeight> found_;    // The makings behind these may since have left the ring.
+  std::vector<const void*>
+      gradients_;               // A new result at one of these addresses is of another tensor.
+  std::uint64_t ended_at_ = 0;  // The call ended at this tick.
+  std::vector<UpdatedWeight> found_;  // The ops behind these may since have left the log.
 };
 
 }  // namespace torchblame::detail

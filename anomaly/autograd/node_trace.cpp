@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <set>
 #include <typeinfo>
 #include <utility>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/switches.h"
+#include "anomaly/base/tag_table.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/stacks/backward_caller.h"
 #include "exceptions/shared_state.h"
@@ -58,6 +60,38 @@ struct Placeholder {
     thread.surveying = Surveying::Ops;
 }
 
+struct KnownStacks {
+  Trace of_node;
+  Trace of_backward;
+};
+
+std::string_view interned(std::string name) {
+  struct Names : std::set<std::string> {};
+  return *Locked<Names>()->insert(std::move(name)).first;
+}
+
+struct NodeType {
+  const std::type_info* type = nullptr;
+  std::string_view name;  // This is empty unless all nodes of the type have the same.
+  bool is_custom = false;
+};
+
+struct NodeTypes : std::array<NodeType, 128> {};
+
+[[gnu::noinline, gnu::cold]] NodeType describe_type(const Node& node) {
+  const std::string_view mangled = typeid(node).name();
+  const bool is_built_in = contains_any(mangled, {"autograd9generated", "AccumulateGrad"});
+  return {&typeid(node), is_built_in ? interned(node.name()) : "",
+          contains_any(mangled, {"PyNode", "CppNode"})};
+}
+
+// torch builds a node's name anew each time that it is asked.
+NodeType type_of(const Node& node) {
+  NodeType& known = per_thread<NodeTypes>()[hash_address<7>(&typeid(node))];
+  if (known.type != &typeid(node)) known = describe_type(node);
+  return known;
+}
+
 struct OwnFailure {
   std::optional<NodeFailure> failure;
 };
@@ -95,12 +129,13 @@ struct EngineThreadFailure : OwnFailure {};
 [[gnu::hot, gnu::flatten]] void NodeTrace::store_stack() {
   Trace::OfNode captured = Trace::capture_for_node();
   lineage.trace = captured.is_missing ? placeholder_for_node() : std::move(captured.trace);
+  per_thread<KnownStacks>().of_node = lineage.trace;
   ThreadState& thread = thread_state();
   if (captured.needs_capture || captured.is_missing) [[unlikely]]
     thread.set_unfinished_trace(true);
   step = current_step();
   thread.is_updating = thread.backward_depth > 0;  // Even if a step has ended in an exception.
-  writes_before = write_count();
+  made_at = latest_tick();
   if (thread.surveying >= Surveying::AtNextNode) [[unlikely]]
     survey_node(thread);
   if (torch_switch().enabled) frontend().mirror_stack(slots);
@@ -124,7 +159,7 @@ void NodeTrace::print_stack(const std::string& node_name) {
     return;
   }
   failure = static_cast<std::uint32_t>(next_tick());
-  NodeFailure record{failure, node_name, lineage, step, writes_before, freed_by};
+  NodeFailure record{failure, node_name, lineage, step, made_at, freed_by};
   if (thread_state().backward_depth > 0) {
     per_thread<OwnFailure>().failure = std::move(record);
   } else {
@@ -152,11 +187,24 @@ bool NodeTrace::are_all_freed() {
   return (counts >> 32) == (counts & (kOneFreed - 1));
 }
 
-void finish_node_trace(bool op_has_node) {
+Trace finish_node_trace(bool op_has_node) {
   thread_state().set_unfinished_trace(false);
   const Trace placeholder = std::exchange(per_thread<Placeholder>().trace, {});
-  const Trace stack = Trace::capture();
+  Trace stack = Trace::capture();
   if (placeholder && op_has_node) placeholder.fill_placeholder(stack);
+  return stack;
+}
+
+[[gnu::hot]] Trace stack_of_op(bool may_have_node) {
+  auto& known = per_thread<KnownStacks>();
+  // Some nodes are followed by no op, and their stacks must not go to an op on a later line.
+  Trace of_node = std::move(known.of_node);
+  if (may_have_node && of_node.is_running().value_or(true)) return of_node;
+  return known.of_backward.is_running() == true ? known.of_backward : Trace::capture();
+}
+
+Trace exchange_backward_stack(Trace stack) {
+  return std::exchange(per_thread<KnownStacks>().of_backward, std::move(stack));
 }
 
 std::optional<NodeFailure> take_node_failure() {
@@ -164,22 +212,22 @@ std::optional<NodeFailure> take_node_failure() {
   return std::exchange(Locked<EngineThreadFailure>()->failure, std::nullopt);
 }
 
-Context current_context() {
+Context current_context(Trace live) {
   const ThreadState& thread = thread_state();
   Context context;
-  context.live = Trace::capture();
+  context.live = std::move(live);
   context.step = current_step();
   context.batch = thread.batch;
-  context.makings = making_count();
+  context.tick = thread.observed_op != 0 ? thread.observed_op : next_tick();
   const Progress progress = run_progress();
   context.backward_calls = progress.backward_calls;
   context.optimizer_steps = progress.optimizer_steps;
   context.in_backward = thread.backward_depth > 0;
   if (const NodePtr node = torch::autograd::get_current_node()) {
     context.in_backward = true;
-    context.node_name = node->name();
-    if (context.node_name.ends_with("DifferentiableGraphBackward"))
-      context.scripted_op = scripted_derivative();
+    context.node_name = type_of(*node).name;
+    if (context.node_name.empty()) context.node_name = interned(node->name());
+    if (context.is_scripted()) context.scripted_op = interned(scripted_derivative());
     context.node_sequence = node->sequence_nr();
     if (const NodeTrace* metadata = NodeTrace::of(*node)) {
       context.node = metadata->lineage;
@@ -200,7 +248,22 @@ Trace trace_of_node_behind(const at::Tensor& tensor) {
 }
 
 bool is_custom_function(const Node& node) {
-  return contains_any(typeid(node).name(), {"PyNode", "CppNode"});
+  return type_of(node).is_custom;
+}
+
+// `grad_fn()` would rebuild the node of a view.
+const NodeTrace* custom_function_behind(const at::Tensor& tensor) {
+  using torch::autograd::DifferentiableViewMeta;
+  const auto* meta =
+      static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  if (meta == nullptr) return nullptr;
+  if (const auto* view =
+          meta->is_view_ ? static_cast<const DifferentiableViewMeta*>(meta) : nullptr;
+      view != nullptr && view->has_bw_view())
+    meta = torch::autograd::impl::get_autograd_meta(view->get_backward_view().base_);
+  return meta != nullptr && meta->grad_fn_ && is_custom_function(*meta->grad_fn_)
+             ? NodeTrace::of(*meta->grad_fn_)
+             : nullptr;
 }
 
 }  // namespace torchblame::detail

@@ -39,7 +39,7 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
   NodeSlots slots{};
   Lineage lineage;
   std::optional<std::int64_t> step;
-  std::uint64_t writes_before = 0;
+  std::uint64_t made_at = 0;  ///< This was the latest tick then.
   std::atomic<bool> freed{false};
   std::atomic<std::uint32_t> failure{0};  ///< It is 0 unless the node has failed.
   Trace freed_by;
@@ -50,15 +50,22 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
 
 /// Does for this thread's latest node what would have waited for the GIL. The op that follows a
 /// node calls this, as torch holds no lock around an op. `op_has_node` says that the node is that
-/// op's own.
-[[gnu::cold]] void finish_node_trace(bool op_has_node);
+/// op's own. The result is the stack.
+[[gnu::cold]] Trace finish_node_trace(bool op_has_node);
+
+/// The whole stack of an op that is running. That takes no walk if the op `may_have_node`, which
+/// has just been made on the same stack, nor in a backward pass.
+Trace stack_of_op(bool may_have_node);
+
+/// Says on which stack this thread runs the ops of a backward pass, and returns the earlier one.
+Trace exchange_backward_stack(Trace stack);
 
 struct NodeFailure {
   std::uint32_t number;  ///< The node that failed has this as its `failure`.
   std::string name;
   Lineage lineage;
   std::optional<std::int64_t> step;
-  std::uint64_t writes_before;
+  std::uint64_t made_at;
   Trace freed_by;
 };
 
@@ -66,7 +73,7 @@ struct NodeFailure {
 std::optional<NodeFailure> take_node_failure();
 
 /// Where and when this thread is, for a value that is born now.
-Context current_context();
+Context current_context(Trace live = Trace::capture());
 
 /// These give a tensor's own node, without rebuilding that of a view as `grad_fn()` may.
 const NodeTrace* node_behind(const at::Tensor& tensor);
@@ -74,5 +81,7 @@ Trace trace_of_node_behind(const at::Tensor& tensor);
 
 /// True for the node of a user's autograd Function.
 bool is_custom_function(const Node& node);
+/// The node of the Function that has returned a tensor or its base, if one has.
+const NodeTrace* custom_function_behind(const at::Tensor& tensor);
 
 }  // namespace torchblame::detail

@@ -1,6 +1,7 @@
 #include "anomaly/autograd/scripted.h"
 
 #include <torch/csrc/jit/runtime/interpreter.h>
+
 #include <ranges>
 #include <string_view>
 

@@ -13,13 +13,13 @@ namespace {
 constexpr std::size_t kMaxCallSites = 16;
 constexpr std::size_t kMaxLosses = 256;
 
-struct History {
+struct LossHistory {
   std::uint64_t call_site;
   std::deque<double> losses;
 };
 
-struct Histories {
-  std::list<History> latest_first;
+struct LossHistories {
+  std::list<LossHistory> latest_first;
 };
 
 class Counter {
@@ -37,13 +37,15 @@ class Counter {
 Counter backward_calls;
 Counter optimizer_steps;
 std::atomic<std::uint64_t> ticks{0};
-std::atomic<std::uint64_t> logged_writes{0};
-std::atomic<std::uint64_t> logged_makings{0};
 
 }  // namespace
 
 std::uint64_t next_tick() {
   return ++ticks;
+}
+
+std::uint64_t latest_tick() {
+  return ticks.load(std::memory_order_acquire);
 }
 
 Progress run_progress() {
@@ -68,26 +70,11 @@ void end_run() {
   forget_losses();
 }
 
-std::uint64_t write_count() {
-  return logged_writes.load(std::memory_order_relaxed);
-}
-
-void set_write_count(std::uint64_t count) {
-  logged_writes.store(count, std::memory_order_relaxed);
-}
-
-std::uint64_t making_count() {
-  return logged_makings.load(std::memory_order_relaxed);
-}
-
-void set_making_count(std::uint64_t count) {
-  logged_makings.store(count, std::memory_order_relaxed);
-}
-
 void record_loss(std::uint64_t call_site, double loss) {
-  const Locked<Histories> histories;
-  std::list<History>& all = histories->latest_first;
-  if (const auto own = std::ranges::find(all, call_site, &History::call_site); own != all.end()) {
+  const Locked<LossHistories> histories;
+  std::list<LossHistory>& all = histories->latest_first;
+  if (const auto own = std::ranges::find(all, call_site, &LossHistory::call_site);
+      own != all.end()) {
     all.splice(all.begin(), all, own);
   } else {
     all.push_front({call_site, {}});
@@ -99,14 +86,14 @@ void record_loss(std::uint64_t call_site, double loss) {
 }
 
 std::vector<double> latest_losses() {
-  const Locked<Histories> histories;
+  const Locked<LossHistories> histories;
   if (histories->latest_first.empty()) return {};
   const std::deque<double>& losses = histories->latest_first.front().losses;
   return {losses.begin(), losses.end()};
 }
 
 void forget_losses() {
-  Locked<Histories>()->latest_first.clear();
+  Locked<LossHistories>()->latest_first.clear();
 }
 
 }  // namespace torchblame::detail

@@ -9,6 +9,8 @@ namespace torchblame::detail {
 
 /// A number that is larger at each call. It tells which of two events came first.
 std::uint64_t next_tick();
+/// The largest number that `next_tick` has given.
+std::uint64_t latest_tick();
 
 struct Progress {
   std::int64_t backward_calls;  ///< This many have begun.
@@ -26,14 +28,6 @@ void count_optimizer_step();
 
 /// Lets the next run count from 0, with no history of the loss.
 void end_run();
-
-/// How many in-place writes have been logged. A node remembers this, to know which came after it.
-std::uint64_t write_count();
-void set_write_count(std::uint64_t count);
-
-/// How many calls `anomaly/makers/` has recorded. It tells which of them came before some moment.
-std::uint64_t making_count();
-void set_making_count(std::uint64_t count);
 
 /// Each line that calls backward has its own history, as a GAN's two losses must not mix.
 void record_loss(std::uint64_t call_site, double loss);

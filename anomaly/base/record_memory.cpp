@@ -26,13 +26,11 @@ constexpr std::size_t kShareOfProcess = 64;
 
 class OwnPages final : public std::pmr::memory_resource {
   void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
-    void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pages == MAP_FAILED) throw std::bad_alloc();
-    return pages;
+    return allocate_pages(bytes);
   }
 
   void do_deallocate(void* pages, std::size_t bytes, std::size_t /*alignment*/) override {
-    munmap(pages, bytes);
+    free_pages(pages, bytes);
   }
 
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
@@ -45,6 +43,16 @@ struct RecordPool {
 };
 
 }  // namespace
+
+void* allocate_pages(std::size_t bytes) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) throw std::bad_alloc();
+  return pages;
+}
+
+void free_pages(void* pages, std::size_t bytes) noexcept {
+  munmap(pages, bytes);
+}
 
 void* allocate_record(std::size_t bytes) {
   if (bytes > kLongestPooled) return ::operator new(bytes);

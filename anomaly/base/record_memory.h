@@ -18,6 +18,9 @@ namespace torchblame::detail {
 void* allocate_record(std::size_t bytes);
 void free_record(void* record, std::size_t bytes) noexcept;
 
+void* allocate_pages(std::size_t bytes);
+void free_pages(void* pages, std::size_t bytes) noexcept;
+
 /// Says whether a list of records may grow. It may take a few megabytes, and a small share of what
 /// the process has needed so far.
 class RecordBudget {

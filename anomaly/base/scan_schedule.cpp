@@ -1,7 +1,5 @@
 #include "anomaly/base/scan_schedule.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 
 #include "exceptions/shared_state.h"
@@ -31,8 +29,7 @@ struct Schedule {
 
 namespace {
 
-[[maybe_unused]] const int schedule_fork_handler =
-    pthread_atfork(nullptr, nullptr, Schedule::scan_in_child);
+[[maybe_unused]] const bool scans_in_child = on_fork(Schedule::scan_in_child);
 
 void count_steps(int change) {
   const Locked<Schedule> schedule;

@@ -45,34 +45,4 @@ class AddressFilter {
   std::array<std::atomic<std::uint16_t>, std::size_t{1} << kBits> counts_{};
 };
 
-/// A small value for each of the addresses tagged lately. It forgets on collision, and never
-/// allocates, which makes it cheap enough for every op. Its user sets or clears the tag of each new
-/// result, so a dead object's tag does not pass to the next one that an op makes at its address.
-template <class Tag, int Bits>
-class TagTable {
- public:
-  /// `Tag{}` if the address has none.
-  Tag get(const void* address) const {
-    const Slot& slot = slots_[index(address)];
-    return slot.address == address ? slot.tag : Tag{};
-  }
-
-  void set(const void* address, Tag tag) { slots_[index(address)] = {address, tag}; }
-
-  void clear(const void* address) {
-    Slot& slot = slots_[index(address)];
-    if (slot.address == address) slot = {};
-  }
-
- private:
-  struct Slot {
-    const void* address = nullptr;
-    Tag tag{};
-  };
-
-  static std::size_t index(const void* address) { return hash_address<Bits>(address); }
-
-  std::array<Slot, std::size_t{1} << Bits> slots_{};
-};
-
 }  // namespace torchblame::detail

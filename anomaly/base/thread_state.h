@@ -14,10 +14,10 @@ namespace torchblame::detail {
 /// How much a thread writes down for the detectors of findings. Each value is more than the last.
 enum class Surveying : std::uint8_t {
   Off,
-  Paused,      ///< The tape was full, and begins anew with the next backward pass.
+  Paused,      ///< The graph was full, and begins anew with the next backward pass.
   AtNextNode,  ///< A program that makes no node trains nothing, and is never surveyed.
   Weights,     ///< Writes to weights and gradients are noted.
-  Ops,         ///< Every op of a forward pass goes onto the tape too.
+  Ops,         ///< Every op of a forward pass goes into the graph too.
 };
 
 struct ThreadState {
@@ -38,10 +38,14 @@ struct ThreadState {
   bool has_handler_thrown = false;  ///< The exception in flight is that handler's, and not ours.
   int backward_depth = 0;
   int ops_near_large_tensor = 0;  ///< Dead storages are swept before each of this many ops.
-  bool is_outside_pool = false;   ///< The thread is known not to be one of torch's intra-op pool.
+  std::size_t unswept_bytes = 0;  ///< Ops have made this many since the latest sweep.
+  std::uint64_t observed_op =
+      0;  ///< The op whose results are being scanned was logged at this tick.
+  bool is_journal_too_long = false;
+  bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
   bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.
   Surveying surveying = Surveying::AtNextNode;
-  bool was_grad_on_at_node = false;  ///< It is kept only while ops are taped.
+  bool was_grad_on_at_node = false;  ///< Only a survey of ops keeps this up to date.
   /// An optimizer's step has begun, and must wait for a GPU's verdict before it writes anything.
   std::function<void()> before_next_write;
   std::shared_ptr<const Batch> batch;  ///< An op read this batch last.

@@ -57,6 +57,14 @@ inline torch::autograd::AnomalyMetadata* existing_metadata(const Node& node) {
   return (node.*Access::member()).get();
 }
 
+/// A tensor's sizes and strides, without the test for a subclass that has its own.
+inline const c10::impl::SizesAndStrides& sizes_and_strides_of(const c10::TensorImpl& tensor) {
+  struct Access : c10::TensorImpl {
+    static auto member() { return &Access::sizes_and_strides_; }
+  };
+  return tensor.*Access::member();
+}
+
 /// The identity of the version counter that a tensor shares with its views. May be null.
 inline const void* version_counter_of(const c10::TensorImpl& tensor) {
   static_assert(sizeof(c10::VariableVersion) == sizeof(void*));

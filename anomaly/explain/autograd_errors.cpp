@@ -2,15 +2,15 @@
 
 #include <algorithm>
 #include <unordered_map>
-
 #include <unordered_set>
+
 #include "anomaly/autograd/graph.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
-#include "anomaly/makers/paths.h"
-#include "anomaly/observer/cuts.h"
-#include "anomaly/observer/writes.h"
+#include "anomaly/graph/cuts.h"
+#include "anomaly/graph/paths.h"
+#include "anomaly/record/writes.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/text.h"
 #include "exceptions/torch_messages.h"
@@ -38,7 +38,7 @@ at::Tensor overwritten_tensor(const BackwardRequest& request, const NodeFailure&
 
 std::optional<InPlaceWrite> find_write(const NodeFailure& failure, const at::Tensor& saved,
                                        Versions versions) {
-  const std::vector<InPlaceWrite> writes = writes_since(failure.writes_before);
+  const std::vector<InPlaceWrite> writes = writes_after(failure.made_at);
   AddressKey counter =
       key_of(saved.defined() ? version_counter_of(*saved.unsafeGetTensorImpl()) : nullptr);
   if (counter == AddressKey{}) {  // Without the tensor, only one may have these two versions.
@@ -102,16 +102,14 @@ Trainable count_trainable() {
 }
 
 // No graph was cut, so there never was one.
-void explain_uncut(Diagnosis& diagnosis, const at::Tensor& output) {
-  const History history;
-  const Ancestry ancestry = ancestry_of(history, sight_of(output));
-  const auto is_number = [](const Making* each) { return each->result.form.rank == 0; };
-  const bool is_constant = ancestry.is_complete && std::ranges::all_of(ancestry.makings, is_number);
+void explain_uncut(Diagnosis& diagnosis, const TensorRead& output) {
+  const Ancestry ancestry = ancestry_of(output);
+  const auto is_number = [](const Value* each) { return each->form.rank() == 0; };
+  const bool is_constant = ancestry.is_complete && std::ranges::all_of(ancestry.values, is_number);
   std::unordered_set<std::uint64_t> seen;
-  for (const Making* making : ancestry.makings) {
-    if ((is_constant && !making->operands().empty()) || !seen.insert(making->trace.hash()).second)
-      continue;
-    const Stack stack = making->trace.resolve();
+  for (const Value* made : ancestry.values) {
+    if ((is_constant && !made->reads.empty()) || !seen.insert(made->trace.hash()).second) continue;
+    const Stack stack = made->trace.resolve();
     if (!has_blamable_frame(stack) || !package_at(stack).empty()) continue;
     diagnosis.blame_stack(stack);
     diagnosis.phase = Phase::Forward;
@@ -124,21 +122,22 @@ void explain_uncut(Diagnosis& diagnosis, const at::Tensor& output) {
 void explain_no_graph(Diagnosis& diagnosis, const at::Tensor& output) {
   if (!is_scanning_ops()) return;
   const at::Tensor plain = unwrapped(output).front();
-  const std::vector<Cut> cuts = cuts_of(plain);
-  if (cuts.empty()) explain_uncut(diagnosis, plain);
-  for (const Cut& cut : cuts) {
-    const Stack stack = cut.trace.resolve();
-    diagnosis.evidence.cuts.push_back({cut.kind, cut.op != nullptr ? cut.op->stem : "",
-                                       static_cast<bool>(cut.trace),
-                                       has_role(stack, Role::Checkpoint), cut.is_guess});
+  Graph graph;
+  const std::vector<Cut> cuts = nearest_cuts(graph, *graph.value_of(plain, {}));
+  if (cuts.empty()) explain_uncut(diagnosis, graph.read_of(seen_now(plain)));
+  for (const auto& [kind, value, place, is_guess] : cuts) {
+    const Stack stack = place->trace.resolve();
+    diagnosis.evidence.cuts.push_back({kind, place->op != nullptr ? place->op->stem : "",
+                                       static_cast<bool>(place->trace),
+                                       has_role(stack, Role::Checkpoint), is_guess});
     if (diagnosis.evidence.cuts.size() > 1) {
       diagnosis.relate(Relation::OtherCut, place_of(stack));
       return;
     }
     diagnosis.blame_stack(stack);
-    if (cut.op != nullptr) diagnosis.blame.op = cut.op->name;
+    if (place->op != nullptr) diagnosis.blame.op = place->op->name;
     diagnosis.phase = Phase::Forward;
-    diagnosis.blame.step = cut.step;
+    diagnosis.blame.step = place->step;
     diagnosis.relate(Relation::CheckpointCall, place_of(up_to_checkpoint(stack)));
   }
 }

@@ -9,7 +9,8 @@
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/explain/sites.h"
-#include "anomaly/makers/values.h"
+#include "anomaly/graph/graph.h"
+#include "anomaly/graph/values.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/causes.h"
 #include "exceptions/text.h"
@@ -19,10 +20,8 @@ namespace {
 
 constexpr std::size_t kMaxCandidates = 12;
 
-// An operand as the op read it. An op that wrote to it has a making of its own, which is too late.
-Sight sight_at_birth(const TensorFacts& operand, const Origin& birth) {
-  return {{.storage = operand.storage.last_address()},
-          birth.context.makings + (operand.overwritten && !birth.context.in_backward ? 0 : 1)};
+TensorRead read_at_birth(Graph& graph, const TensorFacts& operand, const Origin& birth) {
+  return graph.read_of({operand.storage.last_address(), birth.context.tick});
 }
 
 bool divides_class_loss(const Origin& birth) {
@@ -30,10 +29,10 @@ bool divides_class_loss(const Origin& birth) {
                                      ? birth.facts.operand("self")
                                      : nullptr;
   if (numerator == nullptr || numerator->numel() != 1) return false;
-  const History history;
-  const Making* loss = history.last_seen_writer_of(sight_at_birth(*numerator, birth));
-  return loss != nullptr && loss->op->family == Family::ClassLoss && !loss->operands().empty() &&
-         facts_of(loss->operands().front().form).numel() > 0;
+  Graph graph;
+  const Value* loss = last_seen_writer_of(read_at_birth(graph, *numerator, birth));
+  return loss != nullptr && loss->op->family == Family::ClassLoss && !loss->reads.empty() &&
+         loss->reads.front().value->numel > 0;
 }
 
 std::optional<Cause> cause_at(const OpSite& site, const Origin& birth, bool in_optimizer) {
@@ -46,13 +45,13 @@ void add_underflow(Diagnosis& diagnosis, const Origin& origin) {
       origin.op->family == Family::Divide || origin.op->family == Family::DivideAndAdd;
   const auto& operands = origin.facts.operands;
   if (operands.empty() || (divides && operands.size() < 2)) return;
-  const History history;
-  const Making* rounding =
-      find_underflow(history, sight_at_birth(divides ? operands.back() : operands.front(), origin));
-  const Stack stack = rounding == nullptr ? Stack() : rounding->trace.resolve();
+  Graph graph;
+  const Value* rounding =
+      find_underflow(read_at_birth(graph, divides ? operands.back() : operands.front(), origin));
+  const Stack stack = rounding == nullptr ? Stack() : rounding->trace.resolve(Naming::CallOnly);
   if (!has_blamable_frame(stack)) return;
   diagnosis.evidence.birth->underflow = {site_of(rounding->op, called_at_origin(stack)),
-                                         name_of(rounding->result.form.type)};
+                                         name_of(rounding->form.type)};
   diagnosis.relate(Relation::Underflow, place_of(stack));
 }
 

@@ -123,10 +123,10 @@ FailedOp describe_op_call(const OpFailure& failure, std::string_view message) {
 void name_operands(OpFacts& facts, const OpFailure& failure, const Raised& raised) {
   facts = with_names(std::move(facts));
   for (std::size_t i = 0; i < facts.operands.size(); ++i) {
-    const Glimpse& own = failure.operands[i].tensor;
-    for (const auto& [name, sight] : raised.variables) {
-      if (!facts.operands[i].name && own.storage != nullptr &&
-          sight.tensor.storage == own.storage && sight.tensor.tensor == own.tensor)
+    const SeenTensor& own = failure.operands[i];
+    for (const auto& [name, seen] : raised.variables) {
+      if (!facts.operands[i].name && own.storage != nullptr && seen.storage == own.storage &&
+          seen.view.tensor == own.view.tensor)
         facts.operands[i].name = Name{TensorRole::Variable, name};
     }
   }

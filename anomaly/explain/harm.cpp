@@ -1,8 +1,8 @@
 #include "anomaly/explain/harm.h"
 
 #include <algorithm>
-
 #include <unordered_set>
+
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"

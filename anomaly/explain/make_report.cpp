@@ -1,9 +1,9 @@
 #include "anomaly/explain/make_report.h"
 
 #include <atomic>
+#include <ranges>
 #include <utility>
 
-#include <ranges>
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/switches.h"

@@ -1,14 +1,17 @@
 #include "anomaly/explain/operands.h"
 
 #include <fmt/format.h>
+
 #include <algorithm>
 #include <unordered_set>
+
 #include "anomaly/autograd/graph.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/explain/sites.h"
-#include "anomaly/makers/forms.h"
-#include "anomaly/makers/paths.h"
-#include "anomaly/makers/values.h"
+#include "anomaly/graph/forms.h"
+#include "anomaly/graph/graph.h"
+#include "anomaly/graph/paths.h"
+#include "anomaly/graph/values.h"
 
 namespace torchblame::detail {
 namespace {
@@ -16,7 +19,7 @@ namespace {
 constexpr std::size_t kMaxUnusedInputs = 2;
 
 // Of two that disagree, a weight is mostly right, and what `.to()` has left behind is mostly wrong.
-int suspicion_of(const Rejected& rejected) {
+int suspicion_of_operand(const Rejected& rejected) {
   const Offender& offender = rejected.offender;
   const TensorFacts& tensor = offender.tensor;
   const bool is_moved =
@@ -32,12 +35,12 @@ int suspicion_of(const Rejected& rejected) {
 }
 
 // A layer makes its weights with `empty`, which is not seen, and fills them in the same call.
-Reach reach_of(const Lead& lead, const Offender& offender, Frames stack) {
-  if (offender.property == Property::Graph) return lead.reach;
+Reach reach_of(const TrailEnd& end, const Offender& offender, Frames stack) {
+  if (offender.property == Property::Graph) return end.reach;
   const bool is_in_constructor = std::ranges::any_of(stack, [](const StackFrame& frame) {
     return frame.owner == Owner::Framework && frame.function.ends_with(".__init__");
   });
-  return lead.reach == Reach::FirstFilled && is_in_constructor ? Reach::Introduced : lead.reach;
+  return end.reach == Reach::FirstFilled && is_in_constructor ? Reach::Introduced : end.reach;
 }
 
 void relate_to_offender(Diagnosis& diagnosis, Relation relation, Place place) {
@@ -47,21 +50,20 @@ void relate_to_offender(Diagnosis& diagnosis, Relation relation, Place place) {
     diagnosis.related.back().offender = diagnosis.evidence.offenders.size() - 1;
 }
 
-void add_offender(Diagnosis& diagnosis, Offender offender, const std::optional<Lead>& lead) {
-  const Stack stack = lead ? lead->making->trace.resolve() : Stack();
+void add_offender(Diagnosis& diagnosis, Offender offender, const std::optional<TrailEnd>& end) {
+  const Stack stack = end ? end->value->trace.resolve(Naming::CallOnly) : Stack();
   Offender& added = diagnosis.evidence.offenders.emplace_back(std::move(offender));
-  if (!lead || !has_blamable_frame(stack)) return;
+  if (!end || !has_blamable_frame(stack)) return;
   const Called called = called_at_origin(stack);
-  added.introduction = {reach_of(*lead, added, stack), called, lead->making->op->stem, std::nullopt,
-                        facts_of(lead->after)};
-  if (lead->before && lead->before->has_sizes() && lead->after.has_sizes())
-    added.introduction->before = facts_of(*lead->before);
+  added.introduction = {reach_of(*end, added, stack), called, end->value->op->stem, std::nullopt,
+                        facts_of(end->after)};
+  if (end->before) added.introduction->before = facts_of(*end->before);
   relate_to_offender(diagnosis, Relation::OperandOrigin, place_of(stack));
 }
 
-void relate_maker(Diagnosis& diagnosis, const Making* maker) {
+void relate_maker(Diagnosis& diagnosis, const Value* maker) {
   if (maker == nullptr || maker->act == Act::Fills || maker->act == Act::Adopts) return;
-  Place place = place_of(maker->trace.resolve());
+  Place place = place_of(maker->trace.resolve(Naming::CallOnly));
   const auto is_there = [&](const Place& other) {
     return other.file == place.file && other.line == place.line;
   };
@@ -73,14 +75,15 @@ void relate_maker(Diagnosis& diagnosis, const Making* maker) {
 
 void add_offenders(Diagnosis& diagnosis, std::vector<Rejected> rejected) {
   if (rejected.empty()) return;
-  std::ranges::stable_sort(rejected, std::greater<>(), suspicion_of);
-  const History history;
+  std::ranges::stable_sort(rejected, std::greater<>(), suspicion_of_operand);
+  Graph graph;
   const auto first_origin = std::ssize(diagnosis.related);
-  for (auto& [offender, sight] : rejected) {
-    const auto lead = offender.property == Property::Value ? follow_values(history, sight)
-                                                           : follow_form(history, sight, offender);
-    add_offender(diagnosis, std::move(offender), lead);
-    if (diagnosis.evidence.offenders.size() == 1) relate_maker(diagnosis, history.shaper_of(sight));
+  for (auto& [offender, seen] : rejected) {
+    const TensorRead read = graph.read_of(seen);
+    const auto end =
+        offender.property == Property::Value ? follow_values(read) : follow_form(read, offender);
+    add_offender(diagnosis, std::move(offender), end);
+    if (diagnosis.evidence.offenders.size() == 1) relate_maker(diagnosis, shaper_of(read));
   }
   std::rotate(diagnosis.related.begin(), diagnosis.related.begin() + first_origin,
               diagnosis.related.end());
@@ -90,7 +93,7 @@ void add_unused_inputs(Diagnosis& diagnosis, const BackwardRequest& request) {
   if (request.inputs.size() != request.wanted.size()) return;
   std::unordered_set<const Node*> reached;
   each_node(request.roots, {}, [&](const NodePtr& node) { reached.insert(node.get()); });
-  const History history;
+  Graph graph;
   for (std::size_t i = 0;
        i < request.inputs.size() && diagnosis.evidence.offenders.size() < kMaxUnusedInputs; ++i) {
     if (reached.contains(request.wanted[i].function.get())) continue;
@@ -98,9 +101,11 @@ void add_unused_inputs(Diagnosis& diagnosis, const BackwardRequest& request) {
         facts_of(request.inputs[i],
                  request.inputs.size() == 1 ? "input" : fmt::format("input at index {}", i), 0);
     input.name = name_of(input.storage, input.is_parameter);
-    std::optional<Lead> cut;
+    std::optional<TrailEnd> cut;
     for (const at::Tensor& output : request.outputs) {
-      if (!cut) cut = find_cut(history, sight_of(request.inputs[i]), sight_of(output));
+      if (!cut)
+        cut = why_unreached(graph.read_of(seen_now(request.inputs[i])),
+                            graph.read_of(seen_now(output)));
     }
     add_offender(diagnosis, {std::move(input), Property::Graph}, cut);
   }

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <span>
+
 #include "anomaly/autograd/backward_request.h"
 #include "anomaly/base/batch.h"
-#include "anomaly/tensors/glimpse.h"
+#include "anomaly/tensors/form.h"
 #include "exceptions/diagnosis.h"
 
 // Says where the operands that torch has rejected come from.
@@ -13,7 +14,7 @@ namespace torchblame::detail {
 /// An operand that was rejected, as the call saw it.
 struct Rejected {
   Offender offender;
-  Sight sight;
+  SeenTensor seen;
 };
 
 /// Adds the offenders, likeliest first, with the lines that they come from.

@@ -9,7 +9,8 @@
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
-#include "anomaly/makers/history.h"
+#include "anomaly/graph/graph.h"
+#include "anomaly/graph/trail.h"
 #include "exceptions/text.h"
 
 namespace torchblame::detail {
@@ -71,14 +72,14 @@ std::vector<Account> rows_of(std::span<const Account> accounts, HoldingNames& na
 // The largest come first. Only the latest tensors are asked, as the makers of old ones are
 // forgotten.
 std::vector<MadeAt> origins_in(const Holding& holding, std::int64_t graph_share) {
-  const History history;
+  Graph graph;
   std::map<std::uint64_t, std::pair<Trace, std::int64_t>> by_line;
   for (const at::Tensor& tensor :
        holding.tensors | std::views::reverse | std::views::take(kMaxSampledTensors)) {
     Trace trace = trace_of_node_behind(tensor);
     const bool has_graph = static_cast<bool>(trace);
-    if (const Making* making = has_graph ? nullptr : history.shaper_of(sight_of(tensor)))
-      trace = making->trace;
+    if (const Value* made = has_graph ? nullptr : shaper_of(graph.read_of(seen_now(tensor))))
+      trace = made->trace;
     const c10::StorageImpl* storage = storage_of(tensor);
     if (!trace || storage == nullptr) continue;
     auto& [known, bytes] = by_line[trace.hash_of_lines()];

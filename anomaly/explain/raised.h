@@ -22,7 +22,7 @@ struct Raised {
   /// The frontend has seen for itself that the operands of that call disagree in this.
   std::optional<Property> disagreement;
   /// The tensors that the failing expression names.
-  std::vector<std::pair<std::string, Sight>> variables;
+  std::vector<std::pair<std::string, SeenTensor>> variables;
 };
 
 }  // namespace torchblame::detail

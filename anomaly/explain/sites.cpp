@@ -25,8 +25,8 @@ void set_forward_op(OpSite& site, std::string op) {
 
 }  // namespace
 
-OpSite site_of(const OpInfo* op, Called called, const std::string& node) {
-  OpSite site{.node = node, .called = std::move(called)};
+OpSite site_of(const OpInfo* op, Called called, std::string_view node) {
+  OpSite site{.node = std::string(node), .called = std::move(called)};
   if (op != nullptr) {
     site.op = op->stem;
     site.family = op->family;
@@ -41,7 +41,7 @@ OpSite site_of(const OpInfo* op, const Context& context) {
   blame_context(scratch, context);
   OpSite site = site_of(op, scratch.evidence.called, context.node_name);
   if (site.called.is_derivative && !context.scripted_op.empty())
-    set_forward_op(site, context.scripted_op);
+    set_forward_op(site, std::string(context.scripted_op));
   return site;
 }
 

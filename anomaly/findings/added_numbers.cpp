@@ -8,12 +8,12 @@
 
 namespace torchblame::detail {
 
-std::vector<Value*> AddedNumber::see(double number, const Value& adder, Inquiry& inquiry) {
+std::vector<Value*> AddedNumber::see(double number, const Value& adder, const Graph& graph,
+                                     Inquiry& inquiry) {
   constexpr double kTolerance = 1e-9;
-  const Tape& tape = survey_records().tape;
   std::map<std::uint64_t, std::vector<Value*>> exits_of_line;
-  for (Value* exit : tape.exits()) {
-    if (exit->id >= tape.first_id_of_pass() && exit->id < adder.id)
+  for (Value* exit : graph.exits()) {
+    if (graph.is_of_this_pass(*exit) && exit->id < adder.id)
       exits_of_line[exit->trace.hash()].push_back(exit);
   }
   const bool has_changed = !std::isnan(number_) && number_ != number;
@@ -29,7 +29,7 @@ std::vector<Value*> AddedNumber::see(double number, const Value& adder, Inquiry&
         std::abs(ratio - earlier->second) < kTolerance * std::abs(ratio))
       exits.insert(exits.end(), own.begin(), own.end());
   }
-  if (has_changed && exits.empty()) exits = exits_into(adder, inquiry);
+  if (has_changed && exits.empty()) exits = exits_into(adder, graph, inquiry);
   std::ranges::sort(exits, {}, &Value::id);
   return exits;
 }

@@ -14,7 +14,7 @@ namespace torchblame::detail {
 class AddedNumber {
  public:
   /// The exits that the number is made from. There are none unless it has changed since last time.
-  std::vector<Value*> see(double number, const Value& adder, Inquiry& inquiry);
+  std::vector<Value*> see(double number, const Value& adder, const Graph& graph, Inquiry& inquiry);
 
  private:
   double number_ = std::numeric_limits<double>::quiet_NaN();

@@ -11,7 +11,7 @@ namespace {
 
 // torch's loss functions expand both operands before any arithmetic.
 const Value& unexpanded(const Value& value) {
-  return value.is({"expand"}) ? *value.inputs[0] : value;
+  return value.is(Math::Expand) ? *value.inputs[0] : value;
 }
 
 // True for [N, 1, rest] and [N, rest].
@@ -23,22 +23,22 @@ bool is_column_beside(const Value& column, const Value& row) {
 }
 
 bool is_elementwise(const Value& value) {
-  return value.passes_on() || value.is({"detach"}) ||
+  return value.passes_on() || value.is(Special::Detach) ||
          (value.op != nullptr && (value.op->has(kPointwise) || value.op->family == Family::Loss));
 }
 
 // Gradient caching makes a leaf of what a model has computed.
-bool is_cached(const Value& value) {
+bool is_cached(const Value& value, const Graph& graph) {
   return value.source == Source::Leaf && !value.inputs.empty() &&
-         !cuts_behind(*value.inputs[0], nullptr).empty();
+         !cuts_behind(*value.inputs[0], graph, nullptr).empty();
 }
 
 // Weights alone, such as learnt thresholds, are as many as the samples only by chance.
-bool depends_on_data(const Value& value) {
+bool depends_on_data(const Value& value, const Graph& graph) {
   bool depends = value.source != Source::Leaf && value.inputs.empty();
   each_behind(value.inputs, [&](const Value& each) {
-    depends |=
-        each.source == Source::Function || (!each.has_graph && each.numel > 1) || is_cached(each);
+    depends |= each.source == Source::Function || (!each.has_graph && each.numel > 1) ||
+               is_cached(each, graph);
     return !depends && each.source != Source::Leaf;
   });
   return depends || !value.has_graph;
@@ -54,7 +54,7 @@ bool was_made_a_column_for(const Value& column, const Value& meeting) {
     if (input == view->inputs.end()) break;
     view = *input;
   }
-  if (!view->views_vector && !view->is({"unsqueeze"})) return false;
+  if (!view->views_vector && !view->is(Math::Unsqueeze)) return false;
   const Place made = place_of(lines_of(view->trace));
   const Place met = place_of(lines_of(meeting.trace));
   return !made.file || (made.file == met.file && made.function == met.function);
@@ -80,19 +80,15 @@ const Weight* last_weight_of(const Value* score) {
   return weight->weight.get();
 }
 
-bool is_of_this_pass(const Value& value) {
-  return value.id >= survey_records().tape.first_id_of_pass();
-}
-
 // A tensor that stays while the batches change, such as a list of offsets, is not one of samples.
-bool outlasts_batches(const Value& constant, const Value& prediction) {
+bool outlasts_batches(const Value& constant, const Value& prediction, const Graph& graph) {
   bool has_new_data = false;
   each_behind(prediction.inputs, [&](const Value& each) {
     has_new_data |=
-        !each.has_graph && each.inputs.empty() && each.numel > 1 && is_of_this_pass(each);
+        !each.has_graph && each.inputs.empty() && each.numel > 1 && graph.is_of_this_pass(each);
     return !has_new_data && each.source != Source::Leaf;
   });
-  return has_new_data && !is_of_this_pass(constant);
+  return has_new_data && !graph.is_of_this_pass(constant);
 }
 
 class Broadcast final : public Detector {
@@ -100,11 +96,12 @@ class Broadcast final : public Detector {
   using Detector::Detector;
 
   void see_pass(const Pass& pass) override {
+    const Graph& graph = pass.graph;
     std::vector<const Value*> meetings;
     readers_.clear();
     each_behind(pass.losses, [&](const Value& value) {
       if (value.source == Source::Leaf || value.source == Source::Function ||
-          (!is_of_this_pass(value) && !value.has_graph))
+          (!graph.is_of_this_pass(value) && !value.has_graph))
         return false;
       for (const Value* input : value.inputs) readers_.emplace(input, &value);
       if (value.inputs.size() == 2 && is_elementwise(value)) {
@@ -118,15 +115,17 @@ class Broadcast final : public Detector {
     std::ranges::sort(meetings, {}, &Value::id);
     for (const Value* meeting : meetings) {
       if (inquiry.is_settled(FindingCode::Broadcast, meeting->trace)) continue;
-      const std::optional<bool> is_fault =
-          is_only_averaged(*meeting, meetings) ? is_accident(*meeting) : false;
-      if (is_fault) inquiry.settle(FindingCode::Broadcast, meeting->trace);
-      if (is_fault == true) report(*meeting);
+      const Answer answer =
+          is_only_averaged(*meeting, meetings, graph) ? judge(*meeting, graph) : Answer::Meant;
+      if (answer != Answer::NotYetKnown) inquiry.settle(FindingCode::Broadcast, meeting->trace);
+      if (answer == Answer::Fault) report(*meeting);
     }
     is_first_pass_ = false;
   }
 
  private:
+  enum class Answer : std::uint8_t { Fault, Meant, NotYetKnown };
+
   std::vector<const Value*> readers_of(const Value& value) const {
     std::vector<const Value*> found;
     for (auto [each, end] = readers_.equal_range(&value); each != end; ++each)
@@ -136,19 +135,20 @@ class Broadcast final : public Detector {
 
   // A target that has a value for each pair shows that pairs are meant.
   static bool has_own_pairs(const Value& reader, const Value& meeting,
-                            const std::vector<const Value*>& meetings) {
+                            const std::vector<const Value*>& meetings, const Graph& graph) {
     bool has = false;
     each_behind(reader.inputs, [&](const Value& each) {
       if (unexpanded(each).numel != meeting.numel || &each == &meeting ||
           (each.has_graph && std::ranges::count(meetings, &each) > 0))
         return false;
-      has |= !is_elementwise(each) || !is_of_this_pass(each);
+      has |= !is_elementwise(each) || !graph.is_of_this_pass(each);
       return !has;
     });
     return has;
   }
 
-  bool is_only_averaged(const Value& meeting, const std::vector<const Value*>& meetings) const {
+  bool is_only_averaged(const Value& meeting, const std::vector<const Value*>& meetings,
+                        const Graph& graph) const {
     std::set<const Value*> seen;
     for (std::vector<const Value*> pending{&meeting}; !pending.empty();) {
       const Value& value = *pending.back();
@@ -156,9 +156,10 @@ class Broadcast final : public Detector {
       if (value.numel == 1 || !seen.insert(&value).second) continue;
       for (const Value* reader : readers_of(value)) {
         const bool is_total =
-            reader->numel == 1 && (reader->is({"sum", "mean"}) || is_elementwise(*reader));
+            reader->numel == 1 && (reader->is(Math::Sum, Math::Mean) || is_elementwise(*reader));
         if (!is_total && !(is_elementwise(*reader) && reader->numel == value.numel)) return false;
-        if (reader->inputs.size() > 1 && has_own_pairs(*reader, meeting, meetings)) return false;
+        if (reader->inputs.size() > 1 && has_own_pairs(*reader, meeting, meetings, graph))
+          return false;
         pending.push_back(reader);
       }
     }
@@ -168,16 +169,16 @@ class Broadcast final : public Detector {
   // Nobody wants the mean of the squared errors of all pairs, which only fits the mean.
   bool is_squared_error(const Value& meeting) const {
     const std::vector<const Value*> squares = readers_of(meeting);
-    return meeting.is({"sub"}) && std::ranges::all_of(squares, [&](const Value* square) {
-             return square->is({"pow"}) &&
+    return meeting.is(Math::Subtract) && std::ranges::all_of(squares, [&](const Value* square) {
+             return square->is(Math::Power) &&
                     std::ranges::all_of(readers_of(*square), [](const Value* each) {
-                      return each->is({"sum", "mean"});
+                      return each->is(Math::Sum, Math::Mean);
                     });
            });
   }
 
-  // A target that was computed without a graph, as in Q-learning, then meets one value for each
-  // row.
+  // True if this N x N result has no graph, and is later the target for N predictions, as in the
+  // loss of Q-learning.
   bool is_target_of_rows(const Value& meeting) const {
     std::set<const Value*> seen;
     for (std::vector<const Value*> pending{&meeting}; !pending.empty();) {
@@ -190,7 +191,8 @@ class Broadcast final : public Detector {
       for (const Value* reader : readers_of(target)) {
         if (!reader->has_graph) {
           if (seen.insert(reader).second) pending.push_back(reader);
-        } else if ((reader->is({"sub"}) || (reader->op && reader->op->family == Family::Loss)) &&
+        } else if ((reader->is(Math::Subtract) ||
+                    (reader->op && reader->op->family == Family::Loss)) &&
                    std::ranges::any_of(reader->inputs, has_value_for_each_row)) {
           return true;
         }
@@ -199,30 +201,30 @@ class Broadcast final : public Detector {
     return false;
   }
 
-  // The result is empty if only a later pass can tell.
-  std::optional<bool> is_accident(const Value& meeting) const {
+  Answer judge(const Value& meeting, const Graph& graph) const {
     const Value* column = &unexpanded(*meeting.inputs[0]);
     const Value* row = &unexpanded(*meeting.inputs[1]);
     if (!is_column_beside(*column, *row)) std::swap(column, row);
-    // The tape begins at the first node, and may have missed what a cached leaf was made from.
-    if (!depends_on_data(*column) || !depends_on_data(*row))
-      return is_first_pass_ ? std::nullopt : std::optional(false);
-    if (meeting.inputs[0]->is({"expand"}) || meeting.inputs[1]->is({"expand"}))
-      return called_at(lines_of(meeting.trace)).function.ends_with("_loss");
-    if (column->has_graph && row->has_graph) return false;
-    if (!meeting.has_graph && !is_target_of_rows(meeting)) return false;
+    // A survey begins at the first node, and may have missed what a cached leaf was made from.
+    if (!depends_on_data(*column, graph) || !depends_on_data(*row, graph))
+      return is_first_pass_ ? Answer::NotYetKnown : Answer::Meant;
+    if (meeting.inputs[0]->is(Math::Expand) || meeting.inputs[1]->is(Math::Expand))
+      return called_at(lines_of(meeting.trace)).function.ends_with("_loss") ? Answer::Fault
+                                                                            : Answer::Meant;
+    if (column->has_graph && row->has_graph) return Answer::Meant;
+    if (!meeting.has_graph && !is_target_of_rows(meeting)) return Answer::Meant;
     // Two outputs of one layer are being ranked against each other.
     if (const Weight* weight = last_weight_of(column); weight && weight == last_weight_of(row))
-      return false;
-    if (is_squared_error(meeting)) return true;
+      return Answer::Meant;
+    if (is_squared_error(meeting)) return Answer::Fault;
     // A slice of an old tensor is a batch, so only arithmetic is looked through.
     const Value& given = column->has_graph ? *row : *column;
     const Value& constant = unscaled(given).numel == given.numel ? unscaled(given) : given;
     if (was_made_a_column_for(*column, meeting) ||
-        outlasts_batches(constant, column->has_graph ? *column : *row))
-      return false;
-    return is_first_pass_ && constant.source == Source::Unknown ? std::nullopt
-                                                                : std::optional(true);
+        outlasts_batches(constant, column->has_graph ? *column : *row, graph))
+      return Answer::Meant;
+    return is_first_pass_ && constant.source == Source::Unknown ? Answer::NotYetKnown
+                                                                : Answer::Fault;
   }
 
   void report(const Value& meeting) {

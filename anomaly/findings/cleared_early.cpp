@@ -33,8 +33,8 @@ class ClearedEarly final : public Detector {
       steps_.erase(step.optimizer);
       return;
     }
-    Streak& streak = steps_[step.optimizer];
-    streak = {streak.steps + 1, lost.front()->reached_at, clearing};
+    Clearing& streak = steps_[step.optimizer];
+    streak = {{streak.steps + 1}, lost.front()->reached_at, clearing};
     if (streak.steps < kManySteps) return;
     steps_.erase(step.optimizer);
     inquiry.settle(FindingCode::ClearedEarly, clearing);
@@ -50,8 +50,7 @@ class ClearedEarly final : public Detector {
   Surveying needs() const override { return steps_.empty() ? Surveying::Off : Surveying::Weights; }
 
  private:
-  struct Streak {
-    int steps = 0;
+  struct Clearing : Streak {
     std::uint64_t pass = 0;  // The latest gradients were left at this tick.
     Trace clearing;
   };
@@ -72,7 +71,7 @@ class ClearedEarly final : public Detector {
 
   WeightPtr latest_used_;
   std::uint64_t used_pass_ = 0;
-  std::map<std::shared_ptr<OptimizerRecord>, Streak> steps_;
+  Streaks<std::shared_ptr<OptimizerRecord>, Clearing> steps_;
 };
 
 }  // namespace

@@ -19,13 +19,13 @@ class CutByCheckpoint final : public StarvedWeights {
 
  private:
   // If gradients were off outside the call too, the weights are frozen on purpose.
-  Verdict judge(const Route& route) override {
+  Intent judge(const Route& route) override {
     const Value& cut = *route.cut;
     if (cut.cut != CutKind::NoGrad || !cut.is_under_grad || route.is_detached || route.is_label)
-      return Verdict::Unrelated;
+      return Intent::Unrelated;
     const auto [known, is_new] = is_checkpointed_.try_emplace(cut.trace.hash());
     if (is_new) known->second = std::ranges::any_of(lines_of(cut.trace), runs_checkpointed_call);
-    return known->second ? Verdict::Faulty : Verdict::Unrelated;
+    return known->second ? Intent::Faulty : Intent::Unrelated;
   }
 
   Frames blamed_frames(Frames cut) const override { return outside(cut, runs_checkpointed_call); }

@@ -33,8 +33,8 @@ class CutWeight final : public StarvedWeights {
   explicit CutWeight(Inquiry& shared) : StarvedWeights(shared, FindingCode::CutWeight) {}
 
  private:
-  Verdict judge(const Route& route) override {
-    return accident_of(route) ? Verdict::Faulty : Verdict::Meant;
+  Intent judge(const Route& route) override {
+    return accident_of(route) ? Intent::Faulty : Intent::Meant;
   }
 
   Diagnosis explain(const Route& route, std::span<const WeightPtr> weights) override {

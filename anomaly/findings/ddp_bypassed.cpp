@@ -13,7 +13,8 @@ class DdpBypassed final : public Detector {
   using Detector::Detector;
 
   void see_pass(const Pass& pass) override {
-    for (const Value* user : needs() == Surveying::Ops ? pass.graph : std::vector<Value*>()) {
+    for (const Value* user :
+         needs() == Surveying::Ops ? pass.differentiated : std::vector<Value*>()) {
       for (const Value* input : user->inputs) {
         if (input->weight && user->trace) uses_[input->weight].push_back(user->trace);
       }
@@ -31,7 +32,7 @@ class DdpBypassed final : public Detector {
       values += each.weight->view.numel();
     }
     // A program may average the gradients, or the weights, by hand.
-    const std::int64_t exchanged = survey_records().weights.exchanged;
+    const std::int64_t exchanged = step.ledger.exchanged;
     Count& count = counts_.try_emplace(step.optimizer, Count{exchanged}).first->second;
     const bool is_apart = exchanged - std::exchange(count.exchanged, exchanged) < values &&
                           !inquiry.is_settled(FindingCode::DdpBypassed, step.call);

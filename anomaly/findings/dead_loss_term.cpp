@@ -24,7 +24,7 @@ class UsedAsConstants {
     std::unordered_set<const Value*> terms;
     for (const LossSum::Term& term : sum.constants) terms.insert(term.value);
     std::vector<Value*> constants;
-    for (const Value* user : pass.graph) {
+    for (const Value* user : pass.differentiated) {
       std::ranges::copy_if(user->inputs, std::back_inserter(constants), [&](const Value* input) {
         return !input->has_graph && !(sum.members.contains(user) && terms.contains(input));
       });
@@ -56,8 +56,8 @@ bool cancels_live_term(const Value& cut, const LossSum& sum) {
 
 // The loss less the same loss of a reference, which was computed without gradients on purpose.
 bool is_baseline(const LossSum::Term& term, const Value& cut) {
-  return cut.cut == CutKind::NoGrad && term.sum->is({"sub"}) && term.sum->inputs[1] == term.value &&
-         term.sum->inputs[0]->op == term.value->op;
+  return cut.cut == CutKind::NoGrad && term.sum->is(Math::Subtract) &&
+         term.sum->inputs[1] == term.value && term.sum->inputs[0]->op == term.value->op;
 }
 
 // A loss that has no sample to work on in some step is often replaced by a count, or by 0.
@@ -72,7 +72,7 @@ class DeadLossTerm final : public Detector {
   void see_pass(const Pass& pass) override {
     for (auto& [line, suspect] : suspects_) {
       // A term may be added for the log alone, and have a backward pass of its own.
-      const Value* term = survey_records().tape.find(suspect.term);
+      const Value* term = pass.graph.find(suspect.term);
       if (term != nullptr && term->differentiated_in != 0) suspect = {};
       if (suspect.absence > 0) suspect.seen.reset();
     }
@@ -82,16 +82,13 @@ class DeadLossTerm final : public Detector {
   // A critic's score of real data is a constant to the generator, whose step is not the critic's.
   void see_step(const OptimizerStep& step) override {
     for (auto& [line, suspect] : suspects_) {
-      ++suspect.absence;
       if (!suspect.seen || !step.holds_any(suspect.seen->weights)) continue;
       if (++suspect.steps == kFewSteps) report(suspect);
       suspect.absence = 0;
       suspect.seen.reset();
     }
-    std::erase_if(suspects_, [](const auto& each) {
-      const Suspect& suspect = each.second;
-      return suspect.steps == kFewSteps || suspect.absence > 2 * kFewSteps ||
-             (suspect.steps == 0 && !suspect.seen);
+    suspects_.end_step([](std::uint64_t, const Suspect& suspect) {
+      return suspect.steps == kFewSteps || (suspect.steps == 0 && !suspect.seen);
     });
   }
 
@@ -101,34 +98,33 @@ class DeadLossTerm final : public Detector {
   }
 
  private:
-  struct Sighting {
-    Value cut;  // It is a copy without inputs, as the tape may be cleared before the step.
+  struct SeenCut {
+    Value cut;  // This is a copy without inputs, as the graph may be cleared before the step.
     FindingForm exit;
     Trace sum;
     std::vector<WeightPtr> weights;
   };
-  struct Suspect {
-    int steps = 0;
-    int absence = 0;
+  struct Suspect : Streak {
     std::uint64_t term = 0;  // This value had the term's graph, if it was cut as a whole.
-    std::optional<Sighting> seen;
+    std::optional<SeenCut> seen;
   };
   struct Addition {
     std::uint64_t latest = 0;  // This value was its result.
     AddedNumber number;
   };
 
-  std::vector<FoundCut> cuts_of(const LossSum::Term& term, Addition& addition) {
+  std::vector<FoundCut> cuts_of(const LossSum::Term& term, Addition& addition, const Graph& graph) {
     std::vector<FoundCut> cuts;
     const bool is_number = term.value->source == Source::Number;
-    for (Value* start : is_number ? addition.number.see(term.value->number, *term.sum, inquiry)
-                                  : std::vector{term.value})
-      std::ranges::copy(cuts_behind(*start, &inquiry), std::back_inserter(cuts));
+    for (Value* start : is_number
+                            ? addition.number.see(term.value->number, *term.sum, graph, inquiry)
+                            : std::vector{term.value})
+      std::ranges::copy(cuts_behind(*start, graph, &inquiry), std::back_inserter(cuts));
     // A running mean over earlier steps is not meant to train them again.
     const std::uint64_t previous = std::exchange(addition.latest, term.sum->id);
     std::erase_if(cuts, [&](const FoundCut& each) {
       return (each.cut->id < previous && previous != term.sum->id) ||
-             survey_records().tape.was_differentiated_before(*graph_before(*each.cut));
+             graph.was_differentiated_before(*graph_before(*each.cut));
     });
     return cuts;
   }
@@ -138,7 +134,8 @@ class DeadLossTerm final : public Detector {
     std::map<std::uint64_t, int> terms_of_line;
     for (const LossSum::Term& term : sum.constants) {
       const std::uint64_t line = term.sum->trace.hash();
-      std::vector<FoundCut> cuts = cuts_of(term, additions_[{line, terms_of_line[line]++}]);
+      std::vector<FoundCut> cuts =
+          cuts_of(term, additions_[{line, terms_of_line[line]++}], pass.graph);
       if (!cuts.empty()) dead.emplace_back(term, std::move(cuts));
     }
     for (const auto& [term, cuts] : dead) {
@@ -168,9 +165,8 @@ class DeadLossTerm final : public Detector {
     const bool is_whole_term = graph.numel == 1 && blamed->cut->cut != CutKind::Gradient;
     if (is_whole_term && graph.differentiated_in != 0) return;
     sort_weights(weights);
-    Suspect& suspect = suspects_[blamed->cut->trace.hash()];
+    Suspect& suspect = suspects_.see(blamed->cut->trace.hash());
     suspect.term = is_whole_term ? graph.id : 0;
-    suspect.absence = 0;
     suspect.seen = {*blamed->cut, blamed->way(), adder.trace, std::move(weights)};
     suspect.seen->cut.inputs.clear();
   }
@@ -186,7 +182,7 @@ class DeadLossTerm final : public Detector {
     relate_effect(finding, sum);
   }
 
-  std::map<std::uint64_t, Suspect> suspects_;
+  Streaks<std::uint64_t, Suspect> suspects_;
   std::map<std::pair<std::uint64_t, int>, Addition> additions_;
 };
 

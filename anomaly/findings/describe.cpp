@@ -5,7 +5,7 @@
 
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
-#include "anomaly/makers/history.h"
+#include "anomaly/graph/trail.h"
 
 namespace torchblame::detail {
 
@@ -49,10 +49,10 @@ bool is_method_of(const StackFrame& frame, const Classes& classes) {
 std::optional<Program::Construction> birth_of(const Weight& weight) {
   if (auto construction = program().construction_of(weight.storage())) return construction;
   const at::Tensor tensor = weight.view.lock();
-  const History history;
-  const Making* root = tensor.defined() ? history.root_of(sight_of(tensor)) : nullptr;
+  Graph graph;
+  const Value* root = tensor.defined() ? root_of(graph.read_of(seen_now(tensor))) : nullptr;
   if (root == nullptr) return std::nullopt;
-  return Program::Construction{root->trace, 0, root->number};
+  return Program::Construction{root->trace, root->tick};
 }
 
 void excuse_starving(std::span<const WeightPtr> weights) {

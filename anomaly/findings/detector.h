@@ -11,31 +11,60 @@
 #include <vector>
 
 #include "anomaly/autograd/graph.h"
-#include "anomaly/survey/records.h"
+#include "anomaly/base/thread_state.h"
+#include "anomaly/graph/graph.h"
 #include "exceptions/diagnosis.h"
 
 // What every detector is shown, and what it must answer.
 namespace torchblame::detail {
 
-/// A fault that healthy code can show for a while must last this many steps, and any other a few.
+/// A fault is reported after many steps if healthy code can look like it for a while, as in a
+/// warm-up, and otherwise after a few.
 inline constexpr int kManySteps = 16;
 inline constexpr int kFewSteps = 4;
 
+/// For how many steps something has been seen.
+struct Streak {
+  int steps = 0;
+  int absence = 0;  ///< It has not been seen in this many steps.
+};
+
+/// A streak for each of some things. `T` is a `Streak` with whatever else is known of one.
+template <class Key, class T = Streak>
+struct Streaks : std::map<Key, T> {
+  /// The streak of something that is seen in this step.
+  T& see(const Key& key, T fresh = {}) {
+    T& streak = this->try_emplace(key, std::move(fresh)).first->second;
+    streak.absence = 0;
+    return streak;
+  }
+
+  /// Ends the streaks that `is_over`, and those of things that have not been seen for many steps.
+  template <class IsOver>
+  void end_step(IsOver is_over) {
+    for (auto each = this->begin(); each != this->end();) {
+      const bool ends = is_over(each->first, each->second) || each->second.absence++ > kManySteps;
+      each = ends ? this->erase(each) : std::next(each);
+    }
+  }
+};
+
 /// One call of `backward`.
 struct Pass {
+  const Graph& graph;
+  const WeightLedger& ledger;
   Trace call;
   Edges roots;
   std::vector<WeightPtr> reached;
-  /// These two are empty unless the forward pass was taped.
+  /// These two are empty unless the ops of the forward pass were surveyed.
   std::vector<Value*> losses;
-  std::vector<Value*> graph;  ///< The values that the gradient has gone through, in no order.
+  std::vector<Value*> differentiated;  ///< The gradient has gone through these, in no order.
 };
 
 /// What a thread remembers of an optimizer from one survey to the next.
 struct OptimizerRecord {
-  Trace construction;                ///< It is empty if that was not seen.
-  std::uint64_t constructed_at = 0;  ///< It is a tick.
-  std::uint64_t makings_at_construction = 0;
+  Trace construction;                    ///< It is empty if that was not seen.
+  std::uint64_t constructed_at = 0;      ///< It is a tick.
   Trace latest_schedule;                 ///< A scheduler last set the rates here.
   bool is_scheduled_since_step = false;  ///< That was after the optimizer's first step.
   std::size_t size = 0;
@@ -56,6 +85,8 @@ struct SteppedWeight {
 
 /// One step of an optimizer, at the moment at which its gradients are final.
 struct OptimizerStep {
+  const Graph& graph;
+  const WeightLedger& ledger;
   std::shared_ptr<OptimizerRecord> optimizer;
   Trace call;
   std::uint64_t tick = 0;
@@ -92,7 +123,7 @@ class Detector {
   virtual ~Detector() = default;
 
   /// A backward pass is about to add to the gradients of these leaves.
-  virtual void see_leaves(std::span<const at::Tensor> /*leaves*/) {}
+  virtual void see_leaves(std::span<const at::Tensor> /*leaves*/, const WeightLedger& /*ledger*/) {}
   virtual void see_pass(const Pass& /*pass*/) {}
   virtual void see_step(const OptimizerStep& /*step*/) {}
   /// What must be recorded up to the next step. The survey ends once no detector has a suspicion.

@@ -18,14 +18,14 @@ bool has_one_unit_axis(const Value& value) {
 // A sequence or a batch may have length 1 by chance. A layer's width, or the k of topk, is chosen.
 bool is_unit_axis_chosen(const Value* value) {
   while (has_one_unit_axis(*value) && value->op != nullptr) {
-    if (value->is({"topk", "max"})) return value->inputs[0]->numel > value->numel;
+    if (value->is(Math::PickLargest)) return value->inputs[0]->numel > value->numel;
     if (value->op->family == Family::MatrixProduct || value->op->family == Family::Convolution) {
       const Value* weight =
-          value->inputs[value->is({"convolution"}) ? 1 : value->inputs.size() - 1];
+          value->inputs[value->is(Family::Convolution) ? 1 : value->inputs.size() - 1];
       while (weight->passes_on()) weight = weight->inputs[0];
       const auto shape = value->form.shape();
       return weight->source == Source::Leaf && has_one_unit_axis(*weight) &&
-             (value->is({"convolution"}) ? shape[1] : shape.back()) == 1;
+             (value->is(Family::Convolution) ? shape[1] : shape.back()) == 1;
     }
     const auto input = std::ranges::find_if(value->inputs, [&](const Value* each) {
       return each->has_graph && each->numel == value->numel;
@@ -37,17 +37,17 @@ bool is_unit_axis_chosen(const Value* value) {
 }
 
 bool normalises_one_element(const Value& value) {
-  if (value.is({"softmax", "log_softmax"}))
+  if (value.is(Math::Softmax, Math::LogSoftmax))
     return value.axis_length() == 1 && is_unit_axis_chosen(value.inputs[0]);
   // A router that picks one expert divides its weight by a sum of one.
-  if (!value.is({"div"}) || value.inputs.size() != 2) return false;
+  if (!value.is(Math::Divide) || value.inputs.size() != 2) return false;
   const Value& sum = *value.inputs[1];
-  return sum.is({"sum"}) && sum.has_graph && sum.inputs[0] == value.inputs[0] &&
+  return sum.is(Math::Sum) && sum.has_graph && sum.inputs[0] == value.inputs[0] &&
          sum.form == value.form && is_unit_axis_chosen(value.inputs[0]);
 }
 
 struct Flat {
-  std::string op;
+  const OpInfo* op = nullptr;
   Trace trace;
   std::optional<Form> normalised;
 };
@@ -56,39 +56,39 @@ class FlatOp final : public Detector {
  public:
   using Detector::Detector;
 
-  // This walks torch's own graph, which is whole even where the tape is not.
+  // This walks torch's own graph, which is whole even where ours is not.
   void see_pass(const Pass& pass) override {
     const auto is_open = [](const WeightPtr& each) { return !each->is_settled(kCode); };
-    if (pass.graph.empty() || std::ranges::none_of(pass.reached, is_open)) return;
+    if (pass.differentiated.empty() || std::ranges::none_of(pass.reached, is_open)) return;
     std::unordered_map<std::uint64_t, Flat> flat_nodes;
-    for (const Value& value : survey_records().tape.values()) {
+    for (const Value& value : pass.graph.values()) {
       if (!value.has_graph) continue;
-      if (value.is({"round", "sign", "sgn", "floor", "ceil", "trunc"}) &&
-          !isComplexType(value.form.type)) {
-        flat_nodes[value.node] = {value.op->stem, value.trace};
+      if (value.is(Math::Round) && !isComplexType(value.form.type)) {
+        flat_nodes[value.node] = {value.op, value.trace};
       } else if (normalises_one_element(value)) {
-        flat_nodes[value.node] = {value.op->stem, value.trace, value.form};
+        flat_nodes[value.node] = {value.op, value.trace, value.form};
         // A division in place makes one more node after its own, for a copy of its target.
-        if (value.is({"div"})) flat_nodes[value.node - 1] = flat_nodes[value.node];
+        if (value.is(Math::Divide)) flat_nodes[value.node - 1] = flat_nodes[value.node];
       }
     }
     std::unordered_set<const Node*> seen;
     std::vector<const Node*> blocking;
-    walk(pass.roots, seen, nullptr, [&](const Node& node) {
+    walk(pass.roots, seen, [&](const Node& node) {
       const auto flat = flat_nodes.find(node.sequence_nr());
-      if (flat == flat_nodes.end() || op_of_node(node.name()) != flat->second.op) return false;
+      if (flat == flat_nodes.end() || op_of_node(node.name()) != flat->second.op->stem)
+        return false;
       blocking.push_back(&node);
       return true;
     });
     std::set<WeightPtr> blocked;
     for (const Node* node : blocking) {
-      walk(
-          node->next_edges(), seen,
-          [&](const WeightPtr& weight) {
-            blocked.insert(weight);
-            if (is_open(weight)) suspects_[weight].flat = flat_nodes.at(node->sequence_nr());
-          },
-          nullptr);
+      walk(node->next_edges(), seen, [&](const Node& behind) {
+        const at::Tensor* leaf = leaf_of(behind);
+        const WeightPtr weight = leaf == nullptr ? nullptr : pass.ledger.find(*leaf);
+        if (weight) blocked.insert(weight);
+        if (weight && is_open(weight)) suspects_[weight].flat = flat_nodes.at(node->sequence_nr());
+        return false;
+      });
     }
     for (const WeightPtr& weight : pass.reached) {
       if (blocked.contains(weight)) continue;
@@ -98,7 +98,6 @@ class FlatOp final : public Detector {
   }
 
   void see_step(const OptimizerStep& step) override {
-    for (auto& [weight, suspect] : suspects_) ++suspect.absence;
     std::map<std::uint64_t, std::vector<WeightPtr>> due_by_line;
     for (const SteppedWeight& each : step.weights) {
       const auto found = suspects_.find(each.weight);
@@ -106,7 +105,7 @@ class FlatOp final : public Detector {
       Suspect& suspect = found->second;
       suspect.absence = 0;
       // Rounding leaves a little of the gradient of a quotient.
-      if (++suspect.steps == kFewSteps && suspect.flat.op != "div")
+      if (++suspect.steps == kFewSteps && !suspect.flat.op->is(Math::Divide))
         suspect.gradient = HostCopy::of(each.tensor->grad());
       if (suspect.steps < kManySteps) continue;
       each.weight->settle(kCode);
@@ -117,9 +116,8 @@ class FlatOp final : public Detector {
       due_by_line[suspect.flat.trace.hash()].push_back(each.weight);
     }
     for (const auto& [line, weights] : due_by_line) report(suspects_.at(weights[0]).flat, weights);
-    std::erase_if(suspects_, [](const auto& each) {
-      return each.second.steps == kManySteps || each.second.absence > 2 * kFewSteps;
-    });
+    suspects_.end_step(
+        [](const WeightPtr&, const Suspect& each) { return each.steps == kManySteps; });
   }
 
   Surveying needs() const override { return suspects_.empty() ? Surveying::Off : Surveying::Ops; }
@@ -127,38 +125,33 @@ class FlatOp final : public Detector {
  private:
   static constexpr FindingCode kCode = FindingCode::FlatOp;
 
-  struct Suspect {
+  struct Suspect : Streak {
     Flat flat;
-    int steps = 0;
-    int absence = 0;
     std::optional<HostCopy> gradient;
   };
 
   static void walk(Edges roots, std::unordered_set<const Node*>& seen,
-                   const std::function<void(const WeightPtr&)>& reach,
+
                    const std::function<bool(const Node&)>& stops) {
     for (std::vector<Edges> pending{roots}; !pending.empty();) {
       const Edges edges = pending.back();
       pending.pop_back();
       for (const Edge& edge : edges) {
         const Node* node = edge.function.get();
-        if (node == nullptr || !seen.insert(node).second || (stops && stops(*node))) continue;
-        pending.emplace_back(node->next_edges());
-        const at::Tensor* leaf = reach ? leaf_of(*node) : nullptr;
-        if (const WeightPtr weight = leaf ? survey_records().weights.find(*leaf) : nullptr)
-          reach(weight);
+        if (node != nullptr && seen.insert(node).second && !stops(*node))
+          pending.emplace_back(node->next_edges());
       }
     }
   }
 
   void report(const Flat& flat, const std::vector<WeightPtr>& weights) {
     if (inquiry.is_settled(kCode, flat.trace)) return;
-    FindingFacts facts{.code = kCode, .steps = kManySteps, .op = flat.op};
+    FindingFacts facts{.code = kCode, .steps = kManySteps, .op = flat.op->stem};
     if (flat.normalised) facts.tensors = {facts_of(*flat.normalised)};
     inquiry.findings.push_back(start_finding(std::move(facts), flat.trace.resolve(), weights));
   }
 
-  std::map<WeightPtr, Suspect> suspects_;
+  Streaks<WeightPtr, Suspect> suspects_;
 };
 
 }  // namespace

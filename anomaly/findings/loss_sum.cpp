@@ -2,27 +2,30 @@
 
 #include <algorithm>
 
-#include "anomaly/survey/tape.h"
+#include "anomaly/graph/graph.h"
 
 namespace torchblame::detail {
 namespace {
 
 bool adds_inputs(const Value& value) {
-  return value.is({"stack", "cat"}) || (value.is({"add", "sub", "rsub"}) && value.numel == 1);
+  return value.is(Family::Stack, Family::Concatenate) ||
+         (value.is(Math::Add, Math::Subtract, Math::SubtractFrom) && value.numel == 1);
 }
 
 bool scales_input(const Value& value) {
-  if (value.passes_on() || value.is({"neg", "sum", "mean", "add", "sub", "rsub"})) return true;
-  if (!value.is({"mul", "div"}) || value.inputs.size() != 2) return false;
+  if (value.passes_on() ||
+      value.is(Math::Negate, Math::Sum, Math::Mean, Math::Add, Math::Subtract, Math::SubtractFrom))
+    return true;
+  if (!value.is(Math::Multiply, Math::Divide) || value.inputs.size() != 2) return false;
   const bool is_first = value.inputs[0]->has_graph;
   const Value& factor = *value.inputs[is_first ? 1 : 0];
-  return !factor.has_graph && factor.numel == 1 && (is_first || value.is({"mul"}));
+  return !factor.has_graph && factor.numel == 1 && (is_first || value.is(Math::Multiply));
 }
 
 }  // namespace
 
 bool is_switched_off(const Value& value) {
-  return value.is({"mul"}) && std::ranges::any_of(value.inputs, [](const Value* input) {
+  return value.is(Math::Multiply) && std::ranges::any_of(value.inputs, [](const Value* input) {
            return input->source == Source::Number && input->number == 0;
          });
 }

@@ -3,7 +3,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "anomaly/survey/value.h"
+#include "anomaly/graph/value.h"
 
 namespace torchblame::detail {
 

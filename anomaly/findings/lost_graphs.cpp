@@ -6,24 +6,20 @@
 
 #include "anomaly/findings/describe.h"
 #include "anomaly/findings/loss_sum.h"
+#include "anomaly/graph/cuts.h"
+#include "exceptions/text.h"
 
 namespace torchblame::detail {
 namespace {
 
 constexpr std::size_t kMaxFollowedExits = 256;
 
-// Code under no_grad is mostly meant to be there, and a comparison is seldom all that is wrong.
-int rank_of(CutKind kind) {
-  if (kind == CutKind::Discrete) return 2;
-  return kind == CutKind::NoGrad ? 1 : 0;
-}
-
 // Reading the source is slow, and is not done for what is only logged after its backward pass.
-bool has_lost_pending_graph(Value& exit) {
+bool has_lost_pending_graph(Value& exit, const Graph& graph) {
   Value* const root = &exit;
   bool has = false;
   each_behind({&root, 1}, [&](const Value& value) {
-    has |= value.has_graph && !survey_records().tape.was_differentiated_before(value);
+    has |= value.has_graph && !graph.was_differentiated_before(value);
     return !has && !value.has_graph;
   });
   return has;
@@ -64,12 +60,12 @@ void drop_those_of_other_calls(std::vector<Value*>& exits, const Value& user) {
 
 }  // namespace
 
-std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry) {
-  const auto all = survey_records().tape.exits();
+std::vector<Value*> exits_into(const Value& user, const Graph& graph, Inquiry& inquiry) {
+  const auto all = graph.exits();
   // A tensor that is 0 is where a sum begins.
   if (user.source == Source::Lift && user.numel == 1 && user.number == 0) return {};
   const auto id_of = [](const Value* each) { return each->id; };
-  const std::ranges::subrange candidates(std::ranges::lower_bound(all, user.taped_in, {}, id_of),
+  const std::ranges::subrange candidates(std::ranges::lower_bound(all, user.made_for, {}, id_of),
                                          std::ranges::lower_bound(all, user.id, {}, id_of));
   // A whole number, such as a loss of 1, may well have been written as one.
   const bool is_telling = user.source == Source::Lift && user.number != std::trunc(user.number);
@@ -81,14 +77,14 @@ std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry) {
   // The source also leads here from all that the one number was computed from.
   if (!found.empty() && user.numel == 1) return found;
   std::ranges::copy_if(latest, std::back_inserter(found), [&](Value* exit) {
-    return !(is_telling && exit->number == user.number) && has_lost_pending_graph(*exit) &&
+    return !(is_telling && exit->number == user.number) && has_lost_pending_graph(*exit, graph) &&
            source_leads(*exit, user, inquiry);
   });
   drop_those_of_other_calls(found, user);
   return found;
 }
 
-std::vector<FoundCut> cuts_behind(Value& constant, Inquiry* inquiry) {
+std::vector<FoundCut> cuts_behind(Value& constant, const Graph& graph, Inquiry* inquiry) {
   std::vector<FoundCut> cuts;
   std::vector<Value*> starts{&constant};
   std::unordered_set<const Value*> seen;
@@ -99,13 +95,13 @@ std::vector<FoundCut> cuts_behind(Value& constant, Inquiry* inquiry) {
       if (value.has_graph || is_switched_off(value) || !seen.insert(&value).second) return false;
       if (value.cut) cuts.push_back({&value, start->source == Source::Exit ? start : nullptr});
       if (value.source == Source::Lift && inquiry != nullptr) {
-        std::ranges::copy(exits_into(value, *inquiry), std::back_inserter(starts));
+        std::ranges::copy(exits_into(value, graph, *inquiry), std::back_inserter(starts));
       }
       return true;
     });
   }
   std::ranges::sort(cuts, {}, [](const FoundCut& each) {
-    return std::pair(rank_of(each.cut->cut.value()), each.cut->id);
+    return std::pair(-suspicion_of(each.cut->cut.value()), each.cut->id);
   });
   return cuts;
 }

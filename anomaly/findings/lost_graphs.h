@@ -16,10 +16,10 @@ struct FoundCut {
 
 /// The cuts that a constant descends from, likeliest first. With an `inquiry`, a value that has
 /// left torch is followed too, if it comes back unchanged or the source shows that it does.
-std::vector<FoundCut> cuts_behind(Value& constant, Inquiry* inquiry);
+std::vector<FoundCut> cuts_behind(Value& constant, const Graph& graph, Inquiry* inquiry);
 
 /// The exits whose values have gone into the lift or the op `user`, with no backward pass between.
-std::vector<Value*> exits_into(const Value& user, Inquiry& inquiry);
+std::vector<Value*> exits_into(const Value& user, const Graph& graph, Inquiry& inquiry);
 
 /// What the program has written to make a cut, where that is not the op of the cut itself.
 FindingForm form_of_cut(const Value& cut, FindingForm exit);

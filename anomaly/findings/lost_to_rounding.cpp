@@ -16,7 +16,6 @@ class LostToRounding final : public Detector {
   void see_step(const OptimizerStep& step) override {
     // Another optimizer may carry over what rounding has lost.
     if (!step.is_torchs) return;
-    for (auto& [weight, suspect] : suspects_) ++suspect.absence;
     std::vector<WeightPtr> stuck;
     double rate = 0;
     for (const SteppedWeight& each : step.weights) {
@@ -31,9 +30,8 @@ class LostToRounding final : public Detector {
       }
     }
     for (const WeightPtr& weight : stuck) weight->settle(kCode);
-    std::erase_if(suspects_, [](const auto& each) {
-      return each.first->is_settled(kCode) || each.second.absence > kManySteps;
-    });
+    suspects_.end_step(
+        [](const WeightPtr& weight, const Suspect&) { return weight->is_settled(kCode); });
     if (stuck.empty() || inquiry.is_settled(kCode, step.call)) return;
     inquiry.settle(kCode, step.call);
     inquiry.findings.push_back(
@@ -57,12 +55,11 @@ class LostToRounding final : public Detector {
     HostCopy weight;
     HostCopy gradient;
   };
-  struct Suspect {
+  // The weight has come through the steps of its streak unchanged.
+  struct Suspect : Streak {
     double rate;
     std::uint64_t since;
-    int steps = 0;  // The weight has come through this many unchanged.
     int copies_made = 0;
-    int absence = 0;
     std::deque<Copies> copies;  // The first is from before the steps that are not counted yet.
   };
 
@@ -70,8 +67,7 @@ class LostToRounding final : public Detector {
     if (!each.has_gradient || !(each.rate > 0) ||
         (suspects_.size() >= kMaxSuspects && !suspects_.contains(each.weight)))
       return false;
-    Suspect& suspect =
-        suspects_.try_emplace(each.weight, Suspect{each.rate, step.tick}).first->second;
+    Suspect& suspect = suspects_.see(each.weight, {{}, each.rate, step.tick});
     // A warm-up begins with tiny updates, and a weight that is clamped may be held at its limit.
     if (each.rate > std::exchange(suspect.rate, each.rate) ||
         each.weight->writes->last_outside_step > suspect.since)
@@ -79,7 +75,6 @@ class LostToRounding final : public Detector {
     auto weight = HostCopy::of(*each.tensor);
     auto gradient = weight ? HostCopy::of(each.tensor->grad()) : std::nullopt;
     if (!gradient) return false;
-    suspect.absence = 0;
     ++suspect.copies_made;
     std::deque<Copies>& copies = suspect.copies;
     copies.push_back({std::move(*weight), std::move(*gradient)});
@@ -91,7 +86,7 @@ class LostToRounding final : public Detector {
     return true;
   }
 
-  std::map<WeightPtr, Suspect> suspects_;
+  Streaks<WeightPtr, Suspect> suspects_;
 };
 
 }  // namespace

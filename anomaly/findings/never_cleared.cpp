@@ -17,10 +17,10 @@ class NeverCleared final : public Detector {
  public:
   using Detector::Detector;
 
-  void see_leaves(std::span<const at::Tensor> leaves) override {
+  void see_leaves(std::span<const at::Tensor> leaves, const WeightLedger& ledger) override {
     if (used_.empty()) return;
     for (const at::Tensor& leaf : leaves) {
-      const auto found = used_.find(survey_records().weights.find(leaf));
+      const auto found = used_.find(ledger.find(leaf));
       if (found == used_.end()) continue;
       Used& used = found->second;
       // Once a pass has added to it, a write such as clipping no longer counts as clearing.
@@ -35,7 +35,6 @@ class NeverCleared final : public Detector {
 
   void see_step(const OptimizerStep& step) override {
     std::vector<WeightPtr> summed;
-    for (auto& [weight, used] : used_) ++used.absence;
     for (const SteppedWeight& each : step.weights) {
       const auto before = used_.extract(each.weight);
       const auto& writes = each.weight->gradient;
@@ -47,14 +46,13 @@ class NeverCleared final : public Detector {
                               before.mapped().is_held_by(*each.tensor) &&
                               each.weight->writes->last > before.mapped().since;
       const int steps = is_carried ? before.mapped().steps + 1 : 0;
-      used_.emplace(each.weight, Used{writes, each.tensor->grad()._version(), writes->additions,
-                                      step.tick, steps});
+      used_.emplace(
+          each.weight,
+          Used{{steps}, writes, each.tensor->grad()._version(), writes->additions, step.tick});
       if (steps == kFewSteps) summed.push_back(each.weight);
     }
     for (const WeightPtr& weight : summed) weight->settle(FindingCode::NeverCleared);
-    std::erase_if(used_, [](const auto& each) {
-      return each.second.steps == kFewSteps || each.second.absence > kManySteps;
-    });
+    used_.end_step([](const WeightPtr&, const Used& used) { return used.steps == kFewSteps; });
     if (summed.empty()) return;
     inquiry.findings.push_back(start_finding(
         {.code = FindingCode::NeverCleared, .steps = kFewSteps}, step.call.resolve(), summed));
@@ -67,7 +65,7 @@ class NeverCleared final : public Detector {
 
  private:
   // A gradient, as a step has used it.
-  struct Used {
+  struct Used : Streak {
     bool is_held_by(const at::Tensor& leaf) const {
       return leaf.grad().defined() && writes->storage.refers_to(storage_of(leaf.grad())) &&
              writes->last_fill < since;
@@ -77,12 +75,10 @@ class NeverCleared final : public Detector {
     std::int64_t version;
     std::int64_t additions;
     std::uint64_t since;
-    int steps;
-    int absence = 0;
     bool is_carried = false;
   };
 
-  std::map<WeightPtr, Used> used_;
+  Streaks<WeightPtr, Used> used_;
 };
 
 }  // namespace

@@ -49,8 +49,7 @@ class Program {
   struct Construction {
     Trace trace;
     std::uint64_t tick = 0;
-    std::uint64_t making = 0;  ///< Without a tick, this is the number of the weight's making.
-    Classes root;              ///< These are of the outermost module that owns the weight.
+    Classes root;  ///< These are of the outermost module that owns the weight.
   };
   /// Where the module that owns a weight was built.
   virtual std::optional<Construction> construction_of(const void* /*storage*/) { return {}; }

@@ -9,20 +9,19 @@
 namespace torchblame::detail {
 namespace {
 
-bool is_revived(const Value& value) {
+bool is_revived(const Value& value, const Graph& graph) {
   return value.source == Source::Leaf && !value.inputs.empty() && value.weight &&
-         !value.weight->is_optimised && value.id >= survey_records().tape.first_id_of_pass() &&
-         value.inputs[0]->id >= survey_records().tape.first_id_of_pass();
+         !value.weight->is_optimised && graph.is_of_this_pass(*value.inputs[0]);
 }
 
 // The leaves of a graph that has no others than revived ones.
-std::vector<Value*> only_revived_leaves(Value* root) {
+std::vector<Value*> only_revived_leaves(Value* root, const Graph& graph) {
   std::vector<Value*> leaves;
   bool has_others = false;
   each_behind({&root, 1}, [&](Value& value) {
     if (!value.has_graph || has_others) return false;
     if (value.source != Source::Leaf && value.source != Source::Function) return true;
-    has_others = !is_revived(value);
+    has_others = !is_revived(value, graph);
     leaves.push_back(&value);
     return false;
   });
@@ -41,7 +40,8 @@ class RevivedLoss final : public Detector {
       if (suspect.call != pass.call && (suspect.is_term || has_reached)) suspect.is_seen = false;
       suspect.has_counted = false;
     }
-    if (std::ranges::none_of(pass.graph, [](const Value* each) { return is_revived(*each); }))
+    if (std::ranges::none_of(pass.differentiated,
+                             [&](const Value* each) { return is_revived(*each, pass.graph); }))
       return;
     for (Value* loss : pass.losses) {
       if (examine(loss, pass, false)) continue;
@@ -52,45 +52,43 @@ class RevivedLoss final : public Detector {
   void see_step(const OptimizerStep& step) override {
     for (auto& [line, suspect] : suspects_) {
       const bool is_concerned = suspect.weights.empty() || step.holds_any(suspect.weights);
-      if (!is_concerned && ++suspect.absence < 2 * kFewSteps) continue;
+      if (!is_concerned) continue;
       const bool is_passed_on =
-          suspect.is_term ? suspect.leaf->gradient &&
-                                survey_records().tape.has_read(suspect.leaf->gradient->storage.id())
-                          : step.has_gradient;
+          suspect.is_term
+              ? suspect.leaf->gradient && step.graph.has_read(suspect.leaf->gradient->storage.id())
+              : step.has_gradient;
       // Several optimizers may step after one pass.
-      if (is_concerned && std::exchange(suspect.has_counted, true) && !is_passed_on) continue;
-      const bool holds = is_concerned && std::exchange(suspect.is_seen, false) && !is_passed_on;
+      if (std::exchange(suspect.has_counted, true) && !is_passed_on) continue;
+      const bool holds = std::exchange(suspect.is_seen, false) && !is_passed_on;
       suspect.absence = 0;
       suspect.steps = holds ? suspect.steps + 1 : 0;
       if (suspect.steps == kFewSteps) report(suspect, step);
     }
-    std::erase_if(suspects_, [](const auto& each) {
-      return each.second.steps % kFewSteps == 0 && each.second.absence == 0;
+    suspects_.end_step([](std::uint64_t, const Suspect& each) {
+      return each.has_counted && each.steps % kFewSteps == 0;
     });
   }
 
   Surveying needs() const override { return suspects_.empty() ? Surveying::Off : Surveying::Ops; }
 
  private:
-  struct Suspect {
-    Value blamed;  // It is a copy without inputs, as the tape may be cleared before the step.
+  struct Suspect : Streak {
+    Value blamed;  // This is a copy without inputs, as the graph may be cleared before the step.
     WeightPtr leaf;
     std::vector<WeightPtr> weights;
     Trace call;
     bool is_term = false;
     bool is_seen = false;
-    int steps = 0;
-    int absence = 0;
     bool has_counted = false;
   };
 
   bool examine(Value* root, const Pass& pass, bool is_term) {
-    const std::vector<Value*> leaves = only_revived_leaves(root);
+    const std::vector<Value*> leaves = only_revived_leaves(root, pass.graph);
     if (leaves.empty()) return false;
     const Value& leaf = *leaves.front();
     const Value* blamed = nullptr;
     std::vector<WeightPtr> weights;
-    for (const FoundCut& found : cuts_behind(*leaf.inputs[0], &inquiry)) {
+    for (const FoundCut& found : cuts_behind(*leaf.inputs[0], pass.graph, &inquiry)) {
       weights = weights_behind(*found.cut);
       if (weights.empty()) continue;
       blamed = found.cut;
@@ -101,7 +99,7 @@ class RevivedLoss final : public Detector {
     if (blamed == nullptr || inquiry.is_settled(FindingCode::RevivedLoss, blamed->trace))
       return true;
     Suspect& suspect = suspects_[blamed->trace.hash()];
-    suspect = {*blamed, leaf.weight, std::move(weights), pass.call, is_term, true, suspect.steps};
+    suspect = {{suspect.steps}, *blamed, leaf.weight, std::move(weights), pass.call, is_term, true};
     suspect.blamed.inputs.clear();
     return true;
   }
@@ -123,7 +121,7 @@ class RevivedLoss final : public Detector {
     finding.relate(Relation::BackwardCall, place_of(suspect.call.resolve()));
   }
 
-  std::map<std::uint64_t, Suspect> suspects_;
+  Streaks<std::uint64_t, Suspect> suspects_;
 };
 
 }  // namespace

@@ -6,9 +6,9 @@ namespace torchblame::detail {
 namespace {
 
 bool squashes_again(const Value& first, const Value& second) {
-  if (second.is({"binary_cross_entropy_with_logits"})) return first.is({"sigmoid"});
-  if (!first.is({"softmax"})) return false;
-  if (!second.is({"log_softmax"})) return true;
+  if (second.is(Math::LossOfLogits)) return first.is(Math::Sigmoid);
+  if (!first.is(Math::Softmax)) return false;
+  if (!second.is(Math::LogSoftmax)) return true;
   // Normalising the rows and then the columns is a method of its own.
   const bool is_same_axis = second.inputs[0] != &first || first.axis() == second.axis();
   return is_same_axis && first.axis_length() == second.axis_length() && first.axis_length() > 1;
@@ -19,10 +19,8 @@ class SquashedTwice final : public Detector {
   using Detector::Detector;
 
   void see_pass(const Pass& pass) override {
-    for (const Value* second : pass.graph) {
-      if (!second->is(
-              {"log_softmax", "nll_loss", "nll_loss2d", "binary_cross_entropy_with_logits"}))
-        continue;
+    for (const Value* second : pass.differentiated) {
+      if (!second->is(Math::LogSoftmax, Family::ClassLoss, Math::LossOfLogits)) continue;
       const Value* first = second->inputs[0];
       while (first->passes_on()) first = first->inputs[0];
       if (!first->has_graph || !squashes_again(*first, *second) ||

@@ -37,19 +37,13 @@ class StaleOptimizer final : public Detector {
  private:
   static constexpr FindingCode kCode = FindingCode::StaleOptimizer;
 
-  struct Assignment {
-    int steps = 0;
-    int absence = 0;
-  };
-
   // The steps are counted by line, as the line may make a new weight in each.
   void look_at_replacements(const OptimizerStep& step) {
-    for (auto& [line, assignment] : assignments_) ++assignment.absence;
     std::map<std::uint64_t, std::pair<Trace, std::vector<WeightPtr>>> by_line;
     for (const auto& [trace, tensors] : program().replacements()) {
       if (inquiry.is_settled(kCode, trace)) continue;
       for (const at::Tensor& tensor : tensors) {
-        const WeightPtr weight = survey_records().weights.find(tensor);
+        const WeightPtr weight = step.ledger.find(tensor);
         if (!weight || weight->reached_at <= previous_step_ ||
             weight->writes->last_outside_step > previous_step_)
           continue;
@@ -58,14 +52,11 @@ class StaleOptimizer final : public Detector {
       }
     }
     for (const auto& [line, found] : by_line) {
-      Assignment& assignment = assignments_[line];
-      assignment.absence = 0;
-      if (++assignment.steps == kManySteps)
+      if (++assignments_.see(line).steps == kManySteps)
         report(FindingForm::Assignment, found.first, lines_of(found.first), found.second, step);
     }
-    std::erase_if(assignments_, [](const auto& each) {
-      return each.second.steps == kManySteps || each.second.absence > 2 * kFewSteps;
-    });
+    assignments_.end_step(
+        [](std::uint64_t, const Streak& each) { return each.steps == kManySteps; });
   }
 
   void look_at_empty_step(const OptimizerStep& step) {
@@ -88,8 +79,7 @@ class StaleOptimizer final : public Detector {
 
     const OptimizerRecord& optimizer = *step.optimizer;
     const auto birth = birth_of(*strays.front());
-    if (birth && (birth->tick > optimizer.constructed_at ||
-                  birth->making > optimizer.makings_at_construction)) {
+    if (birth && birth->tick > optimizer.constructed_at) {
       const Stack stack = lines_of(birth->trace);
       const auto is_roots = [&](const StackFrame& frame) {
         return is_method_of(frame, birth->root);
@@ -111,7 +101,7 @@ class StaleOptimizer final : public Detector {
   }
 
   StrayWeights strays_;
-  std::map<std::uint64_t, Assignment> assignments_;
+  Streaks<std::uint64_t> assignments_;
   std::map<std::shared_ptr<OptimizerRecord>, int> empty_steps_;
   std::uint64_t previous_step_ = next_tick();
   bool has_any_learnt_ = false;

@@ -11,28 +11,29 @@ namespace {
 
 bool is_log_or_loss(const Value* value) {
   while (!value->inputs.empty() && value->op != nullptr &&
-         (value->passes_on() || value->op->has(kSelects) || value->is({"neg"})))
+         (value->passes_on() || value->op->has(kSelects) || value->is(Math::Negate)))
     value = value->inputs[0];
   if (value->op == nullptr) return false;
   const Family family = value->op->family;
-  return value->is({"log_softmax", "log_sigmoid"}) || family == Family::Log ||
+  return value->is(Math::LogSoftmax, Math::LogSigmoid) || family == Family::Log ||
          family == Family::Loss || family == Family::ClassLoss;
 }
 
 bool takes_label(const Value& user, const Value& constant) {
   if (user.op == nullptr) return false;
-  if (user.is({"mul"})) {
+  if (user.is(Math::Multiply)) {
     return std::ranges::any_of(
         user.inputs, [](const Value* each) { return each->has_graph && is_log_or_loss(each); });
   }
-  return encoding_of(constant.form.type) == nullptr || user.is({"sub", "rsub"}) ||
-         user.op->family == Family::Loss || user.op->family == Family::ClassLoss;
+  return encoding_of(constant.form.type) == nullptr ||
+         user.is(Math::Subtract, Math::SubtractFrom) || user.op->family == Family::Loss ||
+         user.op->family == Family::ClassLoss;
 }
 
 // Goes back from each constant that the graph has read, once for each way of using it.
 std::vector<Route> routes_into(const Pass& pass, bool follows_exits, Inquiry& inquiry) {
   std::vector<std::pair<Value*, Route>> pending;
-  for (const Value* user : pass.graph) {
+  for (const Value* user : pass.differentiated) {
     if (user->source == Source::Function) continue;
     for (Value* input : user->inputs) {
       if (!input->has_graph)
@@ -47,15 +48,15 @@ std::vector<Route> routes_into(const Pass& pass, bool follows_exits, Inquiry& in
     if (!seen.emplace(value, route.exit, route.is_label, route.is_detached).second) continue;
     if (value->cut) routes.emplace_back(route).cut = value;
     if (value->source == Source::Lift && follows_exits) {
-      for (Value* exit : exits_into(*value, inquiry))
+      for (Value* exit : exits_into(*value, pass.graph, inquiry))
         pending.emplace_back(exit, Route{nullptr, exit, value, route.is_label});
     }
-    route.is_detached |= value->is({"detach"});
+    route.is_detached |= value->is(Special::Detach);
     for (Value* input : value->inputs) {
       if (input->has_graph) continue;
       Route further = route;
       further.is_label |= value->op != nullptr && value->op->takes_indices() &&
-                          !value->is({"scatter"}) && encoding_of(input->form.type) == nullptr;
+                          !value->is(Math::Scatter) && encoding_of(input->form.type) == nullptr;
       pending.emplace_back(input, further);
     }
   }
@@ -65,7 +66,7 @@ std::vector<Route> routes_into(const Pass& pass, bool follows_exits, Inquiry& in
 }  // namespace
 
 void StarvedWeights::see_pass(const Pass& pass) {
-  if (needs() != Surveying::Ops || pass.graph.empty()) return;
+  if (needs() != Surveying::Ops || pass.differentiated.empty()) return;
   const auto is_due = [&](const WeightPtr& weight) {
     const auto found = starving_.find(weight);
     return found != starving_.end() && found->second.steps == kManySteps - 1;
@@ -73,7 +74,7 @@ void StarvedWeights::see_pass(const Pass& pass) {
   // Inputs come before their results, so one sweep finds all that the weights have gone into.
   ska::flat_hash_set<const Value*> fed;
   bool has_exit = false;
-  for (const Value& value : survey_records().tape.values()) {
+  for (const Value& value : pass.graph.values()) {
     if (!is_due(value.weight) &&
         std::ranges::none_of(value.inputs, [&](const Value* each) { return fed.count(each) > 0; }))
       continue;
@@ -90,9 +91,9 @@ void StarvedWeights::see_pass(const Pass& pass) {
     std::vector<WeightPtr> weights;
     if (fed.count(route.cut) > 0)
       std::ranges::copy_if(weights_behind(*route.cut), std::back_inserter(weights), is_due);
-    const Verdict verdict = weights.empty() ? Verdict::Unrelated : judge(route);
-    if (verdict == Verdict::Meant) excused.insert(weights.begin(), weights.end());
-    if (verdict == Verdict::Faulty) faulty.emplace_back(route, std::move(weights));
+    const Intent intent = weights.empty() ? Intent::Unrelated : judge(route);
+    if (intent == Intent::Meant) excused.insert(weights.begin(), weights.end());
+    if (intent == Intent::Faulty) faulty.emplace_back(route, std::move(weights));
   }
   // One line can cut many times, and gets one finding for all its weights.
   std::map<std::pair<std::string, int>, std::pair<Route, std::vector<WeightPtr>>> by_line;
@@ -114,14 +115,11 @@ void StarvedWeights::see_pass(const Pass& pass) {
 }
 
 void StarvedWeights::see_step(const OptimizerStep& step) {
-  for (auto& [weight, starving] : starving_) ++starving.absence;
   std::set<WeightPtr> starved;
   for (const SteppedWeight& each : step.weights) {
     Weight& weight = *each.weight;
     if (weight.is_settled(code_) || !each.tensor->requires_grad()) continue;
-    Starving& starving =
-        starving_.try_emplace(each.weight, Starving{.since = step.tick}).first->second;
-    starving.absence = 0;
+    Starving& starving = starving_.see(each.weight, {{}, step.tick});
     const bool learns = weight.reached_at != 0 || each.tensor->grad().defined() ||
                         weight.writes->last > starving.since;
     if (!learns && ++starving.steps < kManySteps) continue;
@@ -129,9 +127,8 @@ void StarvedWeights::see_step(const OptimizerStep& step) {
     weight.settle(code_);
     starving_.erase(each.weight);
   }
-  std::erase_if(starving_, [&](const auto& each) {
-    return each.first->is_settled(code_) || each.second.absence > kManySteps;
-  });
+  starving_.end_step(
+      [&](const WeightPtr& weight, const Starving&) { return weight->is_settled(code_); });
   std::erase_if(if_still_starving_, [&](const auto& pending) {
     const auto& [finding, weight] = pending;
     if (starving_.contains(weight)) return false;

@@ -28,21 +28,19 @@ class StarvedWeights : public Detector {
   Surveying needs() const final;
 
  protected:
-  enum class Verdict : std::uint8_t { Unrelated, Meant, Faulty };
-  virtual Verdict judge(const Route& route) = 0;
+  enum class Intent : std::uint8_t { Unrelated, Meant, Faulty };
+  virtual Intent judge(const Route& route) = 0;
   /// The part of the stack of a cut whose innermost line is to blame.
   virtual Frames blamed_frames(Frames cut) const { return cut; }
   virtual Diagnosis explain(const Route& route, std::span<const WeightPtr> weights) = 0;
 
  private:
-  struct Starving {
-    int steps = 0;
-    int absence = 0;
+  struct Starving : Streak {
     std::uint64_t since = 0;
   };
 
   FindingCode code_;
-  std::map<WeightPtr, Starving> starving_;
+  Streaks<WeightPtr, Starving> starving_;
   std::vector<std::pair<Diagnosis, WeightPtr>> if_still_starving_;
 };
 

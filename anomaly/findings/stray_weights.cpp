@@ -10,20 +10,16 @@ namespace torchblame::detail {
 void StrayWeights::see_pass(const Pass& pass) {
   for (const WeightPtr& weight : pass.reached) {
     if (weight->is_optimised) continue;
-    strays_.try_emplace(weight, Stray{.since = weight->reached_at}).first->second.is_reached = true;
+    strays_.see(weight, {{}, false, weight->reached_at}).is_reached = true;
   }
 }
 
 void StrayWeights::see_step() {
-  for (auto& [weight, stray] : strays_) {
-    const bool is_reached = std::exchange(stray.is_reached, false);
-    stray.steps += is_reached ? 1 : 0;
-    stray.absence = is_reached ? 0 : stray.absence + 1;
-  }
-  std::erase_if(strays_, [](const auto& each) {
-    const auto& [weight, stray] = each;
+  for (auto& [weight, stray] : strays_)
+    stray.steps += std::exchange(stray.is_reached, false) ? 1 : 0;
+  strays_.end_step([](const WeightPtr& weight, const Stray& stray) {
     return weight->is_optimised || !is_alive(weight->view.storage()) ||
-           weight->writes->last > stray.since || stray.absence > 2 * kFewSteps;
+           weight->writes->last > stray.since;
   });
 }
 

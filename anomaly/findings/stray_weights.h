@@ -17,13 +17,11 @@ class StrayWeights {
   std::vector<WeightPtr> stray_for(int steps) const;
 
  private:
-  struct Stray {
-    int steps = 0;
-    int absence = 0;
+  struct Stray : Streak {
     bool is_reached = false;
     std::uint64_t since = 0;
   };
-  std::map<WeightPtr, Stray> strays_;
+  Streaks<WeightPtr, Stray> strays_;
 };
 
 /// Takes out the weights of optimizers that have not stepped yet.

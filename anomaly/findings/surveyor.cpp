@@ -9,6 +9,7 @@
 #include "anomaly/base/progress.h"
 #include "anomaly/findings/escaped_nan.h"
 #include "anomaly/findings/idle_runs.h"
+#include "anomaly/graph/survey.h"
 #include "anomaly/survey/escapes.h"
 
 namespace torchblame::detail {
@@ -38,13 +39,13 @@ std::uint64_t identity_of_loss(const BackwardRequest& request, const Trace& call
   return call.hash() + (metadata == nullptr ? 0 : 3 * metadata->lineage.trace.hash());
 }
 
-std::vector<Value*> roots_on_tape(const BackwardRequest& request) {
-  Tape& tape = survey_records().tape;
+std::vector<Value*> roots_in(Graph& graph, const BackwardRequest& request, const Trace& call) {
   std::vector<Value*> roots;
-  for (const at::Tensor& output : request.outputs) roots.push_back(tape.value_of(output));
+  for (const at::Tensor& output : request.outputs) roots.push_back(graph.value_of(output, call));
   // A C++ program gives the engine only the nodes.
   for (const Edge& root : request.outputs.empty() ? request.roots : std::vector<Edge>()) {
-    if (Value* value = root.function ? tape.value_with_node(root.function->sequence_nr()) : nullptr)
+    if (Value* value =
+            root.function ? graph.value_with_node(root.function->sequence_nr()) : nullptr)
       roots.push_back(value);
   }
   return roots;
@@ -84,8 +85,8 @@ void Surveyor::look_again() {
 
 void Surveyor::stop() {
   detectors_.clear();
-  survey_records().tape.clear();
-  survey_records().weights.prune();
+  thread_survey().graph.clear();
+  thread_survey().weights.prune();
   thread_state().surveying = Surveying::Off;
 }
 
@@ -96,10 +97,8 @@ void Surveyor::forget() {
 
 void Surveyor::note_construction(OptimizerId optimizer) {
   if (optimizers_.size() >= kMaxKnown) optimizers_.clear();
-  optimizers_[optimizer] =
-      std::make_shared<OptimizerRecord>(OptimizerRecord{.construction = Trace::capture(),
-                                                        .constructed_at = next_tick(),
-                                                        .makings_at_construction = making_count()});
+  optimizers_[optimizer] = std::make_shared<OptimizerRecord>(
+      OptimizerRecord{.construction = Trace::capture(), .constructed_at = next_tick()});
   inquiry.settled_lines.clear();
   look_again();
 }
@@ -123,22 +122,18 @@ void Surveyor::before_pass(std::span<const at::Tensor> leaves) {
     rounds_left_ = 1;
   }
   if (!is_open()) return;
-  survey_records().weights.is_in_step = false;
-  for (const auto& detector : detectors_) detector->see_leaves(leaves);
+  thread_survey().weights.is_in_step = false;
+  for (const auto& detector : detectors_) detector->see_leaves(leaves, thread_survey().weights);
 }
 
 void Surveyor::after_pass(const BackwardRequest& request, const Trace& call,
                           std::span<const at::Tensor> weights,
                           std::span<const at::Tensor> gradients) {
-  auto& [ledger, tape] = survey_records();
-  Pass pass{call, request.roots};
+  auto& [ledger, graph, budget] = thread_survey();
+  Pass pass{graph, ledger, call, request.roots};
   if (is_open() && thread_state().surveying == Surveying::Ops) {
-    pass.losses = roots_on_tape(request);
-    pass.graph = tape.differentiate(pass.losses);
-    for (const at::Tensor& result : gradients.subspan(weights.size())) {
-      if (!request.accumulates && result.defined() && !result.requires_grad())
-        tape.add_gradient(result, pass.losses, call);
-    }
+    pass.losses = roots_in(graph, request, call);
+    pass.differentiated = graph.differentiate(pass.losses);
     std::erase_if(pass.losses, [](const Value* each) { return each->numel != 1; });
   }
   if (!request.accumulates) return;
@@ -152,8 +147,8 @@ void Surveyor::after_pass(const BackwardRequest& request, const Trace& call,
       pass.reached.push_back(weight);
     }
     for (const auto& detector : detectors_) detector->see_pass(pass);
-    if (tape.is_half_full()) tape.clear();
-    tape.end_pass();
+    if (thread_survey().is_half_full()) graph.clear();
+    graph.end_pass();
     const int limit = steps_ > 0 || !optimizers_.empty() ? kMaxPassesInStep : kShortestSurvey;
     if (++passes_since_step_ >= limit) {
       surveyed_steps_ += passes_since_step_;
@@ -185,8 +180,9 @@ std::shared_ptr<OptimizerRecord> Surveyor::record_of(const Update& update) {
 }
 
 OptimizerStep Surveyor::describe(const Update& update, std::shared_ptr<OptimizerRecord> record) {
-  WeightLedger& ledger = survey_records().weights;
-  OptimizerStep step{std::move(record), Trace::capture(), next_tick()};
+  WeightLedger& ledger = thread_survey().weights;
+  OptimizerStep step{thread_survey().graph, ledger, std::move(record), Trace::capture(),
+                     next_tick()};
   const GroupEnd* group = update.groups.data();
   for (std::size_t i = 0; i < update.weights.size(); ++i) {
     while (group->position <= i) ++group;
@@ -222,7 +218,7 @@ void Surveyor::before_update(const Update& update, bool is_torchs) {
     OptimizerStep step = describe(update, record);
     step.is_torchs = is_torchs;
     for (const auto& detector : detectors_) detector->see_step(step);
-    survey_records().weights.is_in_step = true;
+    thread_survey().weights.is_in_step = true;
     plan_next_step(update.optimizer);
   }
   record->stepped_at = next_tick();
@@ -250,14 +246,13 @@ void Surveyor::plan_next_step(OptimizerId optimizer) {
   Surveying needed = rounds_left_ > 0 ? Surveying::Ops : Surveying::Off;
   for (const auto& detector : detectors_) needed = std::max(needed, detector->needs());
   if (needed == Surveying::Off || ++steps_of_survey_ >= kLongestSurvey) return stop();
-  Tape& tape = survey_records().tape;
-  // A short tape outlives a step or a pass, as a GAN's forward pass does.
-  if (needed != Surveying::Ops || tape.is_half_full()) tape.clear();
+  // A small graph outlives a step or a pass, as a GAN's forward pass does.
+  if (needed != Surveying::Ops || thread_survey().is_half_full()) thread_survey().graph.clear();
   thread_state().surveying = needed;
 }
 
 void Surveyor::after_update() {
-  survey_records().weights.is_in_step = false;
+  thread_survey().weights.is_in_step = false;
   note_step_ended();
   find_escaped_nans(inquiry, kManySteps);
 }

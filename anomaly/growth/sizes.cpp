@@ -21,7 +21,7 @@ constexpr std::int64_t kPieces = 4;
 constexpr std::int64_t kPieceBytes = 128;
 constexpr float kUnknown = std::numeric_limits<float>::quiet_NaN();
 
-struct Weight {
+struct SampledWeight {
   void add(const SizeSample& sample) {
     if (count == 0) first = sample;
     latest[count++ % kLatestSamples] = sample;
@@ -42,13 +42,13 @@ struct Weight {
   std::array<SizeSample, kLatestSamples> latest;
 };
 
-struct Weights {
-  Weight* find(const void* storage) { return by_storage.find(id_of(storage)); }
+struct SampledWeights {
+  SampledWeight* find(const void* storage) { return by_storage.find(id_of(storage)); }
 
   // The result is null if there is no room.
-  Weight* obtain(const Memory& memory) {
-    if (Weight* known = find(memory.region.storage)) {
-      // Weights that share one storage are represented by the first.
+  SampledWeight* obtain(const Memory& memory) {
+    if (SampledWeight* known = find(memory.region.storage)) {
+      // SampledWeights that share one storage are represented by the first.
       return known->view.region().begin == memory.region.begin ? known : nullptr;
     }
     if (by_storage.size() == kMaxWeights) {
@@ -59,7 +59,7 @@ struct Weights {
     return &by_storage.obtain(view.storage(), view, seen++);
   }
 
-  StorageMap<Weight> by_storage;
+  StorageMap<SampledWeight> by_storage;
   std::size_t seen = 0;
 };
 
@@ -107,9 +107,9 @@ float size_from(const Scanned& peak) {
 
 void note_first_sizes_on_device(std::span<const at::Tensor> weights, float rate) {
   const std::vector<Scanned> peaks = peaks_on_device(weights);
-  const Locked<Weights> known;
+  const Locked<SampledWeights> known;
   for (std::size_t i = 0; i < peaks.size(); ++i) {
-    if (Weight* weight = known->find(storage_of(weights[i])))
+    if (SampledWeight* weight = known->find(storage_of(weights[i])))
       weight->add({run_progress().backward_calls, size_from(peaks[i]), kUnknown, rate});
   }
 }
@@ -118,11 +118,11 @@ void note_first_sizes_on_device(std::span<const at::Tensor> weights, float rate)
 
 void note_sizes(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients) {
   const std::int64_t call = run_progress().backward_calls;
-  const Locked<Weights> known;
+  const Locked<SampledWeights> known;
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const auto memory =
         weights[i].defined() && weights[i].is_cpu() ? memory_of(weights[i]) : std::nullopt;
-    if (Weight* weight = is_on_host(memory) ? known->obtain(*memory) : nullptr) {
+    if (SampledWeight* weight = is_on_host(memory) ? known->obtain(*memory) : nullptr) {
       weight->add({call, sampled_size(memory),
                    i < gradients.size() ? sampled_size(memory_of(gradients[i])) : kUnknown,
                    kUnknown});
@@ -133,9 +133,9 @@ void note_sizes(std::span<const at::Tensor> weights, std::span<const at::Tensor>
 void note_rate(std::span<const at::Tensor> weights, double rate) {
   std::vector<at::Tensor> new_on_device;
   {
-    const Locked<Weights> known;
+    const Locked<SampledWeights> known;
     for (const at::Tensor& tensor : weights) {
-      if (Weight* weight = known->find(storage_of(tensor))) {
+      if (SampledWeight* weight = known->find(storage_of(tensor))) {
         if (weight->count == 0) continue;
         weight->latest[(weight->count - 1) % kLatestSamples].rate = static_cast<float>(rate);
         if (weight->count == 1) weight->first.rate = static_cast<float>(rate);
@@ -150,21 +150,21 @@ void note_rate(std::span<const at::Tensor> weights, double rate) {
 }
 
 void forget_sizes() {
-  *Locked<Weights>() = {};
+  *Locked<SampledWeights>() = {};
 }
 
 Sizes sizes_so_far(bool may_wait) {
-  std::vector<Weight> weights;
+  std::vector<SampledWeight> weights;
   {
-    const Locked<Weights> known;
-    known->by_storage.each_value([&](const Weight& weight) { weights.push_back(weight); });
+    const Locked<SampledWeights> known;
+    known->by_storage.each_value([&](const SampledWeight& weight) { weights.push_back(weight); });
   }
-  std::ranges::sort(weights, {}, &Weight::order);
+  std::ranges::sort(weights, {}, &SampledWeight::order);
   Sizes sizes;
   std::vector<at::Tensor> on_device;
   std::vector<std::size_t> positions;
   const std::int64_t next_call = run_progress().backward_calls + 1;
-  for (const Weight& weight : weights) {
+  for (const SampledWeight& weight : weights) {
     at::Tensor tensor = weight.view.lock();
     if (weight.count == 0 || !memory_of(tensor)) continue;
     sizes.weights.push_back(weight.view.storage());

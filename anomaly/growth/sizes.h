@@ -1,8 +1,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+
 #include <span>
 #include <vector>
+
 #include "exceptions/growth.h"
 
 // A short history of the sizes of weights and gradients, from a few of their values.

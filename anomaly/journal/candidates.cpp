@@ -26,7 +26,7 @@ struct Candidate {
 
 Kinds literals_of(Entry& entry) {
   Kinds kinds = 0;
-  for (const c10::IValue& argument : entry.arguments)
+  for (const c10::IValue& argument : entry.boxed_arguments())
     kinds |= argument.isDouble() ? kinds_of(argument.toDouble()) : 0;
   for (const Use& operand : entry.operands()) {
     if (operand.view.sizes().empty() && !operand.constant.empty())
@@ -214,18 +214,20 @@ class Gap {
 }  // namespace
 
 bool is_singular(const Entry& entry) {
-  const auto is_tensor_operand = [](const Use& use) {
-    return !use.is_result && use.argument == 1 && !use.is_number;
-  };
-  switch (entry.op->family) {
+  if (entry.op->is(Family::Divide)) {
+    return std::ranges::any_of(entry.uses, [](const Use& use) {
+      return !use.is_result && use.argument == 1 && !use.is_number;
+    });
+  }
+  const auto exponent = entry.op->is(Family::Power) ? number_at(entry.arguments, 1) : std::nullopt;
+  return exponent ? *exponent < 0 || *exponent != std::trunc(*exponent)
+                  : may_be_singular(*entry.op);
+}
+
+bool may_be_singular(const OpInfo& op) {
+  switch (op.family) {
     case Family::Divide:
-      return std::ranges::any_of(entry.uses, is_tensor_operand);
-    case Family::Power: {
-      const c10::IValue& exponent = entry.arguments.at(1);
-      if (!exponent.isInt() && !exponent.isDouble()) return true;
-      const double value = exponent.toScalar().toDouble();
-      return value < 0 || value != std::trunc(value);
-    }
+    case Family::Power:
     case Family::ArcSine:
     case Family::ArcTanh:
     case Family::Exp:
@@ -242,9 +244,9 @@ bool is_singular(const Entry& entry) {
   }
 }
 
-bool is_sampled(Entry& entry, const Use& operand) {
-  return !entry.results().empty() &&
-         is_sampled(*entry.op, operand.view.numel(), entry.results()[0].view.numel());
+bool is_sampled(const Entry& entry, const Use& operand) {
+  return entry.uses.size() > entry.operand_count &&
+         is_sampled(*entry.op, operand.view.numel(), entry.uses[entry.operand_count].view.numel());
 }
 
 Guess guess_origin(const Flow& flow, Spot bad, NonFinite kind, bool is_refuted) {

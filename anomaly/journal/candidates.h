@@ -18,8 +18,9 @@ Guess guess_origin(const Flow& flow, Spot bad, NonFinite kind, bool is_refuted);
 
 /// True for an op that can make a non-finite value from ordinary ones: not only by an overflow.
 bool is_singular(const Entry& entry);
+bool may_be_singular(const OpInfo& op);
 
 /// True if an op's operand is so much larger than its result that it is not worth reading.
-bool is_sampled(Entry& entry, const Use& operand);
+bool is_sampled(const Entry& entry, const Use& operand);
 
 }  // namespace torchblame::detail

@@ -11,12 +11,10 @@
 #include "anomaly/base/record_memory.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/provenance/origin.h"
+#include "anomaly/record/arguments.h"
 #include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
-
-/// A storage on the host up to this size may be kept as bytes.
-inline constexpr std::size_t kMaxConstantBytes = 1024;
 
 /// How the kinds that a tensor held are known.
 enum class Basis : std::uint8_t {
@@ -28,6 +26,7 @@ enum class Basis : std::uint8_t {
 /// One tensor of an entry, as the op read it or as the op left it.
 struct Use {
   explicit Use(const Operand& operand);
+  Use(const TensorRecord& tensor, WeakStorage storage);
   explicit Use(WeakView read) : view(std::move(read)) {}
 
   bool is_floating() const { return view.storage() && encoding_of(view.type()) != nullptr; }
@@ -40,8 +39,8 @@ struct Use {
   bool is_result = false;
   bool is_number = false;
   bool is_parameter = false;
-  bool is_plain =
-      false;  ///< The view is all there is to the tensor, so an op can be given it again.
+  /// The view is all there is to the tensor, so an op can be given it again.
+  bool is_plain = false;
   Viewing viewing = Viewing::Whole;
   bool has_dropped_marks = false;
   Basis basis = Basis::Scanned;
@@ -80,27 +79,36 @@ struct Entry : InRecordMemory {
   std::vector<Use*> feeding(const Use& result);
   /// About this much memory goes into the entry.
   std::size_t bytes() const;
-  void clear();
+  /// Each argument of the op. A tensor stands here as none, and a list of tensors as its length.
+  std::vector<c10::IValue> boxed_arguments() const;
 
+  std::uint64_t tick = 0;
   const OpInfo* op = nullptr;
   Purpose purpose = Purpose::Op;
-  bool is_excused = false;  ///< It ran inside `ignore`.
+  bool is_settled = false;  ///< The results of its scans have been collected.
+  bool is_excused = false;  ///< The op ran inside `ignore`.
   bool is_in_optimizer = false;
   Context context;
-  std::optional<std::uint64_t>
-      node_sequence;       ///< This numbers the op's node, if it may have made a loss.
+  /// This numbers the op's node, if it may have made a loss.
+  std::optional<std::uint64_t> node_sequence;
   RecordVector<Use> uses;  ///< The operands come first.
   std::size_t operand_count = 0;
-  /// Each argument of the op. A tensor stands here as none, and a list of tensors as its length.
-  RecordVector<c10::IValue> arguments;
-  std::optional<at::Generator> generator;  ///< It is a copy from before the op drew from it.
+  RecordVector<ArgumentRecord> arguments;
+  std::vector<std::pair<std::size_t, c10::IValue>> other_arguments;
+  std::optional<at::Generator> generator;  ///< This is a copy from before the op drew from it.
   std::shared_ptr<Answers> answers;
 };
 
 using Entries = std::vector<std::unique_ptr<Entry>>;
 
-/// Fills in an empty entry. `unheld` are further operands.
-void describe_call(Entry& entry, const Call& call, std::span<c10::IValue> arguments,
-                   std::span<const WeakView> unheld);
+/// The entry of a call that is still at hand. `unheld` are further operands.
+std::unique_ptr<Entry> entry_of(Call& call, const Arguments& arguments,
+                                std::span<const WeakView> unheld);
+
+/// The entry of a deferred op from the log.
+std::unique_ptr<Entry> entry_of(const OpRecord& record, StorageIdentities& storages);
+
+/// The same with only one of its tensors, whose storage is alive.
+std::unique_ptr<Entry> entry_of(const OpRecord& record, const TensorRecord& living);
 
 }  // namespace torchblame::detail

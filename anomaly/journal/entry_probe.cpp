@@ -36,12 +36,12 @@ EntryCall::EntryCall(Entry& entry, std::span<const at::Tensor> values)
       call_.results.push_back(operand);
     }
   }
-  for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
+  const std::vector<c10::IValue> arguments = entry.boxed_arguments();
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
     const auto is_list = [&](const Use& use) { return use.argument == i; };
-    if (entry.arguments[i].isIntList())
-      call_.add(i, c10::IntArrayRef(entry.arguments[i].toDimVector()));
-    if (entry.arguments[i].isScalar() && std::ranges::none_of(entry.operands(), is_list)) {
-      const c10::Scalar number = entry.arguments[i].toScalar();
+    if (arguments[i].isIntList()) call_.add(i, c10::IntArrayRef(arguments[i].toDimVector()));
+    if (arguments[i].isScalar() && std::ranges::none_of(entry.operands(), is_list)) {
+      const c10::Scalar number = arguments[i].toScalar();
       if (!number.isSymbolic()) call_.add(i, Number{&number, 0, 0}.value());
     }
   }

@@ -2,23 +2,18 @@
 
 #include <algorithm>
 #include <atomic>
-#include <iterator>
-#include <utility>
 
 #include "anomaly/provenance/marks.h"
+#include "anomaly/record/log.h"
 #include "exceptions/process_end.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {
 
-constexpr std::size_t kMaxSpareEntries = 8192;
-constexpr std::size_t kMaxSpareUses = 6;
-
 struct Inbox {
   Entries fresh;
-  Entries spare;
-  std::size_t bytes = 0;  // It counts those of the whole journal.
+  std::size_t bytes = 0;  // This counts those that the journal has taken too.
   RecordBudget budget;
 };
 
@@ -26,24 +21,20 @@ std::atomic<bool> any_entries{false};
 
 }  // namespace
 
-std::unique_ptr<Entry> blank_entry() {
-  if (const Locked<Inbox> inbox; !inbox->spare.empty()) {
-    std::unique_ptr<Entry> entry = std::move(inbox->spare.back());
-    inbox->spare.pop_back();
-    return entry;
-  }
-  return std::make_unique<Entry>();
+void open_journal() {
+  if (any_entries.load(std::memory_order_relaxed) || any_entries.exchange(true)) return;
+  pin_marks(true);
+  expect_last_words();  // The journal may hold harm that nobody knows of yet.
 }
 
-bool hand_in(std::unique_ptr<Entry> entry) {
-  if (!any_entries.load(std::memory_order_relaxed) && !any_entries.exchange(true)) {
-    pin_marks(true);
-    expect_last_words();  // The journal may hold harm that nobody knows of yet.
+void hand_in(std::unique_ptr<Entry> entry) {
+  {
+    const Locked<Inbox> inbox;
+    inbox->bytes += entry->bytes();
+    inbox->fresh.push_back(std::move(entry));
+    if (inbox->budget.is_spent_by(inbox->bytes)) thread_state().is_journal_too_long = true;
   }
-  const Locked<Inbox> inbox;
-  inbox->bytes += entry->bytes();
-  inbox->fresh.push_back(std::move(entry));
-  return inbox->budget.is_spent_by(inbox->bytes);
+  open_journal();
 }
 
 void take_handed_in(Entries& entries) {
@@ -52,24 +43,17 @@ void take_handed_in(Entries& entries) {
   inbox->fresh.clear();
 }
 
-void recycle(Entries& entries) {
-  // A list that has held all of a model's tensors is too large to keep for any op.
-  std::erase_if(entries, [](const auto& entry) { return entry->uses.capacity() > kMaxSpareUses; });
-  for (const auto& entry : entries) entry->clear();
-  bool is_empty = false;
+void close_journal(std::uint64_t tick) {
+  pin_marks(false);
+  any_entries = false;
+  thread_state().is_journal_too_long = false;
+  bool has_later = release_deferred_ops(tick);
   {
     const Locked<Inbox> inbox;
-    while (!entries.empty() && inbox->spare.size() < kMaxSpareEntries) {
-      inbox->spare.push_back(std::move(entries.back()));
-      entries.pop_back();
-    }
     inbox->bytes = 0;
-    is_empty = inbox->fresh.empty();
-    any_entries = !is_empty;
+    has_later |= !inbox->fresh.empty();
   }
-  entries.clear();
-  pin_marks(false);
-  if (!is_empty) pin_marks(true);
+  if (has_later) open_journal();
 }
 
 bool has_entries() {

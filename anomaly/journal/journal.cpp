@@ -1,19 +1,21 @@
 #include "anomaly/journal/journal.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <mutex>
 #include <ranges>
 #include <utility>
 
+#include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/journal/inbox.h"
 #include "anomaly/journal/judge.h"
 #include "anomaly/journal/readings.h"
 #include "anomaly/journal/rerun.h"
+#include "anomaly/record/log.h"
+#include "anomaly/record/thread_log.h"
+#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {
@@ -48,18 +50,31 @@ class Journal {
  public:
   // Each assertion looks only at what is new since the one before, or a loop would be quadratic.
   void scan_living_behind(Ticket gate, bool is_for_loss) {
-    const std::size_t first = std::min(is_for_loss ? since_loss_ : since_gate_, entries.size());
-    since_gate_ = entries.size();
-    if (is_for_loss) since_loss_ = entries.size();
+    const std::uint64_t after = is_for_loss ? loss_scanned_at_ : gate_scanned_at_;
+    gate_scanned_at_ = latest_tick();
+    if (is_for_loss) loss_scanned_at_ = gate_scanned_at_;
     if (gate == 0 || scans_each_result()) return;
     static const OpInfo& reader = pseudo_op("a gated scan");
-    hand_in(read_tensors(living_tensors(std::span(entries).subspan(first)), reader, Purpose::Gated,
-                         gate));
+    hand_in(read_tensors(living_tensors(entries, after), reader, Purpose::Gated, gate));
+  }
+
+  // A healthy step never comes here, so its deferred ops are never read.
+  void read_log(std::uint64_t until) {
+    take_deferred_ops(until, [&](const OpRecord& record, StorageIdentities& storages) {
+      entries.emplace_back(entry_of(record, storages))->is_settled = true;
+    });
+    std::ranges::stable_sort(entries, {}, &Entry::tick);
+    unsettled_ = 0;
   }
 
   void settle() {
+    const std::uint64_t now = latest_tick();
     take_handed_in(entries);
-    const auto fresh = std::span(entries).subspan(std::exchange(settled_, entries.size()));
+    std::vector<Entry*> fresh;
+    for (; unsettled_ < entries.size(); ++unsettled_) {
+      if (!std::exchange(entries[unsettled_]->is_settled, true))
+        fresh.push_back(entries[unsettled_].get());
+    }
     const auto has_tickets = [](const auto& entry) {
       return std::ranges::any_of(entry->uses, &Use::ticket);
     };
@@ -73,6 +88,7 @@ class Journal {
       is_harm |= entry->purpose == Purpose::Harm || entry->purpose == Purpose::Assertion;
     }
     if (is_any_bad) {
+      read_log(now);
       Allowance& allowance = is_harm ? for_harm_ : for_upkeep_;
       judge(entries, {is_harm, have_run, allowance.begin()});
       allowance.end();
@@ -85,6 +101,8 @@ class Journal {
 
   void end(std::span<const at::Tensor> gradients) {
     static const OpInfo& reader = pseudo_op("the optimizer");
+    const std::uint64_t now = latest_tick();
+    take_handed_in(entries);
     {
       const Survivors survivors = find_survivors(entries, gradients);
       if (!survivors.gradients.empty())
@@ -93,8 +111,9 @@ class Journal {
         hand_in(read_tensors(survivors.others, reader, Purpose::Upkeep));
     }
     settle();
-    recycle(entries);
-    settled_ = since_gate_ = since_loss_ = 0;
+    entries.clear();
+    unsettled_ = 0;
+    close_journal(now);
     if (std::exchange(has_seen_huge_value_, false)) scan_next_steps();
   }
 
@@ -128,32 +147,34 @@ class Journal {
       rejection = {origin, origin->kind, entry.context, entry.uses[0].view.device()};
   }
 
-  std::size_t settled_ = 0;  // These three count entries.
-  std::size_t since_gate_ = 0;
-  std::size_t since_loss_ = 0;
+  std::size_t unsettled_ = 0;  // All entries before this position are settled.
+  std::uint64_t gate_scanned_at_ = 0;
+  std::uint64_t loss_scanned_at_ = 0;
   bool has_seen_huge_value_ = false;
   Allowance for_harm_{Seconds(60), 0.01};
   Allowance for_upkeep_{Seconds(2), 0.001};
 };
 
 // Unlike `Locked`, this lock is only ever waited for without the GIL, so its holder may take that.
-struct Desk {
+struct LockedJournal {
   std::mutex mutex;
   Journal journal;
 };
 
-Desk* desk = new Desk();
+LockedJournal* shared_journal = new LockedJournal();
 
 // The thread that held the lock does not exist in a forked child.
-[[maybe_unused]] const int desk_fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { desk = new Desk(); });
+[[maybe_unused]] const bool begins_journal_in_child = on_fork([] {
+  shared_journal = new LockedJournal();
+  stop_holding(latest_tick());
+});
 
-void at_desk(const std::function<void(Journal&)>& work) {
+void with_journal_locked(const std::function<void(Journal&)>& work) {
   frontend().run_unlocked([&] {
     accelerator().beside_captures([&] {
-      const std::lock_guard lock(desk->mutex);
-      take_handed_in(desk->journal.entries);
-      work(desk->journal);
+      const std::lock_guard lock(shared_journal->mutex);
+      take_handed_in(shared_journal->journal.entries);
+      work(shared_journal->journal);
     });
   });
 }
@@ -163,23 +184,34 @@ struct Drawing {
 };
 
 bool is_written_down(const Call& call) {
-  const auto is_on_gpu = [](const Operand& each) { return each.tensor->is_cuda(); };
-  for (const std::span<const Operand> tensors :
-       {std::span<const Operand>(call.operands), std::span<const Operand>(call.results)}) {
-    if (const auto found = std::ranges::find_if(tensors, is_on_gpu); found != tensors.end()) {
+  const std::span<const Operand> operands = call.operands;
+  const std::span<const Operand> results = call.results;
+  if (call.touches_device()) {
+    const auto is_on_gpu = [](const Operand& each) { return each.tensor->is_cuda(); };
+    for (const auto tensors : {operands, results}) {
+      const auto found = std::ranges::find_if(tensors, is_on_gpu);
+      if (found == tensors.end()) continue;
       const c10::Device device = found->tensor->device();
       return accelerator().can_scan(device) && !accelerator().is_capturing(device);
     }
   }
-  const auto& tensors =
-      call.results.empty() ? std::span<const Operand>(call.operands) : call.results;
+  const auto tensors = results.empty() ? operands : results;
   return is_cpu_journaled() && !tensors.empty() && tensors[0].tensor->is_cpu();
+}
+
+// A NaN that is a number has its origin only now, and a Function's node may soon be gone.
+bool has_fleeting_origin(const Operand& operand) {
+  const at::Tensor& tensor = *operand.tensor;
+  if (!tensor.unsafeGetTensorImpl()->is_wrapped_number())
+    return operand.access == Access::Read && custom_function_behind(tensor) != nullptr;
+  return std::isnan(read_element(tensor.scalar_type(), data_of(*storage_of(tensor))));
 }
 
 std::vector<at::Tensor> living_results(const auto& in_order, const EntryTest& matches) {
   std::vector<at::Tensor> living;
   if (!has_entries()) return living;
-  at_desk([&](Journal& journal) {
+  with_journal_locked([&](Journal& journal) {
+    journal.read_log(latest_tick());
     for (const auto& entry : journal.entries | in_order) {
       if (entry->purpose != Purpose::Op || !matches(*entry)) continue;
       for (const Use& result : entry->results()) {
@@ -202,18 +234,36 @@ void prepare_entry(const Call& call) {
       read_tensors({call.operands[0].tensor, 1}, call.op, Purpose::Assertion);
   const Ticket gate = reading->uses[0].ticket;
   hand_in(std::move(reading));
-  at_desk([&](Journal& journal) { journal.scan_living_behind(gate, false); });
+  with_journal_locked([&](Journal& journal) { journal.scan_living_behind(gate, false); });
 }
 
-void write_down(const Call& call, std::span<c10::IValue> arguments,
-                std::span<const WeakView> unheld) {
-  if (!is_written_down(call)) return;
-  std::unique_ptr<Entry> entry = blank_entry();
-  describe_call(*entry, call, arguments, unheld);
+[[gnu::hot]] Deferral deferral_of(const Call& call, const Arguments& arguments) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain({DispatchKey::CPU, DispatchKey::CUDA,
+                                        DispatchKey::AutogradCPU, DispatchKey::ADInplaceOrView,
+                                        DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
+  if (!is_written_down(call)) return Deferral::None;
+  const OpInfo& op = call.op;
+  const bool is_plain = !op.is_seeded && !op.custom && !op.is_pseudo &&
+                        !op.is(Special::Collective) && arguments.others.empty() &&
+                        kPlain.isSupersetOf(call.keys);
+  return is_plain && !may_scan_with_op(call) &&
+                 std::ranges::none_of(call.operands, has_fleeting_origin)
+             ? Deferral::InLog
+             : Deferral::AsEntry;
+}
+
+void add_entry(Call& call, const Arguments& arguments, std::span<const WeakView> unheld) {
+  std::unique_ptr<Entry> entry = entry_of(call, arguments, unheld);
   if (call.op.is_seeded)
     entry->generator = std::exchange(per_thread<Drawing>().generator, std::nullopt);
   scan_with_op(*entry, call);
-  if (!hand_in(std::move(entry)) || accelerator().is_capturing_anywhere()) return;
+  hand_in(std::move(entry));
+}
+
+void end_long_journal() {
+  if (accelerator().is_capturing_anywhere()) return;
+  thread_state().is_journal_too_long = false;
   // A program that only infers would otherwise have each op scanned for good.
   stop_scanning_steps();
   end_journal();
@@ -227,7 +277,7 @@ std::shared_ptr<const Answers> start_reading(std::span<const at::Tensor> tensors
   return answers;
 }
 
-void secure_evidence(std::span<const at::Tensor> losses, const OpInfo& reader) {
+void scan_losses_before_backward(std::span<const at::Tensor> losses, const OpInfo& reader) {
   if (scans_each_result() || losses.empty() || !is_journaled(losses[0]) ||
       accelerator().is_capturing(losses[0].device()))
     return;
@@ -235,14 +285,18 @@ void secure_evidence(std::span<const at::Tensor> losses, const OpInfo& reader) {
   const Ticket gate = reading->uses[0].ticket;
   const bool is_bad = std::ranges::any_of(reading->uses, &Use::is_bad);
   hand_in(std::move(reading));
-  at_desk([&](Journal& journal) {
+  with_journal_locked([&](Journal& journal) {
     journal.scan_living_behind(gate, true);
     if (is_bad) journal.settle();
   });
 }
 
 void settle_journal() {
-  if (has_entries()) at_desk([](Journal& journal) { journal.settle(); });
+  if (has_entries()) with_journal_locked([](Journal& journal) { journal.settle(); });
+}
+
+void update_marks(const at::Tensor& tensor, Purpose purpose) {
+  if (is_journaled(tensor)) trace_now({&tensor, 1}, purpose);
 }
 
 void trace_now(std::span<const at::Tensor> tensors, Purpose purpose) {
@@ -254,7 +308,7 @@ void trace_now(std::span<const at::Tensor> tensors, Purpose purpose) {
 void end_journal(std::span<const at::Tensor> gradients) {
   // A wait would spoil a graph that is being captured.
   if (has_entries() && !accelerator().is_capturing_anywhere())
-    at_desk([&](Journal& journal) { journal.end(gradients); });
+    with_journal_locked([&](Journal& journal) { journal.end(gradients); });
 }
 
 std::vector<at::Tensor> first_results(const EntryTest& matches) {
@@ -267,7 +321,7 @@ std::vector<at::Tensor> latest_results(const EntryTest& matches) {
 
 std::optional<Rejection> find_rejection() {
   std::optional<Rejection> rejection;
-  at_desk([&](Journal& journal) {
+  with_journal_locked([&](Journal& journal) {
     journal.settle();
     rejection = std::exchange(journal.rejection, std::nullopt);
   });

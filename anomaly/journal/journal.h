@@ -25,9 +25,21 @@ inline bool is_journaled(const at::Tensor& tensor) {
 /// This is called before an op that may draw random numbers, or that asserts its operand finite.
 void prepare_entry(const Call& call);
 
-/// Writes down an op that has run. `unheld` are operands that the call has not kept alive.
-void write_down(const Call& call, std::span<c10::IValue> arguments,
-                std::span<const WeakView> unheld = {});
+/// How the journal learns of an op that has run.
+enum class Deferral : std::uint8_t {
+  None,
+  InLog,    ///< A full record in the log will do, which is read only if something turns out bad.
+  AsEntry,  ///< The op needs more than a plain record can hold, such as a scan or a generator.
+};
+
+/// The call is one whose results the observer does not scan.
+Deferral deferral_of(const Call& call, const Arguments& arguments);
+
+/// Makes the entry of an op at once. `unheld` are operands that the call has not kept alive.
+void add_entry(Call& call, const Arguments& arguments, std::span<const WeakView> unheld);
+
+/// Ends a journal that has outgrown its budget.
+[[gnu::cold]] void end_long_journal();
 
 /// Starts a scan of each tensor. The answers are in once the journal has been settled.
 std::shared_ptr<const Answers> start_reading(std::span<const at::Tensor> tensors,
@@ -35,13 +47,15 @@ std::shared_ptr<const Answers> start_reading(std::span<const at::Tensor> tensors
 
 /// Scans the losses before a backward pass frees what they were made from. If one is bad, what is
 /// still alive of that is scanned too. A GPU decides this by itself, so nothing waits.
-void secure_evidence(std::span<const at::Tensor> losses, const OpInfo& reader);
+void scan_losses_before_backward(std::span<const at::Tensor> losses, const OpInfo& reader);
 
 /// Waits for the scans that have been started, and traces the bad values that they have found.
 void settle_journal();
 
 /// Gives marks to tensors that are known to be bad. `purpose` says how much that may cost.
 void trace_now(std::span<const at::Tensor> tensors, Purpose purpose);
+/// Sees to it that a bad tensor has its marks, whenever the ops that made it are scanned.
+void update_marks(const at::Tensor& tensor, Purpose purpose = Purpose::Upkeep);
 
 /// Settles the journal and begins a new one, with a scan of what will outlive it. That always
 /// includes `gradients` that an op has written since their last scan.

@@ -1,6 +1,7 @@
 #include "anomaly/journal/readings.h"
 
 #include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <ranges>
@@ -16,6 +17,7 @@
 #include "anomaly/journal/scans.h"
 #include "anomaly/provenance/call_probe.h"
 #include "anomaly/provenance/unscanned.h"
+#include "anomaly/record/log.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
@@ -41,13 +43,16 @@ bool is_sparse_write(const Entry& entry, const Use& use) {
          (entry.op->takes_indices() || !std::ranges::all_of(entry.uses, &Use::is_plain));
 }
 
+bool is_whole(const Use& use) {
+  const Region& region = use.view.region();
+  return region.dense && std::cmp_equal(region.end - region.begin, use.view.storage_bytes());
+}
+
 // The scan of a whole storage speaks for each later read of it, or of a part of it.
 bool is_first_read(const Use& use) {
-  const Region& region = use.view.region();
+  const StorageId storage = use.view.storage().id();
   const Locked<ScannedStorages> scanned;
-  if (region.dense && std::cmp_equal(region.end - region.begin, use.view.storage_bytes()))
-    return scanned->insert(region.known).second;
-  return scanned->count(region.known) == 0;
+  return is_whole(use) ? scanned->insert(storage).second : scanned->count(storage) == 0;
 }
 
 // What these ops make is freed or overwritten at once, and they are few.
@@ -65,16 +70,39 @@ bool is_worth_scanning(const Entry& entry, const Use& use) {
   return is_small(use) || (use.access != Access::Read && !is_sparse_write(entry, use));
 }
 
+std::vector<const Entry*> in_order_of_time(const Entries& some, const Entries& others) {
+  std::vector<const Entry*> all;
+  for (const Entries* entries : {&some, &others}) {
+    for (const auto& entry : *entries) all.push_back(entry.get());
+  }
+  std::ranges::stable_sort(all, {}, &Entry::tick);
+  return all;
+}
+
+// An entry for each write in the log to a living storage, unless a later one has covered that.
+Entries living_writes() {
+  Entries writes;
+  ska::flat_hash_map<const void*, std::uint64_t> covered_at;
+  each_living_deferred([&](const OpRecord& op, const TensorRecord& tensor) {
+    if (!op.is_result(tensor) || encoding_of(tensor.type) == nullptr) return;
+    std::uint64_t& covered = covered_at[tensor.storage];
+    if (covered > op.tick) return;
+    writes.push_back(entry_of(op, tensor));
+    if (is_whole(writes.back()->uses[0])) covered = op.tick;
+  });
+  return writes;
+}
+
 }  // namespace
 
 std::unique_ptr<Entry> read_tensors(std::span<const at::Tensor> tensors, const OpInfo& reader,
                                     Purpose purpose, Ticket gate) {
-  std::unique_ptr<Entry> entry = blank_entry();
+  auto entry = std::make_unique<Entry>();
   entry->op = &reader;
   entry->purpose = purpose;
   entry->is_excused = is_ignoring();
-  entry->is_in_optimizer = false;
   entry->context = current_context();
+  entry->tick = next_tick();
   entry->uses.reserve(tensors.size());
   entry->operand_count = tensors.size();
   entry->answers = std::make_shared<Answers>();
@@ -89,6 +117,15 @@ std::unique_ptr<Entry> read_tensors(std::span<const at::Tensor> tensors, const O
       use.function = std::make_shared<Context>(std::move(*function));
   }
   return entry;
+}
+
+bool may_scan_with_op(const Call& call) {
+  if (scans_each_result()) return true;
+  const ThreadState& thread = thread_state();
+  if (thread.is_updating && thread.backward_depth == 0)
+    return !call.results.empty() && call.results[0].tensor->scalar_type() == c10::kHalf;
+  return may_be_singular(call.op) &&
+         (thread.backward_depth > 0 || torch::autograd::get_current_graph_task_id() != -1);
 }
 
 void scan_with_op(Entry& entry, const Call& call) {
@@ -118,11 +155,19 @@ void scan_with_op(Entry& entry, const Call& call) {
   for (std::size_t i = 0; i < uses.size(); ++i) take_scan(*uses[i], started[i]);
 }
 
-std::vector<at::Tensor> living_tensors(std::span<const std::unique_ptr<Entry>> entries) {
+std::vector<at::Tensor> living_tensors(const Entries& entries, std::uint64_t after) {
+  Entries logged;
+  each_living_deferred([&](const OpRecord& op, const TensorRecord& tensor) {
+    if (op.tick > after && encoding_of(tensor.type) != nullptr &&
+        !tensor.has(TensorRecord::kIsLeaf | TensorRecord::kViewsLeaf) &&
+        (op.is_result(tensor) || op.results().empty() ||
+         !is_sampled(*op.op, tensor.numel(), op.results().front().numel())))
+      logged.push_back(entry_of(op, tensor));
+  });
   std::vector<at::Tensor> living;
   std::unordered_set<StorageId> seen;
-  for (const auto& entry : entries) {
-    if (entry->purpose != Purpose::Op || entry->is_in_optimizer) continue;
+  for (const Entry* entry : in_order_of_time(entries, logged)) {
+    if (entry->tick <= after || entry->purpose != Purpose::Op || entry->is_in_optimizer) continue;
     for (const Use& use : entry->uses) {
       if (use.is_floating() && !use.is_parameter && use.view.region().dense &&
           !use.view.device().is_cpu() && is_alive(use.view.storage()) &&
@@ -152,7 +197,9 @@ Survivors find_survivors(const Entries& entries, std::span<const at::Tensor> gra
   for (const at::Tensor& gradient : gradients) of_gradients.insert(id_of(storage_of(gradient)));
   Survivors survivors;
   std::unordered_map<StorageId, const WeakView*> done;
-  for (const auto& entry : entries | std::views::reverse) {
+  const Entries logged = living_writes();
+  const std::vector<const Entry*> all = in_order_of_time(entries, logged);
+  for (const Entry* entry : all | std::views::reverse) {
     if (entry->purpose == Purpose::Gated) continue;
     for (const Use& use : entry->uses | std::views::reverse) {
       const bool is_scanned = use.ticket != 0 || use.kinds;

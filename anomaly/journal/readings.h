@@ -15,11 +15,15 @@ namespace torchblame::detail {
 std::unique_ptr<Entry> read_tensors(std::span<const at::Tensor> tensors, const OpInfo& reader,
                                     Purpose purpose, Ticket gate = 0);
 
+/// False for an op that gets no scan as it runs.
+bool may_scan_with_op(const Call& call);
+
 /// Starts the scans that an op gets as it runs, if it gets any.
 void scan_with_op(Entry& entry, const Call& call);
 
-/// The tensors that `entries` have used and that are still alive, apart from the weights.
-std::vector<at::Tensor> living_tensors(std::span<const std::unique_ptr<Entry>> entries);
+/// The tensors that ops have used after a tick and that are still alive, apart from the weights.
+/// The ops are those of `entries` and the deferred ones in the log, as for `find_survivors`.
+std::vector<at::Tensor> living_tensors(const Entries& entries, std::uint64_t after);
 
 /// The weights to scan after an optimizer's step.
 std::vector<at::Tensor> without_large_tables(std::span<const at::Tensor> weights);

@@ -101,7 +101,7 @@ std::vector<at::Tensor> run_again(Entry& entry, std::span<const at::Tensor> oper
   const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(
       entry.op->name.c_str(), entry.op->overload.c_str());
   const std::vector<c10::Argument>& schema = handle.schema().arguments();
-  c10::Stack stack(entry.arguments.begin(), entry.arguments.end());
+  c10::Stack stack = entry.boxed_arguments();
   std::optional<at::Generator> generator = entry.generator;
   for (std::size_t i = 0; i < schema.size(); ++i) {
     const c10::TypePtr& type = schema[i].type();

@@ -50,18 +50,6 @@ void add_argument(Call& call, std::size_t argument, const c10::IValue& value) {
   }
 }
 
-bool holds_tensors(const c10::TypePtr& type) {
-  return type->kind() == c10::TypeKind::TensorType ||
-         std::ranges::any_of(type->containedTypes(), holds_tensors);
-}
-
-// See `Entry::arguments`. An object such as a process group must not be kept alive either.
-c10::IValue without_tensors(const c10::IValue& value) {
-  if (value.isList() && holds_tensors(value.toList().elementType()))
-    return static_cast<std::int64_t>(value.toListRef().size());
-  return value.isTensor() || value.isObject() || value.isGenerator() ? c10::IValue() : value;
-}
-
 class BoxedKernel final : public c10::OperatorKernel {
  public:
   explicit BoxedKernel(const OpSlot& op) : op_(op) {}
@@ -91,12 +79,13 @@ class BoxedKernel final : public c10::OperatorKernel {
         call.add_result(tensor, column);
       });
     }
-    if (!observation.finish()) return;
-    c10::SmallVector<c10::IValue, 8> plain;
-    // Only torch's own ops are ever run again.
-    for (const c10::IValue& value : arguments)
-      plain.push_back(op->custom && !value.isScalar() ? c10::IValue() : without_tensors(value));
-    observation.write_down(plain);
+    if (!observation.needs_arguments()) return observation.finish();
+    Arguments plain;
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      // Only torch's own ops are ever run again.
+      if (!op->custom || arguments[i].isScalar()) plain.add(i, arguments[i]);
+    }
+    observation.finish(plain);
   }
 
  private:

@@ -37,9 +37,8 @@ void observe_look(const Call& call) {
         continue;
       }
       if (!*is_bad) continue;
-      if (is_journaled(tensor))
-        trace_now({&tensor, 1},
-                  is_scalar(tensor) && tensor.requires_grad() ? Purpose::Harm : Purpose::Upkeep);
+      update_marks(tensor,
+                   is_scalar(tensor) && tensor.requires_grad() ? Purpose::Harm : Purpose::Upkeep);
     }
     // Without our kernels a GPU's tensor has no marks yet.
     note_look(call.op, *memory, tensor.is_cpu() || accelerator().can_scan(tensor.device()));

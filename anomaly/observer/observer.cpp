@@ -1,6 +1,7 @@
 #include "anomaly/observer/observer.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <array>
@@ -9,19 +10,20 @@
 #include <utility>
 
 #include "anomaly/autograd/node_trace.h"
+#include "anomaly/graph/survey.h"
+#include "anomaly/journal/inbox.h"
 #include "anomaly/journal/journal.h"
-#include "anomaly/makers/record.h"
 #include "anomaly/observer/batches.h"
-#include "anomaly/observer/cuts.h"
 #include "anomaly/observer/looking.h"
 #include "anomaly/observer/op_failure.h"
 #include "anomaly/observer/results.h"
-#include "anomaly/observer/writes.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/ops/bounds.h"
 #include "anomaly/provenance/collectives.h"
 #include "anomaly/provenance/marks.h"
-#include "anomaly/survey/records.h"
+#include "anomaly/record/log.h"
+#include "anomaly/record/tensor_writer.h"
+#include "anomaly/record/writes.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/own_errors.h"
 
@@ -90,14 +92,13 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
 }
 
 // A collective fills its first argument, although its schema does not say so.
-[[gnu::noinline, gnu::cold]] bool prepare_collective_entry(Call& call) {
+[[gnu::noinline, gnu::cold]] void take_target_as_results(Call& call) {
   call.results.clear();
   for (Operand& operand : call.operands) {
     if (operand.argument != 0) continue;
     operand.access = call.op.has(kSendsTarget) ? Access::Update : Access::Overwrite;
     call.results.push_back(operand);
   }
-  return is_cpu_journaled() || call.reads_device();
 }
 
 // A small tensor from a list is mostly gone when a result must be computed from it again.
@@ -105,6 +106,59 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
   const c10::StorageImpl* storage = plain_storage_of(*call.operands[0].tensor);
   return storage != nullptr && storage->resizable() && storage->nbytes() <= kMaxConstantBytes &&
          is_plainly_finite(call, call.operands[0]);
+}
+
+// The journal has no use for an op that changes no value.
+bool is_left_to_journal(const Call& call) {
+  const OpInfo& op = call.op;
+  if (op.is(Special::Item) || op.is(Special::Detach) || op.changes_only_view) return false;
+  if (op.is(Special::Lift)) return is_cpu_journaled() && is_finite_constant(call);
+  if (op.is(Special::Collective)) return is_cpu_journaled() || call.reads_device();
+  return is_cpu_journaled() || std::ranges::any_of(call.results, [](const Operand& each) {
+           return each.tensor->is_cuda();
+         });
+}
+
+// Outside a survey, `detach` and `item` matter only where they cut a graph.
+bool is_worth_logging(const Call& call) {
+  if (call.op.special == Special::None) [[likely]]
+    return !call.results.empty();
+  if (call.op.is(Special::Detach) || call.op.is(Special::Item))
+    return call.operands[0].tensor->requires_grad();
+  return !call.results.empty() && !call.op.is(Special::Collective);
+}
+
+[[gnu::noinline, gnu::cold]] Rounding rounding_of_cast(const at::Tensor& source) {
+  constexpr std::int64_t kMaxTestedCast = 65536;
+  constexpr double kSmallestHalf = 0x1p-25;
+  const auto memory = memory_of(source);
+  if (!memory || !memory->on_cpu() || memory->impl->numel() > kMaxTestedCast ||
+      !memory->region.dense)
+    return Rounding::Unknown;
+  const auto test = [&](const auto* values) {
+    bool has_tiny = false;
+    for (const auto value : std::span(values, memory->impl->numel()))
+      has_tiny |= value != 0 && std::abs(value) <= kSmallestHalf;
+    return has_tiny ? Rounding::ToZero : Rounding::None;
+  };
+  const void* data = memory->layout.data;
+  if (memory->type == c10::kFloat) return test(static_cast<const float*>(data));
+  return memory->type == c10::kDouble ? test(static_cast<const double*>(data)) : Rounding::Unknown;
+}
+
+Rounding rounding_of(const Call& call) {
+  const bool is_copy = call.op.is(Family::Copy);
+  if ((!is_copy && !call.op.has(kUnderflows)) || call.results.empty()) return Rounding::Unknown;
+  const at::Tensor& source = *call.operands[is_copy ? call.operands.size() - 1 : 0].tensor;
+  // A mask of -inf gives an exact 0.
+  if (!is_copy) return may_be_marked(storage_of(source)) ? Rounding::None : Rounding::ToZero;
+  const bool narrows =
+      call.results[0].tensor->scalar_type() == c10::kHalf && source.scalar_type() != c10::kHalf;
+  return narrows ? rounding_of_cast(source) : Rounding::None;
+}
+
+Logging logging_of_forward(const Call& call) {
+  return {call.op.is(Special::Detach) ? Act::Views : Act::Makes, rounding_of(call)};
 }
 
 // `numpy()` goes through `detach`.
@@ -152,45 +206,87 @@ void run_after_next_op(void (*work)()) {
   });
 }
 
-[[gnu::hot, gnu::flatten]] bool Observation::finish() {
-  bool is_for_journal = false;
+// The op that is about to run may want the space of storages that have just died.
+void Observation::sweep_before_op() {
+  --thread_.ops_near_large_tensor;
+  sweep_pins(2 * SweepSchedule::kFewest);
+  release_dead_storages(2 * SweepSchedule::kFewest);
+}
+
+void Observation::count_new_bytes(bool is_forward) {
+  constexpr int kOpsNearLargeTensor = 64;
+  if (call_.results.empty() || call_.results[0].access == Access::Update) return;
+  const c10::StorageImpl* storage = plain_storage_of(*call_.results[0].tensor);
+  if (storage == nullptr || (thread_.unswept_bytes += storage->nbytes()) < SweepSchedule::kPeriod)
+    return;
+  sweep_after_op(thread_);
+  if (is_forward && storage->nbytes() >= SweepSchedule::kPeriod)
+    thread_.ops_near_large_tensor = kOpsNearLargeTensor;
+}
+
+// All that is done for an op that has run. `log` returns false if the results are not to be
+// scanned.
+template <class Log>
+[[gnu::always_inline]] inline void Observation::observe(Log log) {
   observe_safely(call_, [&] {
     if (deferred_work.load(std::memory_order_relaxed) != nullptr) run_deferred_work();
     if (thread_.has_unfinished_trace) [[unlikely]]
-      finish_node_trace(has_node(call_));
+      call_.stack = finish_node_trace(has_node(call_));
     if (!is_scanning_ops()) return;
-    if (thread_.surveying >= Surveying::Weights) [[unlikely]]
-      survey_call(call_, thread_, may_make_operands(thread_));
     const Special special = call_.op.special;
-    if (special == Special::Collective) {
-      is_for_journal = prepare_collective_entry(call_);
-      return;
-    }
-    if (may_make_operands(thread_)) {
-      track_cuts(call_);
-      note_making(call_);
-    }
-    if (has_batches()) track_batches(call_, thread_);
+    if (thread_.surveying >= Surveying::Weights &&
+        (call_.op.written != 0 || special == Special::Collective)) [[unlikely]]
+      survey_writes(call_);
+    if (has_batches() && special != Special::Collective) track_batches(call_, thread_);
+    const auto forget_op = c10::make_scope_exit([&] { thread_.observed_op = 0; });
+    const bool is_forward = may_make_operands(thread_);
+    const bool is_scanned = log(is_forward);
+    if (thread_.is_journal_too_long) [[unlikely]]
+      end_long_journal();
     if (special != Special::None) {
       if (is_look(special)) observe_look(call_);
-      if (special == Special::Lift)
-        is_for_journal = is_cpu_journaled() && is_finite_constant(call_);
-      if (special == Special::Item || special == Special::Detach || special == Special::Lift)
+      if (special == Special::Item || special == Special::Detach || special == Special::Lift ||
+          special == Special::Collective)
         return;
     }
-    is_for_journal = is_cpu_journaled();
-    for (std::span rest(call_.results); !rest.empty() && !is_for_journal; rest = rest.subspan(1)) {
-      if (is_plainly_finite(call_, rest[0])) continue;
-      is_for_journal = scan_results(call_, rest);
-      return;
+    count_new_bytes(is_forward);
+    for (std::span rest(call_.results); is_scanned && !rest.empty(); rest = rest.subspan(1)) {
+      if (!is_plainly_finite(call_, rest[0])) return scan_results(call_, rest);
     }
   });
-  return is_for_journal;
 }
 
-void Observation::write_down(std::span<c10::IValue> arguments, std::span<const WeakView> unheld) {
-  if (call_.op.changes_only_view) return;
-  observe_safely(call_, [&] { detail::write_down(call_, arguments, unheld); });
+[[gnu::hot, gnu::flatten]] void Observation::finish() {
+  observe([&](bool is_forward) {
+    if (is_forward && is_worth_logging(call_))
+      thread_.observed_op = log_op(call_, logging_of_forward(call_)).tick;
+    return true;
+  });
+}
+
+[[gnu::hot, gnu::flatten]] void Observation::finish(const Arguments& arguments,
+                                                    std::span<const WeakView> unheld) {
+  observe([&](bool is_forward) {
+    const bool is_collective = call_.op.is(Special::Collective);
+    if (is_collective) take_target_as_results(call_);
+    if (is_forward && call_.touches_device()) is_forward = !is_on_engine_thread();
+    const Deferral deferral =
+        is_left_to_journal(call_) ? deferral_of(call_, arguments) : Deferral::None;
+    if (deferral == Deferral::AsEntry) whole_stack_of(call_);
+    Logging logging = is_forward ? logging_of_forward(call_) : Logging{.is_forward = false};
+    logging.is_deferred = deferral == Deferral::InLog;
+    logging.is_surveyed = is_forward && !is_collective && thread_.surveying == Surveying::Ops;
+    if (logging.is_deferred || logging.is_surveyed) {
+      const OpRecord& record = log_op_in_full(call_, logging, arguments.records);
+      thread_.observed_op = record.tick;
+      if (logging.is_deferred) open_journal();
+      if (logging.is_surveyed) survey_op(record);
+    } else if (is_forward && is_worth_logging(call_)) {
+      thread_.observed_op = log_op(call_, logging).tick;
+    }
+    if (deferral == Deferral::AsEntry) add_entry(call_, arguments, unheld);
+    return !is_cpu_journaled();
+  });
 }
 
 void Observation::fail(const std::exception& error) {

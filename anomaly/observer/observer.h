@@ -1,15 +1,17 @@
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <exception>
 #include <span>
 
-#include <c10/core/GradMode.h>
+#include "anomaly/base/scan_schedule.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
-#include "anomaly/makers/record.h"
 #include "anomaly/ops/call.h"
+#include "anomaly/record/arguments.h"
 #include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
@@ -34,6 +36,11 @@ inline bool may_make_operands(const ThreadState& thread) {
   return !thread.is_updating || c10::GradMode::is_enabled();
 }
 
+/// The thread on which a GPU's nodes run is in a backward pass, although it has not called one.
+inline bool is_on_engine_thread() {
+  return !c10::GradMode::is_enabled() && torch::autograd::get_current_graph_task_id() != -1;
+}
+
 /// Spans one op. No fault of its own ever reaches the program.
 class Observation {
  public:
@@ -41,7 +48,7 @@ class Observation {
   Observation(Call& call, ThreadState& thread)
       : call_(call), thread_(thread), hides_(call.op.custom ? 0 : 1) {
     if (thread.ops_near_large_tensor > 0) [[unlikely]]
-      sweep_before_op(thread);
+      sweep_before_op();
     if (call.op.needs_preparing) begin();
     thread.unobserved_depth += hides_;
   }
@@ -49,14 +56,22 @@ class Observation {
   Observation(const Observation&) = delete;
   Observation& operator=(const Observation&) = delete;
 
-  /// `call` now has its results too. If the result is true, the caller must go on to `write_down`.
-  [[nodiscard]] bool finish();
-  /// See `Entry::arguments`.
-  void write_down(std::span<c10::IValue> arguments, std::span<const WeakView> unheld = {});
+  /// Once `call` has its results too, one of the two functions below must be called. This says if
+  /// that is the second, which is when the op may need a full record.
+  bool needs_arguments() const {
+    return is_cpu_journaled() || call_.touches_device() || thread_.surveying == Surveying::Ops;
+  }
+  void finish();
+  /// `unheld` are operands that the call has not kept alive.
+  void finish(const Arguments& arguments, std::span<const WeakView> unheld = {});
   [[gnu::cold]] void fail(const std::exception& error);
 
  private:
   void begin();
+  [[gnu::noinline, gnu::cold]] void sweep_before_op();
+  template <class Log>
+  void observe(Log log);
+  void count_new_bytes(bool is_forward);
 
   Call& call_;
   ThreadState& thread_;

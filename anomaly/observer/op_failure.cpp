@@ -36,14 +36,14 @@ OpFailure describe_failure(const Call& call, std::string_view message) {
     failure.bad_sample = sample_at(*call.operands[bad->operand].tensor, bad->position);
   Origins all;
   for (const Operand& operand : call.operands) {
-    failure.operands.push_back(sight_of(*operand.tensor));
+    failure.operands.push_back(seen_now(*operand.tensor));
     const auto memory = memory_of(*operand.tensor);
     if (operand.access == Access::Overwrite || !memory || !memory->on_cpu() ||
         !memory->is_floating() || memory->impl->numel() > kScanLimit) {
       continue;
     }
     const Kinds kinds = scan_memory(*memory).kinds;
-    if (kinds != 0 && is_cpu_journaled()) trace_now({operand.tensor, 1}, Purpose::Upkeep);
+    if (kinds != 0) update_marks(*operand.tensor);
     all.offer(origins_of(*operand.tensor, kinds, reader));
   }
   failure.non_finite = all.best();

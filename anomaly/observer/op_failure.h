@@ -6,7 +6,7 @@
 
 #include "anomaly/ops/call.h"
 #include "anomaly/provenance/origin.h"
-#include "anomaly/tensors/glimpse.h"
+#include "anomaly/tensors/form.h"
 
 namespace torchblame::detail {
 
@@ -17,8 +17,8 @@ struct OpFailure {
   Trace trace;
   OpFacts facts;
   std::optional<BadIndex> bad_index;
-  OriginPtr non_finite;         ///< The likeliest culprit among the operands' non-finite values.
-  std::vector<Sight> operands;  ///< There is one for each in `facts`.
+  OriginPtr non_finite;  ///< The likeliest culprit among the operands' non-finite values.
+  std::vector<SeenTensor> operands;       ///< There is one for each in `facts`.
   std::optional<std::string> bad_sample;  ///< The bad index belongs to this sample of a dataset.
 };
 

@@ -2,9 +2,11 @@
 
 #include <ATen/core/boxing/KernelFunction.h>
 #include <ATen/core/operator_name.h>
+
 #include <memory>
 #include <optional>
 #include <vector>
+
 #include "anomaly/ops/op_info.h"
 
 namespace torchblame::detail {

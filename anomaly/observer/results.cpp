@@ -1,9 +1,10 @@
 #include "anomaly/observer/results.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include <atomic>
 #include <utility>
 
-#include <torch/csrc/autograd/graph_task.h>
 #include "anomaly/base/thread_state.h"
 #include "anomaly/journal/journal.h"
 #include "anomaly/ops/bounds.h"
@@ -56,8 +57,7 @@ void recheck_marks_near(const Region& written, const Memory& target) {
 [[gnu::noinline, gnu::cold]] void trace_operands_on_device(const Call& call) {
   for (const Operand& operand : call.operands) {
     const at::Tensor& tensor = *operand.tensor;
-    if (tensor.is_cuda())
-      trace_now({&tensor, 1}, is_scalar(tensor) ? Purpose::Harm : Purpose::Upkeep);
+    if (tensor.is_cuda()) update_marks(tensor, is_scalar(tensor) ? Purpose::Harm : Purpose::Upkeep);
   }
 }
 
@@ -75,16 +75,12 @@ void confirm_marks_of_targets(const Call& call) {
   }
 }
 
-[[gnu::hot]] bool scan_results(const Call& call, std::span<const Operand> results) {
+[[gnu::hot, gnu::noinline]] void scan_results(const Call& call, std::span<const Operand> results) {
   c10::SmallVector<NonFiniteResult, 2> non_finite;
   c10::SmallVector<Memory, 2> cleaned;
-  bool is_for_journal = false;
   for (const Operand& result : results) {
     const at::Tensor& tensor = *result.tensor;
-    if (!tensor.is_cpu()) {
-      is_for_journal |= tensor.is_cuda();
-      continue;
-    }
+    if (!tensor.is_cpu()) continue;
     const auto memory =
         encoding_of(tensor.scalar_type()) == nullptr ? std::nullopt : memory_of(tensor);
     if (memory && result.access == Access::Update && is_large(tensor) && may_write_part(call) &&
@@ -124,7 +120,6 @@ void confirm_marks_of_targets(const Call& call) {
     if (tell && (kinds & kNaN) != 0 && !thread_state().is_updating)
       tell(call.op, *result->tensor, result->access != Access::Read);
   }
-  return is_for_journal;
 }
 
 void on_nan_result(NanListener tell) {
@@ -133,7 +128,7 @@ void on_nan_result(NanListener tell) {
 
 void mark_sent_values(const Call& call) {
   // Gradients have been scanned, and on all ranks but one a broadcast sends nothing.
-  if (torch::autograd::get_current_graph_task_id() != -1 || call.op.stem == "c10d::broadcast_" ||
+  if (torch::autograd::get_current_graph_task_id() != -1 || call.op.is(Math::Broadcast) ||
       is_cpu_journaled())
     return;
   for (const Operand& operand : call.operands) {

@@ -10,9 +10,9 @@ namespace torchblame::detail {
 /// drops those that an earlier write of a part has made wrong.
 [[gnu::noinline, gnu::cold]] void confirm_marks_of_targets(const Call& call);
 
-/// Scans some of a call's results, of any size, and updates their marks. The result is true if one
-/// is on a GPU, and so is left to the journal.
-bool scan_results(const Call& call, std::span<const Operand> results);
+/// Scans some of a call's results, of any size, and updates their marks. Those on a GPU are left
+/// to the journal.
+void scan_results(const Call& call, std::span<const Operand> results);
 
 /// Has `tell` called with each result on the CPU that holds a NaN, unless its op is part of a
 /// backward pass or of an optimizer's step.

@@ -1,6 +1,8 @@
 // Boxing costs more than a small op, and takes the GIL for a tensor that Python owns. The common
 // ops therefore get kernels with their own C++ signature.
 
+#include "anomaly/observer/unboxed_dispatch.h"
+
 #include <ATen/Operators.h>
 
 #include <array>
@@ -10,7 +12,6 @@
 
 #include "anomaly/observer/observer.h"
 #include "anomaly/observer/op_list.h"
-#include "anomaly/observer/unboxed_dispatch.h"
 
 namespace torchblame::detail {
 namespace {
@@ -51,25 +52,12 @@ void add_results(Call& call, const T& value) {
   }
 }
 
-// See `Entry::arguments`.
-template <class T>
-[[gnu::noinline]] c10::IValue plain_argument(const T& value) {
-  if constexpr (std::is_same_v<T, at::TensorList> || std::is_same_v<T, at::ITensorListRef> ||
-                std::is_same_v<T, c10::List<std::optional<at::Tensor>>>) {
-    return static_cast<std::int64_t>(value.size());
-  } else if constexpr (std::is_same_v<T, at::Tensor> ||
-                       std::is_same_v<T, std::optional<at::Tensor>> ||
-                       std::is_same_v<T, std::optional<at::Generator>>) {
-    return {};
-  } else {
-    return value;
-  }
-}
-
 template <class... Args>
-[[gnu::noinline]] void write_down(Observation& observation, const Args&... args) {
-  std::array<c10::IValue, sizeof...(Args)> plain{plain_argument(args)...};
-  observation.write_down(plain);
+[[gnu::noinline]] void finish_with(Observation& observation, const Args&... args) {
+  Arguments arguments;
+  std::size_t position = 0;
+  (arguments.add(position++, args), ...);
+  observation.finish(arguments);
 }
 
 // One instantiation serves all ops of a signature.
@@ -99,8 +87,11 @@ class UnboxedKernel<Result(Args...)> final : public c10::OperatorKernel {
     try {
       Result result = redispatch_(keys & kBelowObserver, args...);
       add_results(call, result);
-      if (observation.finish()) [[unlikely]]
-        write_down(observation, args...);
+      if (observation.needs_arguments()) {
+        finish_with(observation, args...);
+      } else {
+        observation.finish();
+      }
       return result;
     } catch (const std::exception& error) {
       observation.fail(error);

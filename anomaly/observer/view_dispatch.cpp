@@ -2,11 +2,12 @@
 
 #include <ATen/Operators.h>
 #include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <type_traits>
-#include "anomaly/makers/record.h"
+
+#include "anomaly/graph/survey.h"
 #include "anomaly/observer/observer.h"
-#include "anomaly/survey/records.h"
 #include "exceptions/own_errors.h"
 
 namespace torchblame::detail {
@@ -21,13 +22,24 @@ namespace {
 }
 
 // With no views, the op has pointed `base` at a storage.
-void note_views(const OpInfo& op, const at::Tensor& base,
-                std::optional<std::span<const at::Tensor>> views, const ThreadState& thread) {
+[[gnu::hot, gnu::noinline, gnu::flatten]] void log_views(
+    const OpInfo& op, const at::Tensor& base, std::optional<std::span<const at::Tensor>> views,
+    const ThreadState& thread) {
   try {
-    if (!views) return note_source(op, base, Act::Adopts);
-    note_view(op, base, *views);
-    if (thread.surveying == Surveying::Ops) [[unlikely]]
-      survey_views(op, base, *views);
+    if (!views) return log_source(op, base, Act::Adopts);
+    Call call(op);
+    call.add(0, base);
+    for (const at::Tensor& view : *views) {
+      // The rows of a large table would crowd out all else, so one stands for those that follow it.
+      const bool is_like_last =
+          !call.results.empty() && thread.surveying != Surveying::Ops &&
+          sizes_and_strides_of(*view.unsafeGetTensorImpl()).sizes_arrayref() ==
+              sizes_and_strides_of(*call.results.back().tensor->unsafeGetTensorImpl())
+                  .sizes_arrayref();
+      if (!is_like_last) call.add_result(view);
+    }
+    log_and_survey(call, thread,
+                   {.act = Act::Views, .has_more_views = call.results.size() < views->size()});
   } catch (const std::exception& error) {
     announce_own_error(op.name, error.what());
   }
@@ -44,17 +56,18 @@ class ViewKernel<Result(Base, Args...)> final : public c10::OperatorKernel {
 
   Result operator()(c10::DispatchKeySet keys, Base base, Args... args) {
     ThreadState* thread = is_scanning_ops() ? observing_thread() : nullptr;
-    if (thread == nullptr || !may_make_operands(*thread))
+    if (thread == nullptr || !may_make_operands(*thread) ||
+        (base.is_cuda() && is_on_engine_thread()))
       return redispatch_(keys & kBelowObserver, base, std::forward<Args>(args)...);
     try {
       const Nested inside(thread->unobserved_depth);
       Result result = redispatch_(keys & kBelowObserver, base, std::forward<Args>(args)...);
       if constexpr (std::is_reference_v<Result>) {
-        note_views(op_, result, std::nullopt, *thread);
+        log_views(op_, result, std::nullopt, *thread);
       } else if constexpr (std::is_same_v<Result, at::Tensor>) {
-        note_views(op_, base, std::span(&result, 1), *thread);
+        log_views(op_, base, std::span(&result, 1), *thread);
       } else {
-        note_views(op_, base, result, *thread);
+        log_views(op_, base, result, *thread);
       }
       return result;
     } catch (const std::exception& error) {

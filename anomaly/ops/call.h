@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "anomaly/ops/op_info.h"
+#include "anomaly/stacks/trace.h"
 
 namespace torchblame::detail {
 
@@ -43,6 +44,7 @@ struct Call {
 
   void add(std::size_t argument, const at::Tensor& tensor, std::int32_t column = kNoColumn) {
     if (!tensor.defined()) return;
+    keys = keys | tensor.key_set();
     operands.push_back(
         {&tensor, column, static_cast<std::uint16_t>(argument), op.access(argument)});
   }
@@ -69,6 +71,7 @@ struct Call {
     if (!tensor.defined()) return;
     const auto is_same = [&](const Operand& known) { return known.tensor->is_same(tensor); };
     if (op.written != 0 && std::ranges::any_of(results, is_same)) return;
+    keys = keys | tensor.key_set();
     results.push_back({&tensor, column, 0, Access::Read});
   }
 
@@ -94,6 +97,7 @@ struct Call {
     return std::nullopt;
   }
 
+  bool touches_device() const { return keys.has_backend(c10::BackendComponent::CUDABit); }
   bool reads_device() const {
     return std::ranges::any_of(operands,
                                [](const Operand& each) { return each.tensor->is_cuda(); });
@@ -119,6 +123,8 @@ struct Call {
   }
 
   const OpInfo& op;
+  c10::DispatchKeySet keys;  ///< These are those of all its tensors together.
+  Trace stack;               ///< The whole stack is kept here by the first that needs it.
   /// No value in the storage of the one written operand was larger than this before the op ran.
   double overwritten_bound = std::numeric_limits<double>::infinity();
   double item = 0;  ///< An op that turns a tensor into a number has returned this.

@@ -16,7 +16,7 @@
 #include "anomaly/base/batch.h"
 #include "anomaly/ops/op_info.h"
 #include "anomaly/stacks/trace.h"
-#include "anomaly/tensors/glimpse.h"
+#include "anomaly/tensors/form.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/evidence.h"
 #include "torchblame/check.h"
@@ -48,7 +48,8 @@ struct CheckInfo {
   OnFail on_fail = OnFail::Raise;
   std::shared_ptr<const Blame> traced_line;
   Trace trace;
-  Trace forward;  ///< This stack computed the checked values.
+  Trace forward;       ///< This stack computed the checked values, if they have a node.
+  SeenTensor checked;  ///< This is the first of the tensors.
   std::optional<std::int64_t> step;
   c10::DimVector shape;
   c10::Device device = c10::kCPU;
@@ -59,7 +60,6 @@ struct CheckInfo {
   /// These are set for the test of indices that runs ahead of one of torch's ops.
   const OpInfo* op = nullptr;
   std::optional<IndexLimit> index_limit;
-  Sight indices;
   std::shared_ptr<const Batch> batch;
 };
 

@@ -24,6 +24,7 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool i
             .indexing = row.indexing,
             .family = row.family,
             .traits = row.traits,
+            .math = row.math,
             .name = std::move(name),
             .arguments = std::move(arguments)};
   op.stem = stem_of(op.name);
@@ -44,7 +45,7 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool i
     if (argument.access == Access::Overwrite) op.overwritten |= std::uint64_t{1} << i;
   }
   op.is_seeded = is_seeded;
-  op.changes_only_view = row.watch == Watch::InPlace;
+  op.changes_only_view = row.watch == Watch::InPlace && op.written != 0;
   op.is_unusual = op.takes_indices() || op.special == Special::BatchNorm ||
                   op.special == Special::Collective || is_seeded || op.has(kAssertsFinite);
   op.needs_preparing = op.written != 0 || op.is_unusual;

@@ -28,6 +28,9 @@ struct OpInfo {
   }
 
   bool has(Traits trait) const { return (traits & trait) != 0; }
+  bool is(Math wanted) const { return math == wanted; }
+  bool is(Family wanted) const { return family == wanted; }
+  bool is(Special wanted) const { return special == wanted; }
   bool only_copies() const { return has(kCopies); }
   bool cannot_make_nan() const { return has(kCopies | kMakesNoNan); }
   bool takes_indices() const { return indexing != Indexing::None; }
@@ -40,6 +43,7 @@ struct OpInfo {
   Indexing indexing = Indexing::None;
   Family family = Family::Other;
   Traits traits = 0;
+  Math math = Math::Other;
   bool needs_preparing = false;  ///< The observer has something to do before the op runs.
   bool is_unusual = false;       ///< That is more than to note what the op writes.
   bool changes_only_view = false;

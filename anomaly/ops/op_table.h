@@ -2,9 +2,9 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 
-#include <string>
 #include "exceptions/op_family.h"
 
 namespace torchblame::detail {
@@ -29,6 +29,9 @@ enum class Special : std::uint8_t {
   Repair,      ///< The op replaces values that are not finite.
   Transfer,    ///< The op may move a batch to another device or to pinned memory.
   Renorm,      ///< The op changes a weight in the forward pass.
+  Backward,    ///< This stands for a call of `backward` or `grad` that has returned.
+  ToNumPy,     ///< These two stand for the methods by which values leave torch without any op.
+  ToList,
 };
 
 /// How large a result can get, given how large the operands are. A finite operand must give a
@@ -60,7 +63,39 @@ enum class Indexing : std::uint8_t {
   Elements,             ///< Each value of `index` picks one element along `dim`.
 };
 
-using Traits = std::uint16_t;
+/// What an op computes, for the rules that are about particular ops.
+enum class Math : std::uint8_t {
+  Other,
+  Add,
+  Subtract,
+  SubtractFrom,
+  Negate,
+  Multiply,
+  Divide,
+  Power,
+  AddScaled,  ///< The op adds a multiple of something to its first operand.
+  Sum,
+  Mean,
+  Clamp,
+  Round,  ///< The op is a step function, whose gradient is 0.
+  PickLargest,
+  Sigmoid,
+  LogSigmoid,
+  Softmax,
+  LogSoftmax,
+  LossOfLogits,
+  Clone,
+  Expand,
+  Unsqueeze,
+  Scatter,
+  Zero,
+  Fill,
+  FusedStep,  ///< The op is a whole step of an optimizer.
+  TellNan,    ///< The op's result shows which values are NaN.
+  Broadcast,
+};
+
+using Traits = std::uint32_t;
 /// The op only copies or selects values. That implies `kMakesNoNan`.
 inline constexpr Traits kCopies = 1 << 0;
 /// The op cannot make a NaN from finite operands.
@@ -95,9 +130,14 @@ inline constexpr Traits kUnderflows = 1 << 13;
 inline constexpr Traits kKeepsZeros = 1 << 14;
 /// The op puts the dimensions in another order.
 inline constexpr Traits kPermutes = 1 << 15;
+/// The op takes only a shape, a dtype or a device from its operand, as `zeros_like` does.
+inline constexpr Traits kReadsOnlyForm = 1 << 16;
 
-/// The call of a compiled graph is observed as one pseudo op of this name.
+/// These are logged like ops, although they are no calls of the dispatcher.
 inline constexpr const char* kCompiledGraph = "compiled code";
+inline constexpr const char* kBackwardCall = "a backward call";
+inline constexpr const char* kNumPyCall = "a call of numpy";
+inline constexpr const char* kListCall = "a call of tolist";
 
 /// All that is known of an op beyond its schema.
 struct OpRow {
@@ -108,6 +148,7 @@ struct OpRow {
   Indexing indexing = Indexing::None;
   Special special = Special::None;
   Watch watch = Watch::BySchema;
+  Math math = Math::Other;
 };
 
 /// An op's name without what marks its variants: "div" for "aten::_foreach_div_". The name of an

@@ -2,7 +2,6 @@
 
 #include <ATen/SequenceNumber.h>
 #include <fmt/format.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <deque>
@@ -265,11 +264,8 @@ bool is_sampled(const OpInfo& op, std::int64_t operand_size, std::int64_t result
 }
 
 std::optional<Context> custom_function_of(const at::Tensor& tensor) {
-  // `grad_fn()` would rebuild the node of a view.
-  const auto* meta = torch::autograd::impl::get_autograd_meta(base_of(tensor));
-  const Node* node = meta == nullptr ? nullptr : meta->grad_fn_.get();
-  const NodeTrace* metadata = node == nullptr ? nullptr : NodeTrace::of(*node);
-  if (metadata == nullptr || !is_custom_function(*node)) return std::nullopt;
+  const NodeTrace* metadata = custom_function_behind(tensor);
+  if (metadata == nullptr) return std::nullopt;
   return Context{.live = metadata->lineage.trace,
                  .step = metadata->step,
                  .backward_calls = run_progress().backward_calls,

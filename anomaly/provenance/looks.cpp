@@ -36,7 +36,7 @@ void remember(std::vector<Look>& looks, const Look& look) {
 void note_look(const OpInfo& op, const Memory& memory, bool is_known) {
   const Origins marked = marks_in(memory.region);
   if (is_known && marked.kinds() == 0) return;
-  const bool tells_nan = op.special == Special::Repair || is_one_of(op.stem, {"isnan", "eq", "ne"});
+  const bool tells_nan = op.special == Special::Repair || op.is(Math::TellNan);
   Look look{way_of(op), memory.impl->numel() == 1, Trace::capture(), next_tick(), tells_nan};
   const Locked<Looks> looks;
   for (const NonFinite kind : kEachKind) {

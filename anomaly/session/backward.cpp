@@ -9,7 +9,7 @@
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/shield.h"
 #include "anomaly/base/switches.h"
-#include "anomaly/observer/cuts.h"
+#include "anomaly/graph/survey.h"
 #include "anomaly/provenance/marks.h"
 #include "anomaly/session/nested_leaves.h"
 #include "anomaly/session/surveys.h"
@@ -20,6 +20,7 @@ namespace torchblame::detail {
 void BackwardCall::enter() {
   if (!shielded("backward", [&] { look_before(); })) verdict_.reset();
   running_.emplace(thread_state().backward_depth);
+  outer_stack_ = exchange_backward_stack(trace_);
   thread_state().is_updating = true;
 }
 
@@ -47,6 +48,7 @@ void BackwardCall::stop_running() {
   NodeTrace::count_freed(std::exchange(freed_nodes_, 0));
   if (!running_) return;
   running_.reset();
+  exchange_backward_stack(std::move(outer_stack_));
   thread_state().is_updating = is_nested_;
 }
 
@@ -56,7 +58,7 @@ void BackwardCall::leave(std::span<const at::Tensor> results) {
 }
 
 void BackwardCall::look_after(std::span<const at::Tensor> results) {
-  if (is_scanning_ops() && !is_nested_) note_gradients(results, trace_);
+  if (is_scanning_ops() && !is_nested_) log_return(results);
   if (is_nested_) {
     if (needs_leaves_) note_nested_leaves(leaves_);
     return;
@@ -72,6 +74,19 @@ void BackwardCall::look_after(std::span<const at::Tensor> results) {
   }
   deliver_queued(false);
   deliver_surveyed();
+}
+
+// The ops of the pass are not followed, so what `grad` returns without a graph is cut here.
+void BackwardCall::log_return(std::span<const at::Tensor> results) {
+  static const OpInfo& op = pseudo_op(kBackwardCall);
+  Call call(op);
+  call.stack = trace_;
+  for (const at::Tensor& result : results) {
+    if (result.defined() && !result.requires_grad()) call.add_result(result);
+  }
+  if (!call.results.empty() && !request_.outputs.empty()) call.add(0, request_.outputs[0]);
+  log_and_survey(call, thread_state());
+  sweep_pins(SIZE_MAX);
 }
 
 void BackwardCall::walk_graph() {

@@ -32,10 +32,12 @@ class BackwardCall {
   void look_before();
   void look_after(std::span<const at::Tensor> results);
   void stop_running();
+  void log_return(std::span<const at::Tensor> results);
   void walk_graph();
 
   BackwardRequest request_;
   Trace trace_;
+  Trace outer_stack_;
   bool is_nested_ = false;
   bool needs_leaves_ = false;
   std::int64_t freed_nodes_ = 0;

@@ -37,7 +37,7 @@ std::vector<BatchFlaw> examine_batch(std::span<const at::Tensor> tensors, const 
     const auto memory = memory_of(tensors[i]);
     if (!memory || !memory->on_cpu() || !memory->is_floating()) continue;
     const Kinds kinds = scan_memory(*memory).kinds;
-    if (kinds != 0 && is_cpu_journaled()) trace_now(tensors.subspan(i, 1), Purpose::Upkeep);
+    if (kinds != 0) update_marks(tensors[i]);
     const Origins marked = marks_in(memory->region);
     for (const NonFinite kind : kEachKind) {
       if ((kinds & kind) == 0) continue;

@@ -54,13 +54,13 @@ void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind) {
   const Inspection inspection = inspect(marked.values, reader);
   const BadTensor* worst = inspection.worst();
   if (worst == nullptr) {
-    object_to_step(parameters, nullptr);
+    raise_if_step_is_unsafe(parameters, nullptr);
     return;
   }
   const OriginPtr origin = worst->origins.best();
   const bool is_known = was_just_reported(*origin);
   mark_reported(inspection);
-  if (object_to_step(parameters, origin.get()) || is_known) return;
+  if (raise_if_step_is_unsafe(parameters, origin.get()) || is_known) return;
   Harm harm = harm_of(*worst, Harmed::Gradient, FoundAt::OptimizerEntry);
   if (has_replayed && origin->how == HowBorn::Outside) harm.origin = born_in_replay();
   harm.named = weak_storage_of(unwrapped(marked.weights[worst->index]).front());

@@ -74,7 +74,7 @@ void close_scope(ScopeId id) {
   }
   if (is_tracing_nodes()) return;
   prune_marks();
-  drop_tape();
+  drop_surveyed_ops();
   ThreadState& thread = thread_state();
   thread.batch = nullptr;
   thread.is_updating = thread.backward_depth > 0;  // A step may have ended in an exception.

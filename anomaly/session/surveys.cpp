@@ -6,6 +6,7 @@
 #include "anomaly/base/blocks.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/findings/idle_runs.h"
+#include "anomaly/graph/survey.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/survey/escapes.h"
 #include "exceptions/own_errors.h"
@@ -14,7 +15,7 @@ namespace torchblame::detail {
 namespace {
 
 // A detector may ask Python, which may then run a finalizer or a signal handler of the program's.
-// Whatever that does must not change the detectors or the tape under the one that has asked.
+// Whatever that does must not change the detectors or the graph under the one that has asked.
 struct SurveyDepth {
   int value = 0;
 };
@@ -53,13 +54,14 @@ void conclude_findings() {
   deliver_surveyed();
 }
 
-void drop_tape() {
-  if (per_thread<SurveyDepth>().value == 0) survey_records().tape.clear();
+void drop_surveyed_ops() {
+  if (per_thread<SurveyDepth>().value == 0) thread_survey().graph.clear();
 }
 
 void forget_surveys() {
   surveyor().forget();
-  forget_survey_records();
+  thread_survey().graph.clear();
+  thread_survey().weights = {};
   take_escapes(0);
   take_findings_of_idle_runs();
 }

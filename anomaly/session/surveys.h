@@ -17,8 +17,9 @@ void deliver_surveyed();
 /// Delivers the findings that have waited for the end of a scope.
 void conclude_findings();
 
-/// Empties this thread's tape, as the ops that run from now on would be missing from it.
-void drop_tape();
+/// Empties the graph of this thread's survey, as the ops that run from now on would be missing from
+/// it.
+void drop_surveyed_ops();
 
 /// Lets nothing that has been surveyed so far count in a later finding.
 void forget_surveys();

@@ -76,7 +76,7 @@ void Verdict::before_pass(const BackwardRequest& request) {
   // Peers must not be left alone in a collective, and a GPU is waited for only once, at the end.
   if (has_peers() ||
       !std::ranges::all_of(losses_, [](const at::Tensor& loss) { return loss.is_cpu(); })) {
-    secure_evidence(losses_, backward_reader());
+    scan_losses_before_backward(losses_, backward_reader());
   } else if (!losses_.empty()) {
     const std::vector<at::Tensor> losses = std::exchange(losses_, {});
     judge_losses(inspect(losses, backward_reader()), losses.size());

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
+#include <string_view>
 
 #include "anomaly/base/batch.h"
 #include "anomaly/stacks/trace.h"
@@ -20,17 +20,18 @@ struct Lineage {
 struct Context {
   Trace live;  ///< The stack of the thread that ran the op.
   bool in_backward = false;
-  Lineage node;  ///< In backward, this says where the running node was made.
-  std::string node_name;
-  std::string scripted_op;  ///< If that node is TorchScript's, it was differentiating this op.
+  Lineage node;                  ///< In backward, this says where the running node was made.
+  std::string_view node_name;    ///< These two names live for ever.
+  std::string_view scripted_op;  ///< If that node is TorchScript's, it was differentiating this op.
   std::uint64_t node_sequence = 0;
   std::optional<std::int64_t> step;
   std::int64_t backward_calls = 0;  ///< This many had begun in the run by then.
   std::int64_t optimizer_steps = 0;
-  std::uint64_t makings = 0;  ///< This many had been recorded by then, counting the op's own.
+  std::uint64_t tick = 0;  ///< An op that is in the log has the same there.
   std::shared_ptr<const Batch> batch;
 
-  /// It is the same for ops that run from the same stack, for nodes made on the same stack.
+  bool is_scripted() const { return node_name.ends_with("DifferentiableGraphBackward"); }
+  /// The hash is the same for ops that run from the same stack, for nodes made on the same stack.
   std::uint64_t stacks_hash() const { return live.hash() + (3 * node.trace.hash()); }
 };
 

@@ -42,6 +42,11 @@ TraceNode* next_module_call(const TraceNode& call) {
   return call.parent == nullptr ? nullptr : call.parent->enclosing_module;
 }
 
+std::uint32_t key_of_call(const void* callers_position, const void* innermost_module) {
+  return static_cast<std::uint32_t>(extend_hash(0, {callers_position, nullptr, innermost_module}) >>
+                                    32);
+}
+
 using Nodes = std::vector<std::unique_ptr<TraceNode>>;
 
 void drop(const Nodes& nodes) {
@@ -287,6 +292,17 @@ class TraceCache {
 
 namespace {
 
+// Visits the frames from the innermost on. A placeholder is no frame.
+template <class Visit>
+void each_frame(const TraceNode* node, Naming naming, Visit visit) {
+  const Locked<TraceTree> tree;
+  for (; node != nullptr; node = node->parent) {
+    if (node->source == nullptr) continue;
+    visit(*node);
+    if (naming == Naming::CallOnly && node->source->may_be_blamed(node->frame.raw.code)) return;
+  }
+}
+
 [[gnu::always_inline]] inline Trace::OfNode trace_of(std::span<const RawFrame> frames,
                                                      FrameSource& source, bool may_wait) {
   std::uint64_t hash = 0;
@@ -333,10 +349,14 @@ bool has_frame_source() {
   std::array<RawFrame, kMaxFrames> buffer;
   const ShortWalk walk = source == nullptr ? ShortWalk() : source->walk_to_caller(buffer);
   if (walk.count == 0) return {};
-  const std::uint64_t key =
-      extend_hash(0, {buffer[walk.count - 1].position, nullptr, walk.innermost_module});
   return {trace_of(std::span(buffer).first(walk.count), *source, false),
-          static_cast<std::uint32_t>(key >> 32)};
+          key_of_call(buffer[walk.count - 1].position, walk.innermost_module)};
+}
+
+[[gnu::hot]] std::optional<bool> Trace::is_running() const {
+  if (node_ == nullptr || node_->source == nullptr) return false;
+  const std::optional<const void*> position = node_->source->running_position();
+  return position ? std::optional(*position == node_->frame.raw.position) : std::nullopt;
 }
 
 Trace Trace::placeholder() {
@@ -353,24 +373,30 @@ void Trace::fill_placeholder(const Trace& stack) const {
 Stack Trace::resolve(Naming naming) const {
   std::vector<KeptFrame> frames;
   FrameSource* source = nullptr;
-  {
-    const Locked<TraceTree> tree;
-    for (const TraceNode* node = node_; node != nullptr; node = node->parent) {
-      if (node->source == nullptr) continue;
-      source = node->source;
-      frames.push_back(naming == Naming::LinesOnly ? KeptFrame{node->frame.raw} : node->frame);
-    }
-  }
+  each_frame(node_, naming, [&](const TraceNode& node) {
+    source = node.source;
+    frames.push_back(naming == Naming::WithModules ? node.frame : KeptFrame{node.frame.raw});
+  });
   std::ranges::reverse(frames);
   return source == nullptr ? Stack() : source->resolve(frames);
 }
 
-std::uint64_t Trace::hash_of_lines() const {
-  const Locked<TraceTree> tree;
+std::uint64_t Trace::hash_of_lines(Naming naming) const {
   std::uint64_t hash = 0;
-  for (const TraceNode* node = node_; node != nullptr; node = node->parent)
-    hash = extend_hash(hash, {node->frame.raw.position, nullptr, nullptr});
+  each_frame(node_, naming, [&](const TraceNode& node) {
+    hash = extend_hash(hash, {node.frame.raw.position, nullptr, nullptr});
+  });
   return hash;
+}
+
+std::uint32_t Trace::call_key() const {
+  const void* position = nullptr;
+  const void* module = nullptr;
+  each_frame(node_, Naming::CallOnly, [&](const TraceNode& node) {
+    position = node.frame.raw.position;
+    if (module == nullptr) module = node.frame.raw.module;
+  });
+  return key_of_call(position, module);
 }
 
 const void* Trace::innermost_module() const {

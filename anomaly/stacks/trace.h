@@ -55,6 +55,10 @@ class FrameSource {
   /// which that is too slow to be done for each op writes none.
   virtual ShortWalk walk_to_caller(std::span<RawFrame, kMaxFrames> /*frames*/) { return {}; }
 
+  /// True for code at which `walk_to_caller` stops. It never waits.
+  virtual bool may_be_blamed(const void* /*code*/) { return true; }
+  /// The position of this thread's innermost frame, if that can be had for much less than a walk.
+  virtual std::optional<const void*> running_position() { return std::nullopt; }
   /// Makes the code of frames that were just walked outlive their calls.
   virtual void keep(std::span<const KeptFrame> frames) = 0;
   /// Takes hold of the modules of frames that are running, weakly. It may wait.
@@ -86,7 +90,11 @@ struct TraceNode : InRecordMemory {
 };
 
 /// To name a module may take a search of the heap for its owner.
-enum class Naming : std::uint8_t { WithModules, LinesOnly };
+enum class Naming : std::uint8_t {
+  WithModules,
+  LinesOnly,
+  CallOnly,  ///< Only the lines as far out as the one that has called torch are wanted.
+};
 
 /// A counted handle to an interned stack.
 class Trace {
@@ -118,11 +126,26 @@ class Trace {
   static Trace placeholder();
   void fill_placeholder(const Trace& stack) const;
 
+  /// A plain record holds a stack as a bare pointer, which counts as a handle until it is adopted.
+  TraceNode* release() && { return std::exchange(node_, nullptr); }
+  static Trace adopt(TraceNode* node) {
+    Trace trace;
+    trace.node_ = node;
+    return trace;
+  }
+  static Trace share(TraceNode* node) { return Trace(node); }
+
+  /// True if this thread's innermost frame is at the instruction at which this stack ends. There is
+  /// no answer if only a walk could tell.
+  std::optional<bool> is_running() const;
+
   explicit operator bool() const { return node_ != nullptr; }
   bool operator==(const Trace&) const = default;
   std::uint64_t hash() const { return node_ == nullptr ? 0 : node_->hash; }
-  /// Unlike `hash`, it is the same for all modules that run the same lines.
-  std::uint64_t hash_of_lines() const;
+  /// Unlike `hash`, this is the same for all modules that run the same lines.
+  std::uint64_t hash_of_lines(Naming naming = Naming::LinesOnly) const;
+  /// Gives the `OfCall::key` that belongs to a whole stack.
+  std::uint32_t call_key() const;
   /// The address of the innermost module being called, or null. It can only be compared.
   const void* innermost_module() const;
 

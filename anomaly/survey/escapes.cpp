@@ -1,7 +1,5 @@
 #include "anomaly/survey/escapes.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <list>
@@ -25,10 +23,13 @@ constexpr std::size_t kMaxKeptOfLine = 16;
 
 struct Escapes {
   std::map<std::uint64_t, Escape> by_line;
-  pid_t process = getpid();
 };
 std::atomic<bool> any_escape{false};
 std::atomic<std::uint64_t> latest_step_end{0};
+
+[[maybe_unused]] const bool drops_parents_escapes = on_fork([] {
+  if (any_escape.exchange(false)) abandon(*Locked<Escapes>());
+});
 
 struct BeingSaved : std::list<PendingInspection> {};
 
@@ -73,7 +74,6 @@ void remember_escape(const OriginPtr& origin, FindingForm way, bool is_scanned =
   if (!is_computed_forward(origin)) return;
   Exit exit{way, Trace::capture()};
   const Locked<Escapes> escapes;
-  if (std::exchange(escapes->process, getpid()) != getpid()) escapes->by_line.clear();
   const std::uint64_t line = origin->blamed().context.stacks_hash();
   if ((!is_scanned || escapes->by_line.size() == kMaxEscapingLines) &&
       !escapes->by_line.contains(line))
@@ -107,7 +107,7 @@ void note_exit(const at::Tensor& tensor, FindingForm way, bool hold_nan) {
       !per_thread<Rescans>().may_scan(memory->region, marked))
     return remember_escape(marked, way, false);
   if (memory->on_cpu() ? (scan_memory(*memory).kinds & kNaN) == 0 : !hold_nan) return;
-  if (is_untraced) trace_now({&tensor, 1}, Purpose::Upkeep);
+  if (is_untraced) update_marks(tensor);
   if (is_seeking_findings() && !is_ignoring()) remember_escape(marks_in(memory->region)[kNaN], way);
 }
 
@@ -134,7 +134,7 @@ std::vector<Escape> take_escapes(std::int64_t age) {
   const Locked<Escapes> escapes;
   std::erase_if(escapes->by_line, [&](const auto& each) {
     if (total_progress().optimizer_steps - each.second.optimizer_steps < age) return false;
-    if (escapes->process == getpid()) due.push_back(each.second);
+    due.push_back(each.second);
     return true;
   });
   any_escape = !escapes->by_line.empty();

@@ -153,23 +153,32 @@ template <std::size_t Bytes>
 template <std::size_t Bytes>
 [[gnu::always_inline]] inline bool test_with(std::span<const std::byte> bytes,
                                              std::uint64_t exponents) {
-  using Vector = typename Vectors<std::uint64_t, Bytes>::Vector;
+  using Words = typename Vectors<std::uint64_t, Bytes>::Vector;
+  // Each exponent lies within one of these lanes, so a maximum finds the largest of any format.
+  using Lanes = typename Vectors<std::int16_t, Bytes>::Vector;
+  constexpr std::size_t kUnrolled = 8;
   const std::uint64_t ones = exponents & ~(exponents << 1);
   const std::byte* at = bytes.data();
   std::size_t left = bytes.size();
   std::uint64_t carries = 0;
-  if (left >= 2 * Bytes) {
-    Vector wide{};
-    for (; left >= 2 * Bytes; left -= 2 * Bytes, at += 2 * Bytes) {
-      Vector a;
-      Vector b;
-      load(a, at);
-      load(b, at + Bytes);
-      wide |= ((a & exponents) + ones) | ((b & exponents) + ones);
-    }
-    std::array<std::uint64_t, Bytes / 8> lanes;
-    std::memcpy(lanes.data(), &wide, Bytes);
-    for (const std::uint64_t lane : lanes) carries |= lane;
+  if (left >= Bytes) {
+    const auto mask = reinterpret_cast<Lanes>(Words{} + exponents);
+    Lanes largest{};
+    const auto widen = [&](std::size_t vectors) __attribute__((always_inline)) {
+      for (; left >= vectors * Bytes; left -= vectors * Bytes, at += vectors * Bytes) {
+#pragma GCC unroll 8
+        for (std::size_t i = 0; i < vectors; ++i) {
+          Lanes next;
+          load(next, at + (i * Bytes));
+          next &= mask;
+          largest = largest > next ? largest : next;
+        }
+      }
+    };
+    widen(kUnrolled);
+    widen(1);
+    const Words sums = reinterpret_cast<Words>(largest) + ones;
+    for (std::size_t i = 0; i < Bytes / sizeof(ones); ++i) carries |= sums[i];
   }
   const auto take = [&](auto word) {
     for (; left >= sizeof(word); left -= sizeof(word), at += sizeof(word)) {

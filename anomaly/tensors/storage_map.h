@@ -29,7 +29,10 @@ class StorageMap {
   /// `obtain` does this for each new storage. A map that is full does it for each that it refuses.
   void count_newcomer() {
     constexpr std::size_t kSpare = 16;
-    if (++newcomers_ <= (entries_.size() / 2) + kSpare) return;
+    if (++newcomers_ > (entries_.size() / 2) + kSpare) prune();
+  }
+
+  void prune() {
     newcomers_ = 0;
     std::erase_if(entries_, [](const auto& each) { return !is_alive(each.second.storage); });
   }

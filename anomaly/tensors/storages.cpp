@@ -25,13 +25,34 @@ class Storages {
     pinned_.push_back(&fresh);
     fresh.address = address;
     fresh.traits = traits;
+    fresh.pinned_since = next_tick();
+    fresh.pinned_until = kForEver;
     fresh.is_pinned.store(true, std::memory_order_release);
     WeakStorage handle(&fresh);
-    // Even a tiny storage counts for something, or a loop over scalars would never be swept.
-    constexpr std::size_t kLeastBytes = SweepSchedule::kPeriod / SweepSchedule::kFewest;
-    if (const std::size_t due = schedule_.count(std::max(traits->hold(address), kLeastBytes)))
+    if (const std::size_t due =
+            schedule_.count(std::max(traits->hold(address), SweepSchedule::kLeastBytes)))
       sweep(due);
     return handle;
+  }
+
+  WeakStorage refer_to_dead(const Pinning& pinning, const StorageTraits* traits) {
+    KnownStorage& fresh = blank();
+    fresh.address = pinning.address;
+    fresh.traits = traits;
+    fresh.pinned_since = pinning.since;
+    fresh.pinned_until = pinning.until;
+    released_.push_back(&fresh);
+    return WeakStorage(&fresh);
+  }
+
+  void add_pinnings(std::vector<Pinning>& pinnings) const {
+    for (const auto* list : {&pinned_, &released_}) {
+      for (const KnownStorage* each : *list) {
+        if (!is_unused(each))
+          pinnings.push_back(
+              {each->address, each->pinned_since, each->pinned_until, WeakStorage(each)});
+      }
+    }
   }
 
   void sweep(std::size_t newest) {
@@ -39,7 +60,7 @@ class Storages {
         pinned_.end() - static_cast<std::ptrdiff_t>(std::min(newest, pinned_.size()));
     const auto is_released = [&](KnownStorage* each) {
       if (!is_unused(each) && each->traits->is_alive(each->address)) return false;
-      each->pinned_until = making_count();
+      each->pinned_until = latest_tick();
       each->is_pinned.store(false, std::memory_order_release);
       by_address_.erase(each->address);
       each->traits->release(each->address);
@@ -103,6 +124,54 @@ const void* hold_if_alive(const WeakStorage& storage) {
   if (!is_alive_under_lock(storage)) return nullptr;
   storage.id()->traits->hold(storage.last_address());
   return storage.last_address();
+}
+
+StorageIdentities::StorageIdentities(std::vector<Pinning> pinnings, const StorageTraits* traits)
+    : traits_(traits) {
+  Locked<Storages>()->add_pinnings(pinnings);
+  std::ranges::sort(pinnings, {},
+                    [](const Pinning& each) { return std::pair(each.address, each.since); });
+  for (Pinning& each : pinnings) {
+    if (merged_.empty() || merged_.back().address != each.address ||
+        merged_.back().until < each.since) {
+      merged_.push_back(std::move(each));
+      continue;
+    }
+    Pinning& last = merged_.back();
+    last.until = std::max(last.until, each.until);
+    if (each.storage) last.storage = std::move(each.storage);
+  }
+}
+
+std::optional<std::size_t> StorageIdentities::position_of(const void* address,
+                                                          std::uint64_t tick) const {
+  const auto next = std::ranges::upper_bound(
+      merged_, std::pair(address, tick), {},
+      [](const Pinning& each) { return std::pair(each.address, each.since); });
+  if (next == merged_.begin() || (next - 1)->address != address || (next - 1)->until < tick)
+    return std::nullopt;
+  return next - 1 - merged_.begin();
+}
+
+WeakStorage StorageIdentities::obtain(const void* address, std::uint64_t tick) {
+  const auto position = position_of(address, tick);
+  if (!position) return {};
+  Pinning& pinning = merged_[*position];
+  if (!pinning.storage) {
+    pinning.storage = pinning.until == kForEver
+                          ? refer_to(address, traits_)
+                          : Locked<Storages>()->refer_to_dead(pinning, traits_);
+  }
+  return pinning.storage;
+}
+
+StorageId StorageIdentities::find(const void* address, std::uint64_t tick) const {
+  const auto position = position_of(address, tick);
+  return position ? merged_[*position].storage.id() : nullptr;
+}
+
+WeakStorage refer_to_dead(const void* address, const StorageTraits* traits) {
+  return Locked<Storages>()->refer_to_dead({address, 0, 0}, traits);
 }
 
 void release_dead_storages(std::size_t newest) {

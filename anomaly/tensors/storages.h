@@ -4,6 +4,9 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
 
 #include "exceptions/weak_storage.h"
 
@@ -25,6 +28,9 @@ struct StorageTraits {
 WeakStorage refer_to(const void* storage, const StorageTraits* traits);
 StorageId id_of(const void* storage);
 
+/// A new identity for a storage that has died without one.
+WeakStorage refer_to_dead(const void* address, const StorageTraits* traits);
+
 bool is_alive(const WeakStorage& storage);
 
 /// Takes one more weak reference for the caller, and returns null if the storage is dead.
@@ -33,6 +39,37 @@ const void* hold_if_alive(const WeakStorage& storage);
 /// Drops the weak references to the dead among this many of the newest storages.
 void release_dead_storages(std::size_t newest);
 
+inline constexpr std::uint64_t kForEver = std::numeric_limits<std::uint64_t>::max();
+
+/// Between these two ticks, a weak reference has kept an address from going to another storage.
+struct Pinning {
+  const void* address;
+  std::uint64_t since;
+  std::uint64_t until;  ///< This is `kForEver` while the reference is held.
+  WeakStorage storage;
+};
+
+/// Tells apart, after the fact, the storages that have had one address. Two moments are of the same
+/// storage if pinnings that overlap cover the time between them.
+class StorageIdentities {
+ public:
+  StorageIdentities() = default;
+  /// The pinnings of all `WeakStorage`s are added to those given.
+  StorageIdentities(std::vector<Pinning> pinnings, const StorageTraits* traits);
+
+  /// The result is empty if nothing had pinned the address then. The caller must see to it that the
+  /// references which were still held are not dropped during the call.
+  WeakStorage obtain(const void* address, std::uint64_t tick);
+  /// This gives only the identities that exist already, and so may be called at any time.
+  StorageId find(const void* address, std::uint64_t tick) const;
+
+ private:
+  std::optional<std::size_t> position_of(const void* address, std::uint64_t tick) const;
+
+  const StorageTraits* traits_ = nullptr;
+  std::vector<Pinning> merged_;  // They are sorted by address, and then by time.
+};
+
 /// Says when to look for dead storages in a list. Most die young, so the newest few are looked at
 /// after each 256 KiB of tensors, twice as many after twice as much, and so on. A dead one then
 /// wastes at most some kilobytes for each living one that is newer.
@@ -40,6 +77,8 @@ class SweepSchedule {
  public:
   static constexpr std::size_t kFewest = 16;
   static constexpr std::size_t kPeriod = std::size_t{1} << 18;
+  /// Even a tiny storage counts for this much, or a loop over scalars would never be swept.
+  static constexpr std::size_t kLeastBytes = kPeriod / kFewest;
 
   /// Counts a new tensor. The result is how many of the newest storages are due, and mostly 0.
   std::size_t count(std::size_t bytes) {

@@ -7,13 +7,13 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
-
-#include <array>
 #include <ranges>
+
 #include "anomaly/base/frontend.h"
 #include "exceptions/shared_state.h"
 
@@ -28,19 +28,6 @@ constexpr std::int64_t kParallelGrainBytes = 131072;
 c10::StorageImpl* as_storage(const void* storage) {
   return const_cast<c10::StorageImpl*>(static_cast<const c10::StorageImpl*>(storage));
 }
-
-const StorageTraits kStorageTraits{
-    [](const void* storage) {
-      c10::raw::weak_intrusive_ptr::incref(as_storage(storage));
-      return host_bytes_of(*as_storage(storage));
-    },
-    [](const void* storage) { WeakImpl::reclaim(as_storage(storage)); },
-    [](const void* storage) {
-      WeakImpl weak = WeakImpl::reclaim(as_storage(storage));
-      const bool alive = !weak.expired();
-      weak.release();
-      return alive;
-    }};
 
 // Tensors whose sizes and strides do not describe values in their storage.
 constexpr c10::DispatchKeySet kIndirect({DispatchKey::Functionalize, DispatchKey::ZeroTensor,
@@ -170,15 +157,24 @@ Census take_census(const Memory& memory, bool has_rows) {
 
 }  // namespace
 
+const StorageTraits kStorageTraits{
+    [](const void* storage) {
+      c10::raw::weak_intrusive_ptr::incref(as_storage(storage));
+      return host_bytes_of(*as_storage(storage));
+    },
+    [](const void* storage) { WeakImpl::reclaim(as_storage(storage)); },
+    [](const void* storage) {
+      WeakImpl weak = WeakImpl::reclaim(as_storage(storage));
+      const bool alive = !weak.expired();
+      weak.release();
+      return alive;
+    }};
+
 WeakStorage weak_storage_of(const at::Tensor& tensor) {
   // To free a storage of a symbolic size takes the GIL, which a sweep must not wait for.
   const bool is_plain = tensor.defined() && storage_of(tensor) != nullptr &&
                         !storage_of(tensor)->sym_nbytes().is_heap_allocated();
   return refer_to(is_plain ? storage_of(tensor) : nullptr, &kStorageTraits);
-}
-
-WeakStorage weak_storage_of(const WeakImpl& pinned) {
-  return refer_to(pinned._unsafe_get_target(), &kStorageTraits);
 }
 
 const char* name_of(c10::ScalarType type) {
@@ -208,11 +204,7 @@ double largest_of(c10::ScalarType type) {
                 0,
                 impl->is_non_overlapping_and_dense(),
                 impl->numel()};
-  std::int64_t span = region.dense ? impl->numel() : 1;
-  for (std::size_t dim = 0; !region.dense && dim < sizes.size(); ++dim) {
-    span += (sizes[dim] - 1) * strides[dim];
-  }
-  region.end = region.begin + (span * width);
+  region.end = region.begin + ((region.dense ? impl->numel() : extent_of(sizes, strides)) * width);
   if (std::cmp_greater(region.end, storage->nbytes())) return std::nullopt;
 
   const c10::ScalarType type = impl->dtype().toScalarType();
@@ -327,7 +319,7 @@ Viewing viewing_of(const at::Tensor& tensor) {
     return is_part ? Viewing::Otherwise : Viewing::Whole;
   }
   if (base.is_nested() || base.has_symbolic_sizes_strides() ||
-      !base.key_set().has(DispatchKey::Dense))
+      !base.key_set().has(DispatchKey::Dense) || base.is_python_dispatch())
     return Viewing::Otherwise;
   if (base.sizes() == own.sizes() && base.strides() == own.strides()) return Viewing::Whole;
   const bool is_transposed = own.dim() == 2 &&

@@ -59,9 +59,11 @@ inline std::size_t host_bytes_of(const c10::StorageImpl& storage) {
   return storage.device_type() == c10::kCPU ? storage.nbytes() : 0;
 }
 
-/// It is empty for a tensor that has no storage.
+/// These are the operations on torch's own storages.
+extern const StorageTraits kStorageTraits;
+
+/// The result is empty for a tensor that has no storage.
 WeakStorage weak_storage_of(const at::Tensor& tensor);
-WeakStorage weak_storage_of(const c10::weak_intrusive_ptr<c10::StorageImpl>& pinned);
 
 /// The storage of an ordinary strided tensor on the CPU, else null.
 inline const c10::StorageImpl* plain_storage_of(const at::Tensor& tensor) {
@@ -95,6 +97,13 @@ inline bool covers_storage(const Memory& memory) {
   const Region& region = memory.region;
   return region.dense && region.begin == 0 &&
          std::cmp_equal(region.end, static_cast<const c10::StorageImpl*>(region.storage)->nbytes());
+}
+
+/// How many elements lie from the first of a strided tensor to its last, counting both.
+inline std::int64_t extent_of(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  std::int64_t extent = 1;
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) extent += (sizes[dim] - 1) * strides[dim];
+  return extent;
 }
 
 /// Empty for a tensor with no elements, or none that can be reached: fake, meta, mkldnn, freed.

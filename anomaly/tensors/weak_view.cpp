@@ -22,6 +22,26 @@ WeakView::WeakView(const at::Tensor& tensor)
     sizes_ = c10::DimVector(tensor.sizes());
 }
 
+WeakView::WeakView(WeakStorage storage, std::size_t storage_bytes, Form form,
+                   c10::IntArrayRef strides, std::int64_t offset, bool is_dense)
+    : type_(form.type),
+      device_(form.device),
+      offset_(offset),
+      sizes_(std::move(form.sizes)),
+      strides_(strides) {
+  if (!storage || numel() == 0) return;
+  const auto width = static_cast<std::int64_t>(c10::elementSize(type_));
+  region_ = {storage.last_address(),
+             &kStorageTraits,
+             offset * width,
+             (offset + extent_of(sizes_, strides)) * width,
+             is_dense,
+             numel(),
+             storage.id()};
+  storage_ = std::move(storage);
+  storage_bytes_ = storage_bytes;
+}
+
 at::Tensor WeakView::lock() const {
   const void* held = hold_if_alive(storage_);
   if (held == nullptr) return {};

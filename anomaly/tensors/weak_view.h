@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "anomaly/tensors/tensors.h"
+#include "anomaly/tensors/form.h"
 
 namespace torchblame::detail {
 
@@ -16,6 +16,10 @@ class WeakView {
   explicit WeakView(const Memory& memory);
   /// This is for a tensor that has no values to be read, of which only the shape is kept.
   explicit WeakView(const at::Tensor& tensor);
+
+  /// This is for a tensor that is only known from a record.
+  WeakView(WeakStorage storage, std::size_t storage_bytes, Form form, c10::IntArrayRef strides,
+           std::int64_t offset, bool is_dense);
 
   /// A new plain tensor over the same values. It is undefined once the storage has been freed.
   at::Tensor lock() const;

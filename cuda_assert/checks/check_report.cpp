@@ -7,11 +7,11 @@
 #include "anomaly/alarms/deliver.h"
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/blocks.h"
-#include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/explain/operands.h"
-#include "anomaly/observer/cuts.h"
+#include "anomaly/graph/cuts.h"
+#include "anomaly/graph/trail.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/text.h"
 #include "exceptions/wording/check_text.h"
@@ -21,12 +21,20 @@ namespace {
 
 constexpr std::size_t kMaxMessage = 4096;
 
-// A condition has no node, but the observer knows the one that it was computed from.
-Trace forward_trace_of(const at::Tensor& tensor) {
-  if (Trace own = trace_of_node_behind(tensor)) return own;
-  if (!is_scanning_ops()) return {};
-  for (Cut& cut : cuts_of(tensor)) {
-    if (cut.source) return std::move(cut.source);
+// A condition has no node, but the log knows the value with a graph that it was computed from.
+Trace forward_trace_of(const CheckInfo& check) {
+  if (check.forward || check.traced_line || check.checked.storage == nullptr) return check.forward;
+  Graph graph;
+  const Value* condition = last_seen_writer_of(graph.read_of(check.checked));
+  for (const Cut& cut :
+       condition == nullptr ? std::vector<Cut>() : nearest_cuts(graph, *condition)) {
+    for (const Value* input : cut.value->inputs) {
+      // A custom Function's result has the line of the last op inside it.
+      const bool is_function = input->source == Source::Function && !input->inputs.empty();
+      if (const Trace& trace = (is_function ? input->inputs[0] : input)->trace;
+          input->has_graph && trace)
+        return trace;
+    }
   }
   return {};
 }
@@ -92,8 +100,9 @@ CheckInfo describe_check(const CheckRequest& request, std::span<const at::Tensor
                   .shape = c10::DimVector(shape),
                   .device = checked.front().device()};
   for (const at::Tensor& tensor : checked) {
-    if (!check.forward && !request.traced_line) check.forward = forward_trace_of(tensor);
+    if (!check.forward && !request.traced_line) check.forward = trace_of_node_behind(tensor);
   }
+  check.checked = seen_now(checked.front());
   return check;
 }
 
@@ -108,15 +117,15 @@ Diagnosis explain_check(const CheckInfo& check, const CheckFailure& failure) {
   diagnosis.blame.step = check.step;
   if (check.op != nullptr) diagnosis.blame.op = check.op->name;
   add_failure(diagnosis.evidence, check, failure);
-  if (check.index_limit && check.indices.tensor.storage != nullptr) {
-    TensorFacts indices = facts_of(check.indices.tensor.form);
+  if (check.index_limit && check.checked.storage != nullptr) {
+    TensorFacts indices = facts_of(check.checked.form);
     indices.argument = check.index_limit->argument;
     if (check.batch)
       add_samples_of_index(diagnosis, *check.batch, indices.shape,
                            diagnosis.evidence.failed_op->bad_index->position);
-    add_offenders(diagnosis, {{{std::move(indices), Property::Value}, check.indices}});
+    add_offenders(diagnosis, {{{std::move(indices), Property::Value}, check.checked}});
   }
-  diagnosis.relate(Relation::CheckedValues, place_of(check.forward.resolve()));
+  diagnosis.relate(Relation::CheckedValues, place_of(forward_trace_of(check).resolve()));
   return diagnosis;
 }
 

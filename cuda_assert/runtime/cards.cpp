@@ -1,7 +1,6 @@
 #include "cuda_assert/runtime/cards.h"
 
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -26,8 +25,7 @@ std::atomic<bool> broken{false};
 std::atomic<Cards*> cards_for_abort{nullptr};
 std::terminate_handler previous_terminate = nullptr;
 
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { inherited = in_use.load(); });
+[[maybe_unused]] const bool leaves_parents_cards = on_fork([] { inherited = in_use.load(); });
 
 // Freeing a tensor in a dead context can throw from a destructor. Locks are of no use by then.
 [[noreturn]] void report_and_terminate() {

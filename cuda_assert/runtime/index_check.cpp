@@ -18,7 +18,6 @@ CheckInfo describe_index_check(const Call& call, const IndexRule& rule) {
   check.operands = {{rule.limit.argument, rule.indices->scalar_type()}};
   check.op = &call.op;
   check.index_limit = rule.limit;
-  check.indices = sight_of(*rule.indices);
   if (has_batches()) track_batches(call, thread_state());
   check.batch = thread_state().batch;
   return check;

@@ -4,6 +4,7 @@
 
 #include <string>
 #include <vector>
+
 #include "exceptions/facts.h"
 
 namespace torchblame::detail {

@@ -1,7 +1,9 @@
 #include "exceptions/wording/cause_text.h"
 
 #include <fmt/format.h>
+
 #include <cmath>
+
 #include "exceptions/text.h"
 #include "exceptions/wording/call_text.h"
 #include "exceptions/wording/function_text.h"

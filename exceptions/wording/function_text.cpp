@@ -1,6 +1,7 @@
 #include "exceptions/wording/function_text.h"
 
 #include <fmt/format.h>
+
 #include "exceptions/text.h"
 
 namespace torchblame::detail {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+
 #include "exceptions/evidence.h"
 
 namespace torchblame::detail {

@@ -1,6 +1,7 @@
 #include "exceptions/wording/growth_text.h"
 
 #include <fmt/format.h>
+
 #include "exceptions/text.h"
 #include "exceptions/wording/tensor_text.h"
 

@@ -2,6 +2,7 @@
 
 #include <span>
 #include <string>
+
 #include "exceptions/evidence.h"
 
 namespace torchblame::detail {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+
 #include "exceptions/text.h"
 #include "exceptions/wording/call_text.h"
 #include "exceptions/wording/tensor_text.h"

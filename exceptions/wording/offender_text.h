@@ -3,6 +3,7 @@
 // Speaks of the operands that torch has rejected, and of where they come from.
 
 #include <string>
+
 #include "exceptions/wording/draft.h"
 
 namespace torchblame::detail {

@@ -4,11 +4,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <numeric>
 #include "exceptions/text.h"
 #include "exceptions/wording/loss_text.h"
 #include "torchblame/report.h"

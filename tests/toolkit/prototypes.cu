@@ -2,7 +2,9 @@
 
 #include <cuda.h>
 #include <nvrtc.h>
+
 #include <type_traits>
+
 #include "cuda_assert/driver/driver_api.h"
 using namespace torchblame::detail;
 template <class T>

@@ -84,7 +84,7 @@ class HandledErrors:
             return  # Libraries format errors for their own ends.
         self._latest = (
             data or (_report_behind(error) if is_affordable else None),
-            C.makings(),
+            C.next_tick(),
         )
         if is_pool_worker() and self._latest[0]:
             store_report(error, self._latest[0])  # The pool pickles the error for its parent.
@@ -93,5 +93,5 @@ class HandledErrors:
     def report_of_exit(self, exit: Exit) -> dict[str, Any] | None:
         if handled := exit.handled or next(_errors_kept_in(exit.frames), None):
             return _report_behind(handled)
-        data, makings = self._latest
-        return None if data is None or C.has_computed_since(makings) else data
+        data, tick = self._latest
+        return None if data is None or C.has_computed_since(tick) else data

@@ -1,12 +1,13 @@
 // The op table and the list of unboxed ops, against torch's own dispatcher.
 
+#include "anomaly/observer/dispatch.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <gtest/gtest.h>
 #include <torch/version.h>
 
 #include <set>
 
-#include "anomaly/observer/dispatch.h"
 #include "anomaly/observer/unboxed_dispatch.h"
 #include "anomaly/ops/op_table.h"
 
@@ -20,8 +21,8 @@ TEST(Dispatch, EachRowNamesAnOp) {
     stems.emplace(stem_of(op.name));
   }
   for (const OpRow& row : op_rows()) {
-    // Python defines the `prims` ops.
-    if (row.family == Family::CompiledGraph || row.stem.starts_with("prims::")) continue;
+    // Python defines the `prims` ops, and a name of several words is that of a pseudo op.
+    if (row.stem.find(' ') != std::string_view::npos || row.stem.starts_with("prims::")) continue;
     EXPECT_TRUE(stems.contains(row.stem)) << row.stem;
   }
 }

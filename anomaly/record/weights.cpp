@@ -1,7 +1,6 @@
-#include "anomaly/survey/weights.h"
+#include "anomaly/record/weights.h"
 
 #include "anomaly/base/progress.h"
-#include "exceptions/text.h"
 
 namespace torchblame::detail {
 
@@ -13,20 +12,24 @@ WeightPtr WeightLedger::find(const at::Tensor& leaf) const {
 }
 
 WeightPtr WeightLedger::obtain(const at::Tensor& leaf) {
-  constexpr std::size_t kSpare = 1024;
   const auto memory = memory_of(leaf);
-  if (!memory) return nullptr;
-  if (writes_.size() > (2 * size_at_pruning_) + kSpare) prune();
-  if (WeightPtr known = find(leaf)) return known;
-  auto weight = make_record<Weight>(*memory);
+  return memory ? obtain(WeakView(*memory)) : nullptr;
+}
+
+WeightPtr WeightLedger::obtain(WeakView leaf) {
+  constexpr std::size_t kSpare = 1024;
+  if (!leaf.storage()) return nullptr;
+  if (weights_.size() > (2 * size_at_pruning_) + kSpare) prune();
+  const Place place{leaf.storage().id(), leaf.region().begin};
+  if (const auto known = weights_.find(place); known != weights_.end()) return known->second;
+  auto weight = make_record<Weight>(std::move(leaf));
   weight->seen_at = next_tick();
   weight->writes = writes_to(weight->view.storage());
-  weights_.emplace(Place{weight->view.storage().id(), memory->region.begin}, weight);
-  return weight;
+  return weights_[place] = weight;
 }
 
 std::shared_ptr<const Writes> WeightLedger::writes_to(const WeakStorage& storage) {
-  std::shared_ptr<Writes>& writes = writes_[storage.id()];
+  std::shared_ptr<Writes>& writes = writes_.obtain(storage);
   if (!writes) writes = make_record<Writes>(Writes{storage});
   return writes;
 }
@@ -39,21 +42,22 @@ void WeightLedger::follow(Weight& weight, const at::Tensor& gradient) {
 void WeightLedger::note_writes(const Call& call) {
   for (const Operand& operand : call.operands) {
     if (operand.access == Access::Read) continue;
-    const auto found = writes_.find(id_of(storage_of(*operand.tensor)));
-    if (found == writes_.end()) continue;
-    Writes& writes = *found->second;
+    const auto* found = writes_.find(id_of(storage_of(*operand.tensor)));
+    if (found == nullptr) continue;
+    Writes& writes = **found;
     writes.last = next_tick();
     if (!is_in_step) writes.last_outside_step = writes.last;
-    if (is_in_step && (call.op.stem == "add" || call.op.stem.starts_with("fused_"))) {
+    if (is_in_step && (call.op.is(Math::Add) || call.op.is(Math::FusedStep))) {
       ++writes.additions;
     } else {
       writes.last_replacement = writes.last;
     }
-    if (call.op.stem == "zero" || (call.op.stem == "fill" && call.number("value") == 0.0)) {
+    if (call.op.is(Math::Zero) || (call.op.is(Math::Fill) && call.number("value") == 0.0)) {
       writes.last_fill = writes.last;
       writes.filled_by = Trace::capture();
       writes.holds_zeros = true;
-    } else if (!is_one_of(call.op.stem, {"mul", "div", "clamp", "clamp_min", "clamp_max"})) {
+    } else if (!call.op.is(Math::Multiply) && !call.op.is(Math::Divide) &&
+               !call.op.is(Math::Clamp)) {
       writes.holds_zeros = false;
     }
   }
@@ -68,8 +72,8 @@ void WeightLedger::note_dropped_gradient(const at::Tensor& leaf) {
 
 void WeightLedger::prune() {
   std::erase_if(weights_, [](const auto& each) { return !is_alive(each.second->view.storage()); });
-  std::erase_if(writes_, [](const auto& each) { return !is_alive(each.second->storage); });
-  size_at_pruning_ = writes_.size();
+  writes_.prune();
+  size_at_pruning_ = weights_.size();
 }
 
 }  // namespace torchblame::detail

@@ -11,6 +11,7 @@
 #include "anomaly/base/record_memory.h"
 #include "anomaly/ops/call.h"
 #include "anomaly/stacks/trace.h"
+#include "anomaly/tensors/storage_map.h"
 #include "anomaly/tensors/weak_view.h"
 #include "exceptions/finding.h"
 
@@ -32,7 +33,7 @@ struct Writes {
 
 /// What surveys have seen of one leaf that requires grad. It keeps no tensor alive.
 struct Weight {
-  explicit Weight(const Memory& memory) : view(memory) {}
+  explicit Weight(WeakView leaf) : view(std::move(leaf)) {}
 
   /// The address by which the program's objects are searched. It is null once the weight is dead.
   const void* storage() const {
@@ -59,7 +60,8 @@ using WeightPtr = std::shared_ptr<Weight>;
 /// The leaves that one thread's surveys have met.
 class WeightLedger {
  public:
-  /// Both give null for a tensor whose values cannot be reached.
+  /// These give null for a tensor whose values cannot be reached.
+  WeightPtr obtain(WeakView leaf);
   WeightPtr obtain(const at::Tensor& leaf);
   WeightPtr find(const at::Tensor& leaf) const;
 
@@ -80,7 +82,7 @@ class WeightLedger {
   using Place = std::pair<StorageId, std::int64_t>;
   std::map<Place, WeightPtr, std::less<>, RecordAllocator<std::pair<const Place, WeightPtr>>>
       weights_;
-  RecordMap<StorageId, std::shared_ptr<Writes>> writes_;
+  StorageMap<std::shared_ptr<Writes>> writes_;
   std::size_t size_at_pruning_ = 0;
 };
 

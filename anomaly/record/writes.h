@@ -14,6 +14,7 @@
 namespace torchblame::detail {
 
 struct InPlaceWrite {
+  std::uint64_t tick = 0;
   /// This is compared only among writes since some node was made. A tensor that the node saved has
   /// lived for all that time, so no other counter can have had the address of its counter.
   AddressKey version_counter{};
@@ -23,13 +24,13 @@ struct InPlaceWrite {
   std::optional<std::int64_t> step;
 };
 
-void record_writes(const Call& call);
+void record_writes(Call& call);
 
 /// A table with `max_norm` changes in forward passes, so a change of it shows no step.
 void note_renormed(const at::Tensor& table);
 bool is_renormed(const WeakStorage& storage);
 
-/// The writes from number `first` on that are still known, oldest first.
-std::vector<InPlaceWrite> writes_since(std::uint64_t first);
+/// The writes of all threads after a tick, as far as they are still known, oldest first.
+std::vector<InPlaceWrite> writes_after(std::uint64_t tick);
 
 }  // namespace torchblame::detail

@@ -1,4 +1,4 @@
-#include "anomaly/observer/writes.h"
+#include "anomaly/record/writes.h"
 
 #include <algorithm>
 #include <array>
@@ -6,16 +6,18 @@
 #include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/record/log.h"
 #include "anomaly/tensors/storage_map.h"
 #include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {
 
-constexpr std::uint64_t kMaxWrites = 8192;
+constexpr std::size_t kMaxWrites = 8192;
 
 struct WriteLog {
-  std::array<InPlaceWrite, kMaxWrites> ring;
+  std::vector<InPlaceWrite> ring;
+  std::size_t count = 0;
 };
 
 struct Renormed : StorageMap<bool> {};
@@ -27,26 +29,26 @@ bool may_be_saved(const Operand& written) {
   return version.enabled() && (tensor.use_count() > 1 || !version.unique());
 }
 
-[[gnu::hot, gnu::noinline, gnu::flatten]] void log_writes(const Call& call) {
-  Trace trace = Trace::capture();
-  const Locked<WriteLog> log;
-  std::uint64_t number = write_count();
+[[gnu::hot, gnu::noinline, gnu::flatten]] void log_writes(Call& call) {
+  const Trace& trace = whole_stack_of(call);
+  const std::optional<std::int64_t> step = current_step();
+  const ThreadLocked<WriteLog> log;
   for (const Operand& written : call.results) {
     if (call.results.size() > 1 && !may_be_saved(written)) continue;
     const c10::TensorImpl& impl = *written.tensor->unsafeGetTensorImpl();
-    InPlaceWrite& entry = log->ring[number++ % kMaxWrites];
-    entry.version_counter = key_of(version_counter_of(impl));
-    entry.version = impl.version_counter().current_version();
-    entry.op = &call.op;
-    entry.step = current_step();
-    entry.trace = call.results.size() > 1 ? trace : std::exchange(trace, {});
+    if (log->ring.size() < kMaxWrites) log->ring.emplace_back();
+    log->ring[log->count++ % kMaxWrites] = {next_tick(),
+                                            key_of(version_counter_of(impl)),
+                                            impl.version_counter().current_version(),
+                                            &call.op,
+                                            trace,
+                                            step};
   }
-  set_write_count(number);
 }
 
 }  // namespace
 
-void record_writes(const Call& call) {
+void record_writes(Call& call) {
   if (NodeTrace::are_all_freed() || call.op.special == Special::BatchNorm) return;
   if (std::ranges::any_of(call.results, may_be_saved)) log_writes(call);
 }
@@ -59,13 +61,15 @@ bool is_renormed(const WeakStorage& storage) {
   return Locked<Renormed>()->find(storage.id()) != nullptr;
 }
 
-std::vector<InPlaceWrite> writes_since(std::uint64_t first) {
+std::vector<InPlaceWrite> writes_after(std::uint64_t tick) {
   std::vector<InPlaceWrite> writes;
-  const Locked<WriteLog> log;
-  const std::uint64_t end = write_count();
-  for (auto number = std::max(first, end - std::min(end, kMaxWrites)); number < end; ++number) {
-    writes.push_back(log->ring[number % kMaxWrites]);
-  }
+  ThreadLocked<WriteLog>::with_all([&](std::span<WriteLog* const> logs) {
+    for (const WriteLog* log : logs) {
+      std::ranges::copy_if(log->ring, std::back_inserter(writes),
+                           [&](const InPlaceWrite& each) { return each.tick > tick; });
+    }
+  });
+  std::ranges::stable_sort(writes, {}, &InPlaceWrite::tick);
   return writes;
 }
 

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+
+#include "anomaly/graph/value.h"
+#include "exceptions/rejected.h"
+
+// The steps from which the walks for forms, values and paths are made.
+
+namespace torchblame::detail {
+
+/// These four each name one of the ops behind a tensor of a report's graph, or null if it is not
+/// known. This one gave the storage its dtype and its device, or else was the first to fill it.
+const Value* root_of(const TensorRead& read);
+/// This one gave the tensor its shape. It is a view, or that root.
+const Value* shaper_of(const TensorRead& read);
+/// This one last put values into the storage, unless an unseen write has followed it.
+const Value* writer_of(const TensorRead& read);
+/// This is the same for a tensor whose version is not known.
+const Value* last_seen_writer_of(const TensorRead& read);
+
+/// True if one line has called the ops of both values, from wherever that line was reached.
+bool are_of_one_line(const Value& first, const Value& second);
+
+/// The op to which something has been followed.
+struct TrailEnd {
+  const Value* value;
+  Reach reach;
+  std::optional<Form> before;  ///< The main operand of its call had this form.
+  Form after = value->form;
+};
+
+/// The end at an op whose operands do not have what is followed.
+TrailEnd end_at(const Value& value);
+
+/// The end at an op that has only passed on what is followed, from a tensor that is not known.
+inline std::optional<TrailEnd> lost_after(const Value* value) {
+  return value == nullptr ? std::nullopt : std::optional(TrailEnd{value, Reach::Earliest});
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,114 @@
+#include "anomaly/record/thread_log.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+#include "anomaly/base/thread_state.h"
+#include "anomaly/record/archive.h"
+
+namespace torchblame::detail {
+namespace {
+
+constexpr std::size_t kBlockBytes = 32768;
+// A log of this length has the latest 2,000 ops or more, unless they have many operands.
+constexpr std::size_t kUsualLogBytes = 16 * kBlockBytes;
+// Once all logs together take this much, none grows except for the journal.
+constexpr std::size_t kCrowdedBytes = 8 * kUsualLogBytes;
+constexpr std::size_t kLargestReusedBlock = 32 * kBlockBytes;
+// A record takes about this many times as much memory once the journal has read it.
+constexpr std::size_t kGrowthInJournal = 3;
+
+std::atomic<std::size_t> bytes_of_all_logs{0};
+std::atomic<std::size_t> bytes_held{0};
+std::atomic<std::uint64_t> held_after{0};
+
+}  // namespace
+
+bool LogBlock::is_held() const {
+  return last_deferred_ > held_after.load(std::memory_order_relaxed);
+}
+
+void LogBlock::clear() {
+  release_stacks(records());
+  std::destroy(reinterpret_cast<Context*>(contexts_), reinterpret_cast<Context*>(end_));
+  next_ = begin_;
+  contexts_ = end_;
+  last_deferred_ = 0;
+}
+
+ThreadLog::ThreadLog() {
+  open_block(0);
+}
+
+void ThreadLog::release(Pin& pin) {
+  pin.tensor->pinned_for = pin.op->ticks_until(latest_tick());
+  const void*& remembered = pinned_for_block_[hash_address<kRememberedBits>(pin.tensor->storage)];
+  if (remembered == pin.tensor->storage) remembered = nullptr;
+  pin.storage.reset();
+}
+
+[[gnu::hot, gnu::flatten]] void ThreadLog::sweep(std::size_t newest) {
+  auto kept = pins_.end() - static_cast<std::ptrdiff_t>(std::min(newest, pins_.size()));
+  for (auto pin = kept; pin != pins_.end(); ++pin) {
+    if (pin->storage.expired()) {
+      release(*pin);
+      continue;
+    }
+    if (kept != pin) std::swap(*kept, *pin);
+    ++kept;
+  }
+  pins_.erase(kept, pins_.end());
+}
+
+bool ThreadLog::may_retire() const {
+  return blocks_.size() >= 2 && !blocks_[0]->is_held() && !blocks_[1]->is_held();
+}
+
+// The pins of the second block go too, so that what is archived from there finds its ancestors in
+// the first.
+std::unique_ptr<LogBlock> ThreadLog::retire_oldest() {
+  const auto end = std::ranges::partition_point(
+      pins_, [&](const Pin& each) { return each.op->tick <= blocks_[1]->last_tick(); });
+  archive_living({pins_.begin(), end}, {blocks_[0]->records(), blocks_[1]->records()});
+  std::for_each(pins_.begin(), end, [&](Pin& each) { release(each); });
+  pins_.erase(pins_.begin(), end);
+  std::unique_ptr<LogBlock> oldest = std::move(blocks_.front());
+  blocks_.pop_front();
+  capacity_ -= oldest->capacity();
+  bytes_of_all_logs -= oldest->capacity();
+  oldest->clear();
+  return oldest;
+}
+
+void ThreadLog::open_block(std::size_t bytes) {
+  const std::size_t wanted = std::bit_ceil(std::max(bytes, kBlockBytes));
+  const bool is_long_enough = capacity_ >= kUsualLogBytes || bytes_of_all_logs >= kCrowdedBytes;
+  std::unique_ptr<LogBlock> block;
+  for (std::size_t freed = 0; is_long_enough && freed < wanted && may_retire();) {
+    block = retire_oldest();
+    freed += block->capacity();
+  }
+  if (!block || block->capacity() < wanted ||
+      block->capacity() > std::max(wanted, kLargestReusedBlock))
+    block = std::make_unique<LogBlock>(wanted);
+  // A block that is held keeps all later ones too, whatever ops they have.
+  if (std::ranges::any_of(blocks_ | std::views::reverse, &LogBlock::is_held) &&
+      journal_budget_.is_spent_by(kGrowthInJournal * (bytes_held += block->capacity())))
+    thread_state().is_journal_too_long = true;
+  newest_ = blocks_.emplace_back(std::move(block)).get();
+  capacity_ += newest_->capacity();
+  bytes_of_all_logs += newest_->capacity();
+  forget_block_storages();
+}
+
+bool is_held(const OpRecord& op) {
+  return op.tick > held_after.load(std::memory_order_relaxed) && op.awaits_journal();
+}
+
+void stop_holding(std::uint64_t until) {
+  held_after = until;
+  bytes_held = 0;
+}
+
+}  // namespace torchblame::detail

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "anomaly/base/tag_table.h"
+#include "anomaly/record/records.h"
+
+namespace torchblame::detail {
+
+/// Some pages of a log. Records fill them from the front, and contexts from the back.
+class LogBlock {
+ public:
+  explicit LogBlock(std::size_t capacity)
+      : begin_(static_cast<std::byte*>(allocate_pages(capacity))), end_(begin_ + capacity) {}
+  ~LogBlock() {
+    clear();
+    free_pages(begin_, capacity());
+  }
+  LogBlock(const LogBlock&) = delete;
+  LogBlock& operator=(const LogBlock&) = delete;
+
+  std::size_t capacity() const { return end_ - begin_; }
+  std::size_t room() const { return contexts_ - next_; }
+  OpRecords records() const { return records_between<OpRecord>(begin_, 0, next_ - begin_); }
+  std::uint64_t last_tick() const { return last_tick_; }
+  /// True if the journal may still ask for a record in here.
+  bool is_held() const;
+  /// The latest context, or null.
+  const Context* context() const {
+    return contexts_ == end_ ? nullptr : found_after<Context>(contexts_, 0);
+  }
+
+  /// The next record is written here, and counts once it has been committed.
+  std::byte* next() const { return next_; }
+  void commit(const OpRecord& record, bool is_deferred) {
+    next_ += record.length();
+    last_tick_ = record.tick;
+    if (is_deferred) last_deferred_ = record.tick;
+  }
+  void add_context(Context&& context) {
+    contexts_ -= sizeof(Context);
+    new (contexts_) Context(std::move(context));
+  }
+  void clear();
+
+ private:
+  std::byte* begin_;
+  std::byte* end_;
+  std::byte* next_ = begin_;
+  std::byte* contexts_ = end_;
+  std::uint64_t last_tick_ = 0;
+  std::uint64_t last_deferred_ = 0;
+};
+
+/// The blocks and the pins of one thread. Once it is long enough, its oldest block is used again.
+class ThreadLog {
+ public:
+  ThreadLog();
+
+  const LogBlock& newest() const { return *newest_; }
+  const std::deque<std::unique_ptr<LogBlock>>& blocks() const { return blocks_; }
+  /// They come oldest first.
+  std::span<const Pin> pins() const { return pins_; }
+
+  LogBlock& block_with_room(std::size_t bytes) {
+    if (newest_->room() < bytes) [[unlikely]]
+      open_block(bytes);
+    return *newest_;
+  }
+
+  void pin(const OpRecord& op, const TensorRecord& record) {
+    auto* storage =
+        const_cast<c10::StorageImpl*>(static_cast<const c10::StorageImpl*>(record.storage));
+    pins_.push_back({decltype(Pin::storage)::reclaim_copy(storage), &op, &record});
+    record.pinned_for = TensorRecord::kStillPinned;
+  }
+
+  /// True the first time that this is asked of a storage for the newest block.
+  bool is_new_to_block(const void* storage) {
+    return std::exchange(pinned_for_block_[hash_address<kRememberedBits>(storage)], storage) !=
+           storage;
+  }
+  void forget_block_storages() { pinned_for_block_ = {}; }
+
+  /// Counts the bytes of new tensors, and sweeps when that is due. The result is how many pins
+  /// were.
+  std::size_t count_bytes(std::size_t bytes) { return sweep_if_due(by_bytes_.count(bytes)); }
+  void count_op() { sweep_if_due(by_ops_.count(SweepSchedule::kLeastBytes)); }
+  /// Drops the dead among this many of the newest pins.
+  [[gnu::noinline]] void sweep(std::size_t newest);
+
+ private:
+  static constexpr int kRememberedBits = 7;
+
+  std::size_t sweep_if_due(std::size_t due) {
+    if (due != 0) [[unlikely]]
+      sweep(due);
+    return due;
+  }
+  [[gnu::noinline]] void open_block(std::size_t bytes);
+  bool may_retire() const;
+  std::unique_ptr<LogBlock> retire_oldest();
+  void release(Pin& pin);
+
+  LogBlock* newest_ = nullptr;
+  std::vector<Pin> pins_;
+  SweepSchedule by_ops_;
+  SweepSchedule by_bytes_;
+  std::deque<std::unique_ptr<LogBlock>> blocks_;
+  std::size_t capacity_ = 0;
+  RecordBudget journal_budget_;
+  std::array<const void*, std::size_t{1} << kRememberedBits> pinned_for_block_{};
+};
+
+/// True for a deferred op that the journal may still ask for.
+bool is_held(const OpRecord& op);
+
+/// Ends the hold on the deferred ops up to a tick, in the logs of all threads.
+void stop_holding(std::uint64_t until);
+
+}  // namespace torchblame::detail
