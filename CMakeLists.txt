@@ -74,31 +74,29 @@ function(compile_together sources group)
 endfunction()
 
 compile_together(_sources anomaly anomaly/*.cpp)
-compile_together(_sources journal anomaly/journal/*.cpp anomaly/inspection/*.cpp anomaly/growth/*.cpp
-  anomaly/record/*.cpp anomaly/graph/*.cpp anomaly/memory/*.cpp)
-compile_together(_sources findings anomaly/survey/*.cpp anomaly/findings/*.cpp)
+compile_together(_sources nonfinite anomaly/record/*.cpp anomaly/graph/*.cpp anomaly/nonfinite/*.cpp)
+compile_together(_sources findings anomaly/findings/*.cpp anomaly/explain/memory_*.cpp)
 compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.
-compile_together(_sources hot anomaly/autograd/*.cpp anomaly/base/blocks.cpp anomaly/base/frontend.cpp
-  anomaly/base/switches.cpp
-  anomaly/record/*log.cpp anomaly/record/writes.cpp anomaly/observer/observer.cpp
-  anomaly/session/engine.cpp)
-compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/batches.cpp
-  anomaly/observer/results.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
+compile_together(_sources hot anomaly/base/blocks.cpp anomaly/base/frontend.cpp
+  anomaly/base/switches.cpp anomaly/record/node_trace.cpp anomaly/record/*log.cpp
+  anomaly/record/writes.cpp anomaly/observer/observer.cpp anomaly/session/engine.cpp)
+compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/results.cpp
+  anomaly/record/batches.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
 
 # Ninja starts with the target that is declared first, and this one takes longest.
 if(TORCHBLAME_PYTHON)
-  file(GLOB _bindings CONFIGURE_DEPENDS bindings/*.cpp)
+  file(GLOB _bindings CONFIGURE_DEPENDS bindings/cpython/*.cpp bindings/module/*.cpp)
   add_library(bindings OBJECT ${_bindings})
 endif()
 
 # This part needs no torch. Its headers are on the path only for fmt.
 compile_together(_torch_free exceptions exceptions/*.cpp)
-compile_together(_torch_free provenance anomaly/alarms/recovery.cpp
-  anomaly/base/progress.cpp anomaly/base/record_memory.cpp anomaly/ops/op_*.cpp
-  anomaly/provenance/marks.cpp anomaly/provenance/origin.cpp anomaly/provenance/provenance.cpp
-  anomaly/provenance/unscanned.cpp
-  anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp anomaly/tensors/storages.cpp)
+compile_together(_torch_free core anomaly/alarms/recovery.cpp anomaly/base/own_errors.cpp
+  anomaly/base/pending.cpp anomaly/base/process_end.cpp anomaly/base/progress.cpp
+  anomaly/base/record_memory.cpp anomaly/base/shared_state.cpp anomaly/ops/op_*.cpp
+  anomaly/nonfinite/marks.cpp anomaly/nonfinite/origin.cpp anomaly/nonfinite/provenance.cpp
+  anomaly/nonfinite/unscanned.cpp anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp anomaly/tensors/storages.cpp)
 list(REMOVE_ITEM _sources ${_torch_free})
 add_library(torchblame_core OBJECT ${_torch_free})
 target_include_directories(torchblame_core SYSTEM PUBLIC "${TORCHBLAME_TORCH_DIR}/include")

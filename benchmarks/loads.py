@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,12 @@ def lstm(time_steps: int = 50) -> Load:
         return state[0].square().mean()
 
     return _training(cell, loss)
+
+
+def lstm_on_threads(count: int = 8) -> Load:
+    loads, pool = [lstm(10) for _ in range(count)], ThreadPoolExecutor(count)
+    models = nn.ModuleList(each.model for each in loads)
+    return Load(models, lambda: list(pool.map(lambda each: each.step(), loads)))
 
 
 def _gpt2(width: int) -> Any:
@@ -150,4 +157,5 @@ LOADS: dict[str, Callable[[], Load]] = {
     "masked": masked_attention,
     "sparse": sparse_embedding,
     "buffer": replay_buffer,
+    "threads": lstm_on_threads,
 }

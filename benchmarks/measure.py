@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 
 Timer = Callable[[], float]
 
@@ -28,25 +29,30 @@ def median_ratio(measured: Timer, baseline: Timer, budget: float, pairs: int = 8
     return statistics.median(ratios)
 
 
-@contextlib.contextmanager
-def forked(work: Callable[[], object], prepare: Callable[[], None]) -> Iterator[Timer]:
-    """Times ``work`` in a child process, on demand."""
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe()
+Setting = Callable[[], contextlib.AbstractContextManager[Callable[[], object]]]
 
-    def serve() -> None:
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        prepare()
-        while theirs.recv():
-            work()
-            theirs.send(seconds(work))
+
+def _serve(setting: Setting, cores: int, pipe: Connection) -> None:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    with setting() as work:
+        while pipe.recv():
+            work()  # The other process has had the caches meanwhile.
+            pipe.send(seconds(work))
+
+
+@contextlib.contextmanager
+def in_new_process(setting: Setting, cores: int) -> Iterator[Timer]:
+    """Times the work that ``setting`` gives in a process of its own, on demand."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
 
     def ask() -> float:
         ours.send(True)
         return float(ours.recv())
 
-    child = context.Process(target=serve)
+    child = context.Process(target=_serve, args=(setting, cores, theirs))
     child.start()
+    theirs.close()
     yield ask
     ours.send(False)
     child.join()

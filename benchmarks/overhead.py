@@ -1,15 +1,17 @@
 """Step time over that of an unwatched step, for torchblame and its peers in one run."""
 
 import argparse
+import contextlib
 import functools
 import os
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from loads import LOADS, Load, gpt2
-from measure import forked, median_ratio, seconds
-from modes import MODES, PEERS, Mode, unwatched
+from measure import in_new_process, median_ratio, seconds
+from modes import MODES, PEERS, Mode, Step, unwatched
 
 _PLOTTED = {
     "stock": "torch.autograd.detect_anomaly",
@@ -19,7 +21,7 @@ _PLOTTED = {
 }
 
 
-_FINE = ("full", "at_backward")
+_APART = ("control", "full", "at_backward", "closed")
 
 
 def _time_step(load: Load, mode: Mode) -> float:
@@ -33,37 +35,50 @@ def _time_step(load: Load, mode: Mode) -> float:
 
 def ratio(load: Load, name: str, budget: float) -> float:
     timer = functools.partial(_time_step, load)
-    share = 0.25 if name in PEERS else 5 if name in _FINE else 1  # By how fine a measure it needs.
+    share = 0.25 if name in PEERS else 5 if name == "full" else 1  # By how fine a measure it needs.
     return median_ratio(
         lambda: timer(MODES[name]), lambda: timer(unwatched), budget * share, int(10 * share)
     )
 
 
-def closed_ratio(name: str, budget: float) -> float:
-    """Kernels stay once a scope has been open, so this compares two forks of a fresh process."""
+@contextlib.contextmanager
+def _step_in(name: str, mode: str, threads: int) -> Iterator[Step]:
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
     load = LOADS[name]()
-    load.step()
-
-    def open_and_close() -> None:
+    if mode == "closed":
         with MODES["full"](load):
             pass
+    with MODES.get(mode, unwatched)(load) as step:
+        for _ in range(5):  # The first survey for findings is over by then.
+            step()
+        yield step
 
-    with forked(load.step, open_and_close) as after, forked(load.step, lambda: None) as never:
-        return median_ratio(after, never, budget)
+
+def ratios_over_never(name: str, modes: Sequence[str], budget: float) -> dict[str, float]:
+    """Our kernels stay once a scope has been open, so each side has a process of its own."""
+    threads = torch.get_num_threads()
+    cores = threads if name != "threads" else len(os.sched_getaffinity(0))
+    with contextlib.ExitStack() as stack:
+        never, *others = (
+            stack.enter_context(
+                in_new_process(functools.partial(_step_in, name, mode, threads), cores)
+            )
+            for mode in ("never", *modes)
+        )
+        pairs = zip(modes, others, strict=True)
+        return {mode: median_ratio(timer, never, budget, 50) for mode, timer in pairs}
 
 
 def print_table(loads: list[str], modes: list[str], budget: float) -> None:
-    closed = {name: closed_ratio(name, budget) for name in loads if "closed" in modes}
     print("| load | ms |", " | ".join(modes), "|")
     print("|---" * (len(modes) + 2) + "|")
     for name in loads:
+        apart = ratios_over_never(name, [each for each in modes if each in _APART], budget)
         torch.manual_seed(0)
         load = LOADS[name]()
         milliseconds = 1000 * min(seconds(load.step) for _ in range(4))
-        cells = (
-            f"{closed[name] if mode == 'closed' else ratio(load, mode, budget):.3f}"
-            for mode in modes
-        )
+        cells = (f"{apart.get(mode) or ratio(load, mode, budget):.3f}" for mode in modes)
         print(f"| {name} | {milliseconds:.1f} |", " | ".join(cells), "|", flush=True)
 
 
@@ -103,8 +118,6 @@ def main() -> None:
         os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 32), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
         os.execv(sys.executable, sys.orig_argv)
     torch.set_num_threads(options.threads)
-    if options.threads > 1 and "closed" in options.modes:
-        options.modes.remove("closed")  # OpenMP does not survive a fork.
     if options.plot:
         draw_plot(options.plot, options.seconds)
     else:

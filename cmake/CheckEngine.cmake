@@ -21,4 +21,4 @@ function(require_overrides header end_marker source)
 endfunction()
 
 require_overrides(engine.h " protected:" anomaly/session/engine.cpp)
-require_overrides(anomaly_mode.h " private:" anomaly/autograd/node_trace.h)
+require_overrides(anomaly_mode.h " private:" anomaly/record/node_trace.h)

@@ -10,20 +10,16 @@ from pathlib import Path
 # From the bottom to the top. A folder may include only itself and the folders before it.
 LAYERS = [
     "include/torchblame",
-    "exceptions",
+    "exceptions/report",
+    "exceptions/rules",
     "exceptions/wording",
     "anomaly/base",
     "anomaly/stacks",
     "anomaly/tensors",
     "anomaly/ops",
-    "anomaly/autograd",
-    "anomaly/provenance",
-    "anomaly/makers",
-    "anomaly/journal",
-    "anomaly/inspection",
-    "anomaly/growth",
-    "anomaly/memory",
-    "anomaly/survey",
+    "anomaly/record",
+    "anomaly/graph",
+    "anomaly/nonfinite",
     "anomaly/observer",
     "anomaly/explain",
     "anomaly/findings",
@@ -34,15 +30,18 @@ LAYERS = [
     "cuda_assert/checks",
     "cuda_assert/runtime",
     "bindings/viewer",
-    "bindings",
+    "bindings/cpython",
+    "bindings/module",
 ]
+# These folders are parts of their parents, and share their layers.
+PARTS = ("anomaly/nonfinite/deferred",)
 # The rest of the code reaches this folder only through `Accelerator`.
 SEALED = "cuda_assert/runtime"
 TORCH_FREE = ("exceptions", "bindings/viewer")
-STATE_TABLE = "docs/design.md"
+STATE_TABLE = "docs/state.md"
 
 _INCLUDE = re.compile(r'^#include ([<"])(.+)[>"]', re.MULTILINE)
-_STATE = re.compile(r"\b(?:Locked|per_thread)<(\w\w+)>(?:\(| \w+;)")
+_STATE = re.compile(r"\b(?:Locked|ThreadLocked|per_thread)<(\w\w+)>(?:\(| \w+;)")
 
 Sources = dict[Path, str]
 
@@ -63,14 +62,18 @@ def _own_includes(text: str) -> Iterator[Path]:
             yield Path("include", name) if name.startswith("torchblame/") else Path(name)
 
 
+def _layer_of(path: Path) -> str:
+    return (path.parents[1] if path.parent.as_posix() in PARTS else path.parent).as_posix()
+
+
 def _layer_faults(sources: Sources) -> Iterator[str]:
     for path, text in sources.items():
-        layer = path.parent.as_posix()
+        layer = _layer_of(path)
         if layer not in LAYERS:
             yield f"{path}: its folder is not among the layers in tools/check_layers.py"
             continue
         for included in _own_includes(text):
-            other = included.parent.as_posix()
+            other = _layer_of(included)
             if other not in LAYERS[: LAYERS.index(layer) + 1]:
                 yield f"{path}: includes {included}, which is in no lower layer"
             elif other == SEALED != layer:

@@ -7,10 +7,10 @@
 
 #include "anomaly/alarms/held.h"
 #include "anomaly/base/frontend.h"
-#include "anomaly/provenance/call_probe.h"
-#include "anomaly/provenance/marks.h"
+#include "anomaly/base/shared_state.h"
+#include "anomaly/nonfinite/call_probe.h"
+#include "anomaly/nonfinite/marks.h"
 #include "anomaly/tensors/weak_view.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

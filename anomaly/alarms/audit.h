@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "anomaly/alarms/alarms.h"
-#include "anomaly/provenance/marks.h"
+#include "anomaly/nonfinite/marks.h"
 
 // Looks for harm in the lasting state of models and optimizers.
 

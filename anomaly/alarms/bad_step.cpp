@@ -7,8 +7,8 @@
 
 #include "anomaly/base/frontend.h"
 #include "anomaly/findings/program.h"
-#include "anomaly/provenance/looks.h"
-#include "anomaly/provenance/marks.h"
+#include "anomaly/nonfinite/looks.h"
+#include "anomaly/nonfinite/marks.h"
 #include "anomaly/record/writes.h"
 
 namespace torchblame::detail {

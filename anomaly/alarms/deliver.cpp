@@ -6,12 +6,12 @@
 #include <utility>
 
 #include "anomaly/base/frontend.h"
+#include "anomaly/base/pending.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/ops/bounds.h"
-#include "exceptions/pending.h"
-#include "exceptions/shared_state.h"
 #include "torchblame/errors.h"
 
 namespace torchblame::detail {

@@ -8,7 +8,7 @@
 #include "anomaly/alarms/deliver.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/findings/program.h"
-#include "exceptions/silencing.h"
+#include "exceptions/rules/silencing.h"
 
 namespace torchblame::detail {
 namespace {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "anomaly/alarms/policy.h"
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
 

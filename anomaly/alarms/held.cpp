@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "anomaly/alarms/alarms.h"
-#include "anomaly/autograd/node_trace.h"
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
+#include "anomaly/record/node_trace.h"
 
 namespace torchblame::detail {
 namespace {

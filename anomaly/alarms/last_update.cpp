@@ -11,13 +11,13 @@
 #include "anomaly/alarms/held.h"
 #include "anomaly/alarms/queued.h"
 #include "anomaly/alarms/rebinding.h"
-#include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/findings/program.h"
-#include "anomaly/provenance/looks.h"
+#include "anomaly/nonfinite/looks.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/tensors/storages.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -5,8 +5,8 @@
 #include <thread>
 #include <utility>
 
-#include "anomaly/journal/journal.h"
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
+#include "anomaly/nonfinite/deferred/journal.h"
 
 namespace torchblame::detail {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "anomaly/base/per_thread.h"
 #include "anomaly/explain/births.h"
-#include "anomaly/inspection/inspect.h"
+#include "anomaly/nonfinite/inspect.h"
 #include "anomaly/tensors/weak_view.h"
-#include "exceptions/causes.h"
+#include "exceptions/rules/causes.h"
 
 namespace torchblame::detail {
 namespace {

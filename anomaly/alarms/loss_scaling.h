@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "anomaly/autograd/graph.h"
-#include "anomaly/provenance/origin.h"
+#include "anomaly/graph/nodes.h"
+#include "anomaly/nonfinite/origin.h"
 
 // What each `GradScaler` has scaled. Until its next update, bad gradients are its own affair.
 // A scaler is known by its scale, whose version counts the updates.

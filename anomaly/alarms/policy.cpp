@@ -1,9 +1,9 @@
 #include "anomaly/alarms/policy.h"
 
 #include "anomaly/base/blocks.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

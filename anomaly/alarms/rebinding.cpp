@@ -5,7 +5,7 @@
 #include <unordered_set>
 
 #include "anomaly/graph/graph.h"
-#include "anomaly/journal/journal.h"
+#include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/tensors/storages.h"
 
 namespace torchblame::detail {

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "anomaly/provenance/marks.h"
+#include "anomaly/nonfinite/marks.h"
 #include "anomaly/tensors/weak_view.h"
 
 // A loop such as `w = w - rate * gradient` writes to no weight, but makes a new tensor in its

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "exceptions/evidence.h"
+#include "exceptions/report/evidence.h"
 
 // The rule that says whether a program has dealt with a bad step. It sees only flags.
 

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "anomaly/alarms/policy.h"
-#include "anomaly/provenance/origin.h"
+#include "anomaly/nonfinite/origin.h"
 
 // The replay of a CUDA graph calls no `backward`, so the graph must test its own step.
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "anomaly/base/torch_compat.h"
-#include "exceptions/facts.h"
+#include "exceptions/report/facts.h"
 #include "torchblame/report.h"
 
 namespace torchblame::detail {

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
 

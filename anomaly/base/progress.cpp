@@ -5,7 +5,7 @@
 #include <deque>
 #include <list>
 
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -8,7 +8,7 @@
 #include <memory_resource>
 #include <new>
 
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <exception>
 
+#include "anomaly/base/own_errors.h"
 #include "anomaly/base/thread_state.h"
-#include "exceptions/own_errors.h"
 #include "torchblame/errors.h"
 
 namespace torchblame::detail {

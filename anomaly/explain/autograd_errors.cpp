@@ -4,16 +4,16 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "anomaly/autograd/graph.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/graph/cuts.h"
+#include "anomaly/graph/nodes.h"
 #include "anomaly/graph/paths.h"
 #include "anomaly/record/writes.h"
 #include "anomaly/tensors/tensors.h"
-#include "exceptions/text.h"
-#include "exceptions/torch_messages.h"
+#include "exceptions/report/text.h"
+#include "exceptions/rules/torch_messages.h"
 
 namespace torchblame::detail {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "anomaly/autograd/backward_request.h"
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/explain/raised.h"
+#include "anomaly/graph/nodes.h"
+#include "anomaly/record/node_trace.h"
 
 namespace torchblame::detail {
 

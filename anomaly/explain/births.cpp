@@ -4,16 +4,16 @@
 #include <set>
 #include <utility>
 
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/explain/sites.h"
 #include "anomaly/graph/graph.h"
-#include "anomaly/graph/values.h"
+#include "anomaly/graph/trail.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/tensors/tensors.h"
-#include "exceptions/causes.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
+#include "exceptions/rules/causes.h"
 
 namespace torchblame::detail {
 namespace {

@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "anomaly/autograd/graph.h"
-#include "anomaly/provenance/origin.h"
+#include "anomaly/graph/nodes.h"
+#include "anomaly/nonfinite/origin.h"
 
 namespace torchblame::detail {
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/explain/autograd_errors.h"
@@ -13,14 +12,15 @@
 #include "anomaly/explain/operands.h"
 #include "anomaly/explain/run_state.h"
 #include "anomaly/explain/sites.h"
-#include "anomaly/inspection/inspect.h"
-#include "anomaly/journal/journal.h"
+#include "anomaly/nonfinite/call_probe.h"
+#include "anomaly/nonfinite/deferred/journal.h"
+#include "anomaly/nonfinite/inspect.h"
 #include "anomaly/ops/accelerator.h"
-#include "anomaly/provenance/call_probe.h"
-#include "exceptions/mismatch.h"
-#include "exceptions/offenders.h"
-#include "exceptions/text.h"
-#include "exceptions/torch_messages.h"
+#include "anomaly/record/node_trace.h"
+#include "exceptions/report/text.h"
+#include "exceptions/rules/mismatch.h"
+#include "exceptions/rules/offenders.h"
+#include "exceptions/rules/torch_messages.h"
 
 namespace torchblame::detail {
 namespace {

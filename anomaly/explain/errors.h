@@ -1,7 +1,7 @@
 #pragma once
 
-#include "anomaly/autograd/backward_request.h"
 #include "anomaly/explain/raised.h"
+#include "anomaly/graph/nodes.h"
 
 // Explains the exceptions of torch and of the program.
 

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/explain/run_state.h"
 #include "anomaly/explain/sites.h"
-#include "anomaly/growth/sizes.h"
+#include "anomaly/nonfinite/weight_sizes.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "anomaly/explain/births.h"
-#include "anomaly/inspection/inspect.h"
+#include "anomaly/nonfinite/inspect.h"
 #include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {

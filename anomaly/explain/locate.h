@@ -1,7 +1,7 @@
 #pragma once
 
 #include "anomaly/stacks/context.h"
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 
 // From where an op ran to the line that a report shows.
 

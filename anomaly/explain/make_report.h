@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 
 // How every report begins and ends.
 

@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "anomaly/autograd/graph.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/explain/sites.h"
 #include "anomaly/graph/forms.h"
 #include "anomaly/graph/graph.h"
+#include "anomaly/graph/nodes.h"
 #include "anomaly/graph/paths.h"
-#include "anomaly/graph/values.h"
+#include "anomaly/graph/trail.h"
 
 namespace torchblame::detail {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <span>
 
-#include "anomaly/autograd/backward_request.h"
 #include "anomaly/base/batch.h"
+#include "anomaly/graph/nodes.h"
 #include "anomaly/tensors/form.h"
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 
 // Says where the operands that torch has rejected come from.
 

@@ -6,12 +6,12 @@
 #include <ranges>
 #include <utility>
 
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/graph/graph.h"
 #include "anomaly/graph/trail.h"
-#include "exceptions/text.h"
+#include "anomaly/record/node_trace.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -86,7 +86,7 @@ std::vector<MadeAt> origins_in(const Holding& holding, std::int64_t graph_share)
     if (!known) known = trace;
     // What a graph holds is not known for each tensor. It does hold more until backward has run.
     const NodeTrace* node = node_behind(tensor);
-    const bool holds_graph = node != nullptr && !node->freed.load(std::memory_order_relaxed);
+    const bool holds_graph = node != nullptr && !node->is_freed();
     bytes += static_cast<std::int64_t>(storage->nbytes()) + (holds_graph ? graph_share : 0);
   }
   std::vector<std::pair<Trace, std::int64_t>> lines;

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "anomaly/memory/accounts.h"
-#include "exceptions/diagnosis.h"
+#include "anomaly/explain/memory_accounts.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
 

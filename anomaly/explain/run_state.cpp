@@ -2,7 +2,7 @@
 
 #include "anomaly/base/progress.h"
 #include "anomaly/explain/make_report.h"
-#include "anomaly/growth/sizes.h"
+#include "anomaly/nonfinite/weight_sizes.h"
 
 namespace torchblame::detail {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
 

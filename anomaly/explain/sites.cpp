@@ -1,7 +1,7 @@
 #include "anomaly/explain/sites.h"
 
 #include "anomaly/explain/locate.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "anomaly/ops/op_info.h"
 #include "anomaly/stacks/context.h"
-#include "exceptions/facts.h"
+#include "exceptions/report/facts.h"
 
 namespace torchblame::detail {
 

@@ -10,10 +10,10 @@
 #include <span>
 #include <vector>
 
-#include "anomaly/autograd/graph.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/graph/graph.h"
-#include "exceptions/diagnosis.h"
+#include "anomaly/graph/nodes.h"
+#include "exceptions/report/diagnosis.h"
 
 // What every detector is shown, and what it must answer.
 namespace torchblame::detail {

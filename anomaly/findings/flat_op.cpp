@@ -4,9 +4,9 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/findings/describe.h"
-#include "anomaly/survey/host_copy.h"
+#include "anomaly/findings/host_copy.h"
+#include "anomaly/record/node_trace.h"
 
 namespace torchblame::detail {
 namespace {
@@ -133,15 +133,9 @@ class FlatOp final : public Detector {
   static void walk(Edges roots, std::unordered_set<const Node*>& seen,
 
                    const std::function<bool(const Node&)>& stops) {
-    for (std::vector<Edges> pending{roots}; !pending.empty();) {
-      const Edges edges = pending.back();
-      pending.pop_back();
-      for (const Edge& edge : edges) {
-        const Node* node = edge.function.get();
-        if (node != nullptr && seen.insert(node).second && !stops(*node))
-          pending.emplace_back(node->next_edges());
-      }
-    }
+    walk_nodes(roots, [&](const NodePtr& node) {
+      return seen.insert(node.get()).second && !stops(*node);
+    });
   }
 
   void report(const Flat& flat, const std::vector<WeightPtr>& weights) {

@@ -7,7 +7,7 @@
 #include "anomaly/findings/describe.h"
 #include "anomaly/findings/loss_sum.h"
 #include "anomaly/graph/cuts.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

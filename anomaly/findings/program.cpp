@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

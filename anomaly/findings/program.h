@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "anomaly/stacks/trace.h"
-#include "exceptions/facts.h"
+#include "exceptions/report/facts.h"
 
 namespace torchblame::detail {
 

@@ -4,13 +4,12 @@
 #include <array>
 #include <utility>
 
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
-#include "anomaly/findings/escaped_nan.h"
-#include "anomaly/findings/idle_runs.h"
+#include "anomaly/findings/late_findings.h"
 #include "anomaly/graph/survey.h"
-#include "anomaly/survey/escapes.h"
+#include "anomaly/nonfinite/escapes.h"
+#include "anomaly/record/node_trace.h"
 
 namespace torchblame::detail {
 namespace {

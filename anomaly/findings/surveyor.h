@@ -10,8 +10,8 @@
 #include <unordered_set>
 #include <vector>
 
-#include "anomaly/autograd/backward_request.h"
 #include "anomaly/findings/detector.h"
+#include "anomaly/graph/nodes.h"
 
 namespace torchblame::detail {
 

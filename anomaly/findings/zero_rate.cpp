@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "anomaly/findings/describe.h"
-#include "anomaly/findings/idle_runs.h"
+#include "anomaly/findings/late_findings.h"
 
 namespace torchblame::detail {
 namespace {

@@ -1,6 +1,6 @@
 #include "anomaly/graph/survey.h"
 
-#include "exceptions/own_errors.h"
+#include "anomaly/base/own_errors.h"
 
 namespace torchblame::detail {
 

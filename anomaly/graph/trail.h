@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "anomaly/graph/value.h"
-#include "exceptions/rejected.h"
+#include "exceptions/report/rejected.h"
 
 // The steps from which the walks for forms, values and paths are made.
 
@@ -37,5 +37,11 @@ TrailEnd end_at(const Value& value);
 inline std::optional<TrailEnd> lost_after(const Value* value) {
   return value == nullptr ? std::nullopt : std::optional(TrailEnd{value, Reach::Earliest});
 }
+
+/// Follows a tensor's values back through copies and selections, to the op that computed them.
+std::optional<TrailEnd> follow_values(TensorRead read);
+
+/// The op that has rounded a small value to 0, if the zeros of a tensor can come from no other.
+const Value* find_underflow(TensorRead read);
 
 }  // namespace torchblame::detail

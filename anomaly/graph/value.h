@@ -6,7 +6,7 @@
 #include "anomaly/base/record_memory.h"
 #include "anomaly/record/records.h"
 #include "anomaly/record/weights.h"
-#include "exceptions/evidence.h"
+#include "exceptions/report/evidence.h"
 
 namespace torchblame::detail {
 

@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
+#include "anomaly/base/shared_state.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/observer/unboxed_dispatch.h"
 #include "anomaly/observer/view_dispatch.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -9,23 +9,22 @@
 #include <span>
 #include <utility>
 
-#include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/own_errors.h"
 #include "anomaly/graph/survey.h"
-#include "anomaly/journal/inbox.h"
-#include "anomaly/journal/journal.h"
-#include "anomaly/observer/batches.h"
-#include "anomaly/observer/looking.h"
+#include "anomaly/nonfinite/collectives.h"
+#include "anomaly/nonfinite/deferred/inbox.h"
+#include "anomaly/nonfinite/deferred/journal.h"
+#include "anomaly/nonfinite/marks.h"
 #include "anomaly/observer/op_failure.h"
 #include "anomaly/observer/results.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/ops/bounds.h"
-#include "anomaly/provenance/collectives.h"
-#include "anomaly/provenance/marks.h"
+#include "anomaly/record/batches.h"
 #include "anomaly/record/log.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/record/tensor_writer.h"
 #include "anomaly/record/writes.h"
 #include "anomaly/tensors/tensors.h"
-#include "exceptions/own_errors.h"
 
 namespace torchblame::detail {
 namespace {

@@ -7,7 +7,6 @@
 #include <exception>
 #include <span>
 
-#include "anomaly/base/scan_schedule.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/ops/call.h"

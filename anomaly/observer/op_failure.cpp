@@ -3,13 +3,13 @@
 #include <c10/util/Exception.h>
 
 #include "anomaly/base/per_thread.h"
-#include "anomaly/journal/inbox.h"
-#include "anomaly/journal/journal.h"
-#include "anomaly/observer/batches.h"
+#include "anomaly/nonfinite/call_probe.h"
+#include "anomaly/nonfinite/deferred/inbox.h"
+#include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/ops/indices.h"
-#include "anomaly/provenance/call_probe.h"
+#include "anomaly/record/batches.h"
 #include "anomaly/stacks/throw_site.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "anomaly/nonfinite/origin.h"
 #include "anomaly/ops/call.h"
-#include "anomaly/provenance/origin.h"
 #include "anomaly/tensors/form.h"
 
 namespace torchblame::detail {

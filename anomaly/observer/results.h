@@ -23,4 +23,7 @@ void on_nan_result(NanListener tell);
 /// own.
 [[gnu::cold]] void mark_sent_values(const Call& call);
 
+/// Takes note of a call that tests, repairs or reads its operands, if they may not be finite.
+[[gnu::noinline]] void observe_look(const Call& call);
+
 }  // namespace torchblame::detail

@@ -6,9 +6,10 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "anomaly/base/own_errors.h"
 #include "anomaly/graph/survey.h"
+#include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/observer/observer.h"
-#include "exceptions/own_errors.h"
 
 namespace torchblame::detail {
 namespace {
@@ -40,6 +41,8 @@ namespace {
     }
     log_and_survey(call, thread,
                    {.act = Act::Views, .has_more_views = call.results.size() < views->size()});
+    if (thread.is_journal_too_long) [[unlikely]]
+      end_long_journal();
   } catch (const std::exception& error) {
     announce_own_error(op.name, error.what());
   }

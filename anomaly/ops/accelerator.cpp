@@ -1,6 +1,6 @@
 #include "anomaly/ops/accelerator.h"
 
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -10,7 +10,7 @@
 #include "anomaly/ops/call.h"
 #include "anomaly/ops/check_info.h"
 #include "anomaly/tensors/tensors.h"
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
 

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <limits>
 
-#include "anomaly/base/tag_table.h"
+#include "anomaly/base/addresses.h"
 
 namespace torchblame::detail {
 namespace {

@@ -18,7 +18,7 @@
 #include "anomaly/stacks/trace.h"
 #include "anomaly/tensors/form.h"
 #include "anomaly/tensors/tensors.h"
-#include "exceptions/evidence.h"
+#include "exceptions/report/evidence.h"
 #include "torchblame/check.h"
 
 namespace torchblame::detail {

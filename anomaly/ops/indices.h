@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "anomaly/ops/call.h"
-#include "exceptions/evidence.h"
+#include "exceptions/report/evidence.h"
 
 namespace torchblame::detail {
 

@@ -4,8 +4,8 @@
 #include <map>
 #include <utility>
 
-#include "exceptions/shared_state.h"
-#include "exceptions/text.h"
+#include "anomaly/base/shared_state.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

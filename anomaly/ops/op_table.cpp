@@ -5,7 +5,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

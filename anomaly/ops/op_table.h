@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "exceptions/op_family.h"
+#include "exceptions/report/op_family.h"
 
 namespace torchblame::detail {
 

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
 namespace {
@@ -253,9 +253,10 @@ void archive_living(std::span<const Pin> pins, const std::array<OpRecords, 2>& r
   std::optional<Locked<Archive>> archive;
   const OpRecord* latest = nullptr;
   std::size_t results = 0;
-  for (const auto& [storage, op, tensor] : pins) {
+  for (const Pin& pin : pins) {
+    const auto [storage, op, tensor] = pin;
     if (std::exchange(latest, op) != op) results = 0;
-    if (storage.expired() || !is_worth_archiving(*op, *tensor) || ++results > kMaxArchivedResults)
+    if (!is_worth_archiving(*op, *tensor) || pin.has_died() || ++results > kMaxArchivedResults)
       continue;
     if (!archive) {
       std::vector<const OpRecord*>& ops = archive.emplace()->scratch;

@@ -7,9 +7,9 @@
 #include <tuple>
 #include <vector>
 
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/blocks.h"
 #include "anomaly/record/archive.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/record/tensor_writer.h"
 #include "anomaly/record/thread_log.h"
 
@@ -71,8 +71,7 @@ std::span<const Operand> results_of_use(const Call& call) {
   }
   const NodeTrace* node =
       is_item || call.op.is(Special::Detach) ? node_behind(*call.operands[0].tensor) : nullptr;
-  if (node != nullptr && node->freed.load(std::memory_order_relaxed))
-    record.flags |= OpRecord::kReadsFreedGraph;
+  if (node != nullptr && node->is_freed()) record.flags |= OpRecord::kReadsFreedGraph;
 }
 
 // The ops of one node share a context, and so do those of a forward pass.
@@ -91,6 +90,17 @@ bool is_current(const Context& context, const ThreadState& thread,
          context.optimizer_steps == progress.optimizer_steps && !context.is_scripted();
 }
 
+// This leaves the newest block with room for a record, and with the context of the running op.
+void prepare_context(std::size_t bytes, const ThreadState& thread,
+                     std::optional<std::int64_t> step) {
+  const LogBlock& newest = OwnLog::peek().newest();
+  if (newest.room() >= bytes && newest.context() != nullptr &&
+      is_current(*newest.context(), thread, step))
+    return;
+  Context context = current_context({});  // A node's name may take the GIL, so no lock is held yet.
+  OwnLog()->block_with_room(bytes + sizeof(context)).add_context(std::move(context));
+}
+
 template <bool kInFull>
 std::size_t room_for(const Call& call, std::span<const Operand> results, const Logging& logging) {
   std::size_t bytes = sizeof(OpRecord) + sizeof(ArgumentRecord) + kWriterSlack;
@@ -99,7 +109,7 @@ std::size_t room_for(const Call& call, std::span<const Operand> results, const L
     if (kInFull && logging.is_deferred && keeps_bytes_of(call, operand)) bytes += kMaxConstantBytes;
   }
   for (const Operand& result : results) bytes += longest_record_of<kInFull>(*result.tensor);
-  return kInFull ? bytes + sizeof(OpDetail) + sizeof(Context) : bytes;
+  return kInFull ? bytes + sizeof(OpDetail) : bytes;
 }
 
 template <bool kInFull>
@@ -113,16 +123,11 @@ template <bool kInFull>
   const std::size_t bytes = room_for<kInFull>(call, results, logging) + arguments.size_bytes();
   unsigned flags = (logging.is_forward ? OpRecord::kIsForward : 0) |
                    (has_grad_mode ? OpRecord::kHasGradMode : 0);
-  std::optional<Context> context;
   if constexpr (kInFull) {
     const ThreadState& thread = thread_state();
     flags |= OpRecord::kIsFull | (thread.was_grad_on_at_node ? OpRecord::kHadGradModeAtNode : 0) |
              (is_ignoring() ? OpRecord::kIsExcused : 0);
-    // A node's name may take the GIL, so the context is made before the lock is taken.
-    const LogBlock& newest = OwnLog::peek().newest();
-    if (logging.is_deferred && (newest.room() < bytes || newest.context() == nullptr ||
-                                !is_current(*newest.context(), thread, step)))
-      context.emplace(current_context({}));
+    if (logging.is_deferred) prepare_context(bytes, thread, step);
   }
 
   const OwnLog log;
@@ -138,7 +143,6 @@ template <bool kInFull>
                             .rounding = logging.rounding};
   std::byte* at = start + sizeof(record);
   if constexpr (kInFull) {
-    if (context) block.add_context(std::move(*context));
     new (at) OpDetail{logging.is_deferred ? block.context() : nullptr,
                       has_grad_mode ? at::sequence_number::peek() - 1 : 0, logging.is_deferred};
     at = reinterpret_cast<std::byte*>(
@@ -166,8 +170,13 @@ template <bool kInFull>
   record.ends_at = at - start;
   record.stack = std::move(caller.trace).release();
   block.commit(record, logging.is_deferred);
+  // The op that made a tensor with a node has pinned its storage, and no such tensor is archived.
+  const bool is_pinned =
+      !is_deferred && has_grad_mode && record.results_at > record.operands_at() &&
+      record.operands().front().has(TensorRecord::kHasNode) && !call.op.is(Special::Detach);
   for (const TensorRecord& tensor : is_deferred ? record.tensors() : record.results()) {
     if (tensor.storage == nullptr || (kInFull && tensor.has(TensorRecord::kIsNumber))) continue;
+    if (is_pinned && tensor.storage == record.operands().front().storage) continue;
     if (!is_deferred || log->is_new_to_block(tensor.storage) || record.is_result(tensor))
       log->pin(record, tensor);
   }

@@ -213,7 +213,9 @@ struct OpRecord {
 
 /// A weak reference of torch's, which keeps the address in a record from being used again.
 struct Pin {
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  bool has_died() const { return c10::raw::weak_intrusive_ptr::use_count(storage) == 0; }
+
+  c10::StorageImpl* storage;  ///< The log owns the reference, and a list of pins is cheap to move.
   const OpRecord* op;
   const TensorRecord* tensor;
 };

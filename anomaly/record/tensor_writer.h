@@ -115,7 +115,7 @@ template <bool kInFull>
     flags |= layout_flags_of(tensor, (flags & TensorRecord::kIsView) != 0);
     write_numbers(at, shape.strides_data(), shape.size());
     const bool has_scalar = keeping != Keeping::Nothing && impl.numel() == 1;
-    const std::size_t bytes = storage->sym_nbytes().maybe_as_int().value_or(0);
+    const std::size_t bytes = storage->nbytes();
     new (at)
         Placement{impl.storage_offset(), bytes,
                   has_scalar ? first_value_of(tensor) : std::numeric_limits<double>::quiet_NaN()};

@@ -41,22 +41,21 @@ ThreadLog::ThreadLog() {
   open_block(0);
 }
 
-void ThreadLog::release(Pin& pin) {
+void ThreadLog::release(const Pin& pin) {
   pin.tensor->pinned_for = pin.op->ticks_until(latest_tick());
   const void*& remembered = pinned_for_block_[hash_address<kRememberedBits>(pin.tensor->storage)];
   if (remembered == pin.tensor->storage) remembered = nullptr;
-  pin.storage.reset();
+  c10::weak_intrusive_ptr<c10::StorageImpl>::reclaim(pin.storage);
 }
 
 [[gnu::hot, gnu::flatten]] void ThreadLog::sweep(std::size_t newest) {
-  auto kept = pins_.end() - static_cast<std::ptrdiff_t>(std::min(newest, pins_.size()));
+  auto kept = pins_.end() - static_cast<std::ptrdiff_t>(std::min(newest, pins().size()));
   for (auto pin = kept; pin != pins_.end(); ++pin) {
-    if (pin->storage.expired()) {
+    if (pin->has_died()) {
       release(*pin);
-      continue;
+    } else {
+      *kept++ = *pin;
     }
-    if (kept != pin) std::swap(*kept, *pin);
-    ++kept;
   }
   pins_.erase(kept, pins_.end());
 }
@@ -68,11 +67,17 @@ bool ThreadLog::may_retire() const {
 // The pins of the second block go too, so that what is archived from there finds its ancestors in
 // the first.
 std::unique_ptr<LogBlock> ThreadLog::retire_oldest() {
-  const auto end = std::ranges::partition_point(
-      pins_, [&](const Pin& each) { return each.op->tick <= blocks_[1]->last_tick(); });
-  archive_living({pins_.begin(), end}, {blocks_[0]->records(), blocks_[1]->records()});
-  std::for_each(pins_.begin(), end, [&](Pin& each) { release(each); });
-  pins_.erase(pins_.begin(), end);
+  const std::span<const Pin> all = pins();
+  const std::span<const Pin> old(all.begin(),
+                                 std::ranges::partition_point(all, [&](const Pin& each) {
+                                   return each.op->tick <= blocks_[1]->last_tick();
+                                 }));
+  archive_living(old, {blocks_[0]->records(), blocks_[1]->records()});
+  for (const Pin& pin : old) release(pin);
+  retired_pins_ += old.size();
+  if (2 * retired_pins_ > pins_.size())
+    pins_.erase(pins_.begin(),
+                pins_.begin() + static_cast<std::ptrdiff_t>(std::exchange(retired_pins_, 0)));
   std::unique_ptr<LogBlock> oldest = std::move(blocks_.front());
   blocks_.pop_front();
   capacity_ -= oldest->capacity();

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "anomaly/base/tag_table.h"
+#include "anomaly/base/addresses.h"
 #include "anomaly/record/records.h"
 
 namespace torchblame::detail {
@@ -63,8 +63,8 @@ class ThreadLog {
 
   const LogBlock& newest() const { return *newest_; }
   const std::deque<std::unique_ptr<LogBlock>>& blocks() const { return blocks_; }
-  /// They come oldest first.
-  std::span<const Pin> pins() const { return pins_; }
+  /// The pins come oldest first.
+  std::span<const Pin> pins() const { return std::span(pins_).subspan(retired_pins_); }
 
   LogBlock& block_with_room(std::size_t bytes) {
     if (newest_->room() < bytes) [[unlikely]]
@@ -75,7 +75,8 @@ class ThreadLog {
   void pin(const OpRecord& op, const TensorRecord& record) {
     auto* storage =
         const_cast<c10::StorageImpl*>(static_cast<const c10::StorageImpl*>(record.storage));
-    pins_.push_back({decltype(Pin::storage)::reclaim_copy(storage), &op, &record});
+    pins_.push_back({storage, &op, &record});
+    c10::raw::weak_intrusive_ptr::incref(storage);
     record.pinned_for = TensorRecord::kStillPinned;
   }
 
@@ -86,8 +87,7 @@ class ThreadLog {
   }
   void forget_block_storages() { pinned_for_block_ = {}; }
 
-  /// Counts the bytes of new tensors, and sweeps when that is due. The result is how many pins
-  /// were.
+  /// Counts the bytes of new tensors, and sweeps when that is due. The result is how many were due.
   std::size_t count_bytes(std::size_t bytes) { return sweep_if_due(by_bytes_.count(bytes)); }
   void count_op() { sweep_if_due(by_ops_.count(SweepSchedule::kLeastBytes)); }
   /// Drops the dead among this many of the newest pins.
@@ -104,10 +104,11 @@ class ThreadLog {
   [[gnu::noinline]] void open_block(std::size_t bytes);
   bool may_retire() const;
   std::unique_ptr<LogBlock> retire_oldest();
-  void release(Pin& pin);
+  void release(const Pin& pin);
 
   LogBlock* newest_ = nullptr;
   std::vector<Pin> pins_;
+  std::size_t retired_pins_ = 0;  // These are at the front, and are erased only once they are most.
   SweepSchedule by_ops_;
   SweepSchedule by_bytes_;
   std::deque<std::unique_ptr<LogBlock>> blocks_;

@@ -13,7 +13,7 @@
 #include "anomaly/stacks/trace.h"
 #include "anomaly/tensors/storage_map.h"
 #include "anomaly/tensors/weak_view.h"
-#include "exceptions/finding.h"
+#include "exceptions/report/finding.h"
 
 namespace torchblame::detail {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <array>
 
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/record/log.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/tensors/storage_map.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "anomaly/base/tag_table.h"
+#include "anomaly/base/addresses.h"
 #include "anomaly/ops/call.h"
 #include "anomaly/stacks/trace.h"
 

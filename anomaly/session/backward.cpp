@@ -1,19 +1,20 @@
 #include "anomaly/session/backward.h"
 
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <utility>
 
 #include "anomaly/alarms/deliver.h"
 #include "anomaly/alarms/queued.h"
-#include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/progress.h"
 #include "anomaly/base/shield.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/graph/survey.h"
-#include "anomaly/provenance/marks.h"
-#include "anomaly/session/nested_leaves.h"
+#include "anomaly/nonfinite/marks.h"
+#include "anomaly/record/node_trace.h"
+#include "anomaly/session/gradients.h"
 #include "anomaly/session/surveys.h"
-#include "anomaly/stacks/backward_caller.h"
 
 namespace torchblame::detail {
 
@@ -92,13 +93,25 @@ void BackwardCall::log_return(std::span<const at::Tensor> results) {
 void BackwardCall::walk_graph() {
   const bool marks_freed = is_tracing_nodes() && !request_.keep_graph;
   if (!marks_freed && !needs_leaves_) return;
-  each_node(request_.roots, request_.wanted, [&](const NodePtr& node) {
-    if (const at::Tensor* leaf = needs_leaves_ ? leaf_of(*node) : nullptr) leaves_.push_back(*leaf);
-    NodeTrace* metadata = marks_freed ? NodeTrace::of(*node) : nullptr;
-    if (metadata == nullptr || metadata->freed.exchange(true, std::memory_order_relaxed)) return;
-    metadata->freed_by = trace_;
-    ++freed_nodes_;
-  });
+  const std::uint64_t now = next_tick();
+  ska::flat_hash_set<const Node*> seen;
+  // The tick in a node tells that this walk has been there, so most nodes need no entry in the set.
+  const auto is_new = [&](const Node& node) {
+    NodeTrace* metadata = marks_freed ? NodeTrace::of(node) : nullptr;
+    std::uint64_t freed_at = 0;
+    if (metadata != nullptr &&
+        metadata->freed_at.compare_exchange_strong(freed_at, now, std::memory_order_relaxed)) {
+      metadata->freed_by = trace_;
+      ++freed_nodes_;
+    } else if (freed_at == now || !seen.insert(&node).second) {
+      return false;
+    }
+    if (const at::Tensor* leaf = needs_leaves_ ? leaf_of(node) : nullptr) leaves_.push_back(*leaf);
+    return true;
+  };
+  if (!request_.wanted.empty())
+    return each_node(request_.roots, request_.wanted, [&](const NodePtr& node) { is_new(*node); });
+  walk_nodes(request_.roots, [&](const NodePtr& node) { return is_new(*node); });
 }
 
 }  // namespace torchblame::detail

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "anomaly/autograd/backward_request.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/graph/nodes.h"
 #include "anomaly/session/verdict.h"
 
 namespace torchblame::detail {

@@ -6,10 +6,10 @@
 #include <typeinfo>
 #include <utility>
 
-#include "anomaly/autograd/node_trace.h"
+#include "anomaly/base/shared_state.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/session/backward.h"
 #include "anomaly/session/native_errors.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

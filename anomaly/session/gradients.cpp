@@ -4,13 +4,22 @@
 #include <utility>
 
 #include "anomaly/base/frontend.h"
-#include "anomaly/provenance/collectives.h"
-#include "anomaly/provenance/marks.h"
-#include "anomaly/session/nested_leaves.h"
+#include "anomaly/base/shared_state.h"
+#include "anomaly/base/thread_state.h"
+#include "anomaly/nonfinite/collectives.h"
+#include "anomaly/nonfinite/marks.h"
 #include "anomaly/tensors/tensors.h"
+#include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
 namespace {
+
+using WeakLeaves = std::vector<std::pair<WeakView, WeakView>>;
+
+struct OwnLeaves : WeakLeaves {};
+
+// A device's nodes run on an engine thread, which cannot tell who called backward.
+struct EngineThreadLeaves : WeakLeaves {};
 
 // FSDP moves gradients from the graph's leaves to its sharded parameters, which are of a tensor
 // subclass. With one rank, no collective shows where they have gone.
@@ -45,6 +54,32 @@ std::vector<at::Tensor> lock_each(std::span<const std::optional<WeakView>> views
 }
 
 }  // namespace
+
+void note_nested_leaves(std::span<const at::Tensor> leaves) {
+  WeakLeaves fresh;
+  for (const at::Tensor& leaf : leaves) {
+    const std::vector<WeakView> own = weak_views_of(leaf);
+    if (own.empty()) continue;
+    for (WeakView& gradient : weak_views_of(leaf.grad()))
+      fresh.emplace_back(own[0], std::move(gradient));
+  }
+  if (thread_state().backward_depth > 0) {
+    std::ranges::move(fresh, std::back_inserter(per_thread<OwnLeaves>()));
+  } else {
+    std::ranges::move(fresh, std::back_inserter(*Locked<EngineThreadLeaves>()));
+  }
+}
+
+std::vector<LeafGradient> take_nested_leaves() {
+  WeakLeaves all = std::exchange(per_thread<OwnLeaves>(), {});
+  std::ranges::move(std::exchange(*Locked<EngineThreadLeaves>(), {}), std::back_inserter(all));
+  std::vector<LeafGradient> living;
+  for (const auto& [leaf, gradient] : all) {
+    LeafGradient pair{leaf.lock(), gradient.lock()};
+    if (pair.leaf.defined() && pair.gradient.defined()) living.push_back(std::move(pair));
+  }
+  return living;
+}
 
 WeakGradients::WeakGradients(const Gradients& gradients)
     : weights_(first_parts_of(gradients.weights)), values_(first_parts_of(gradients.values)) {}

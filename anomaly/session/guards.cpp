@@ -14,7 +14,7 @@
 #include "anomaly/session/native_frontend.h"
 #include "anomaly/session/scope.h"
 #include "anomaly/stacks/native_frames.h"
-#include "exceptions/silencing.h"
+#include "exceptions/rules/silencing.h"
 #include "torchblame/anomaly.h"
 
 namespace torchblame {

@@ -2,11 +2,11 @@
 
 #include <utility>
 
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/explain/births.h"
-#include "anomaly/journal/journal.h"
-#include "anomaly/observer/batches.h"
-#include "anomaly/provenance/marks.h"
+#include "anomaly/nonfinite/deferred/journal.h"
+#include "anomaly/nonfinite/marks.h"
+#include "anomaly/record/batches.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "anomaly/provenance/origin.h"
+#include "anomaly/nonfinite/origin.h"
 
 // Ties the non-finite values in a loader's batch to their samples, also across processes.
 

@@ -6,15 +6,15 @@
 #include <memory>
 #include <typeinfo>
 
-#include "anomaly/base/tag_table.h"
+#include "anomaly/base/addresses.h"
+#include "anomaly/base/own_errors.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/explain/errors.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/session/native_frontend.h"
 #include "anomaly/stacks/native_frames.h"
 #include "anomaly/stacks/throw_site.h"
-#include "exceptions/own_errors.h"
-#include "exceptions/shared_state.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 #include "torchblame/anomaly.h"
 
 namespace torchblame {

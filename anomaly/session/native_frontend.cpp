@@ -10,8 +10,8 @@
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/per_thread.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/tensors/tensors.h"
-#include "exceptions/shared_state.h"
 #include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 #include "torchblame/anomaly.h"
 
 // The frontend of a C++ program. It knows what the `Step` guards of this thread were given.

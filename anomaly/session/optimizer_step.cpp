@@ -13,9 +13,9 @@
 #include "anomaly/base/progress.h"
 #include "anomaly/base/shield.h"
 #include "anomaly/base/thread_state.h"
-#include "anomaly/journal/inbox.h"
-#include "anomaly/journal/journal.h"
-#include "anomaly/journal/readings.h"
+#include "anomaly/nonfinite/deferred/inbox.h"
+#include "anomaly/nonfinite/deferred/journal.h"
+#include "anomaly/nonfinite/deferred/readings.h"
 #include "anomaly/session/gradients.h"
 #include "anomaly/session/surveys.h"
 

@@ -5,17 +5,16 @@
 
 #include "anomaly/alarms/last_update.h"
 #include "anomaly/base/progress.h"
-#include "anomaly/base/scan_schedule.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
-#include "anomaly/growth/sizes.h"
+#include "anomaly/nonfinite/marks.h"
+#include "anomaly/nonfinite/weight_sizes.h"
 #include "anomaly/observer/dispatch.h"
 #include "anomaly/observer/results.h"
 #include "anomaly/ops/bounds.h"
-#include "anomaly/provenance/marks.h"
 #include "anomaly/session/engine.h"
 #include "anomaly/session/surveys.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

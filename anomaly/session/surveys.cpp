@@ -4,12 +4,12 @@
 
 #include "anomaly/alarms/findings.h"
 #include "anomaly/base/blocks.h"
+#include "anomaly/base/own_errors.h"
 #include "anomaly/explain/make_report.h"
-#include "anomaly/findings/idle_runs.h"
+#include "anomaly/findings/late_findings.h"
 #include "anomaly/graph/survey.h"
+#include "anomaly/nonfinite/escapes.h"
 #include "anomaly/ops/accelerator.h"
-#include "anomaly/survey/escapes.h"
-#include "exceptions/own_errors.h"
 
 namespace torchblame::detail {
 namespace {

@@ -12,13 +12,13 @@
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/queued.h"
 #include "anomaly/alarms/replays.h"
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
-#include "anomaly/growth/sizes.h"
-#include "anomaly/journal/journal.h"
-#include "anomaly/provenance/call_probe.h"
-#include "anomaly/provenance/collectives.h"
+#include "anomaly/nonfinite/call_probe.h"
+#include "anomaly/nonfinite/collectives.h"
+#include "anomaly/nonfinite/deferred/journal.h"
+#include "anomaly/nonfinite/weight_sizes.h"
+#include "anomaly/record/node_trace.h"
 
 namespace torchblame::detail {
 namespace {

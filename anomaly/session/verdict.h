@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "anomaly/alarms/bad_step.h"
-#include "anomaly/autograd/backward_request.h"
+#include "anomaly/graph/nodes.h"
 #include "anomaly/session/gradients.h"
 #include "anomaly/stacks/trace.h"
 

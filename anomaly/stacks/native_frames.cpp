@@ -11,8 +11,8 @@
 #include <fstream>
 #include <vector>
 
-#include "exceptions/shared_state.h"
-#include "exceptions/text.h"
+#include "anomaly/base/shared_state.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

@@ -9,7 +9,7 @@
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/stacks/native_frames.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "anomaly/base/per_thread.h"
-#include "exceptions/shared_state.h"
-#include "exceptions/text.h"
+#include "anomaly/base/shared_state.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -324,8 +324,8 @@ void each_frame(const TraceNode* node, Naming naming, Visit visit) {
 
 }  // namespace
 
-void set_frame_source(FrameSource* source) {
-  frame_source = source;
+FrameSource* set_frame_source(FrameSource* source) {
+  return frame_source.exchange(source);
 }
 
 void note_module_death() {

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "anomaly/base/record_memory.h"
-#include "exceptions/frames.h"
+#include "exceptions/report/frames.h"
 
 namespace torchblame::detail {
 
@@ -71,7 +71,8 @@ class FrameSource {
   virtual std::string sketch(const KeptFrame& /*frame*/) { return {}; }
 };
 
-void set_frame_source(FrameSource* source);
+/// The result is the source that was set before.
+FrameSource* set_frame_source(FrameSource* source);
 bool has_frame_source();
 
 /// A source calls this once a module's witness has been cleared, before its address is reused.

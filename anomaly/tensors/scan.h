@@ -5,7 +5,7 @@
 #include <functional>
 #include <span>
 
-#include "exceptions/facts.h"
+#include "exceptions/report/facts.h"
 
 namespace torchblame::detail {
 

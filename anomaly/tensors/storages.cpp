@@ -6,7 +6,7 @@
 
 #include "anomaly/base/progress.h"
 #include "anomaly/base/record_memory.h"
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "exceptions/weak_storage.h"
+#include "exceptions/report/weak_storage.h"
 
 // Gives each storage that a record refers to an identity that outlives it. torch tells nobody when
 // a storage dies, so we hold a weak reference to it. That keeps its small header allocated, which
@@ -89,6 +89,24 @@ class SweepSchedule {
 
  private:
   std::uint64_t made_ = 0;
+};
+
+/// The bytes of a storage from a tensor's first element to its last. A region is valid only while
+/// its tensor lives, or else while a `WeakStorage` refers to `known`.
+struct Region {
+  const void* storage = nullptr;
+  const StorageTraits* traits = nullptr;
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  bool dense = true;       ///< The tensor covers every one of those bytes.
+  std::int64_t count = 0;  ///< It has this many elements, which tells a diagonal from its matrix.
+  StorageId known = nullptr;  ///< If this is set, the storage may be dead.
+
+  bool overlaps(const Region& other) const { return begin < other.end && other.begin < end; }
+  StorageId id() const { return known != nullptr ? known : id_of(storage); }
+  WeakStorage weak_storage() const {
+    return known != nullptr ? WeakStorage(known) : refer_to(storage, traits);
+  }
 };
 
 }  // namespace torchblame::detail

@@ -15,7 +15,7 @@
 #include <ranges>
 
 #include "anomaly/base/frontend.h"
-#include "exceptions/shared_state.h"
+#include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "anomaly/tensors/region.h"
 #include "anomaly/tensors/scan.h"
+#include "anomaly/tensors/storages.h"
 
 // Tensors as plain memory. Nothing here runs an op: ops fail on unusual tensors, and are visible.
 

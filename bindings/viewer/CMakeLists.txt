@@ -1,5 +1,5 @@
 # These are the files from which libtorchblame.so has its renderer too.
-set(_renderer history.cpp text.cpp wording/loss_text.cpp wording/render.cpp)
+set(_renderer report/history.cpp report/text.cpp wording/loss_text.cpp wording/render.cpp)
 list(TRANSFORM _renderer PREPEND "${PROJECT_SOURCE_DIR}/exceptions/")
 Python_add_library(_viewer MODULE WITH_SOABI module.cpp ${_renderer})
 # torch's headers are on the path only for fmt and pybind11.

@@ -4,11 +4,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <type_traits>
 
 #include "bindings/viewer/strings.h"
-#include "exceptions/diagnosis.h"
-#include "exceptions/text.h"
+#include "exceptions/report/diagnosis.h"
+#include "exceptions/report/text.h"
 #include "torchblame/report.h"
 
 // Writes records as the plain data of JSON version 1, and reads them back.
@@ -108,8 +109,11 @@ inline void require(bool holds, const std::string& path, std::string_view expect
   if (!holds) throw py::value_error(fmt::format("{} must be {}", path, expected));
 }
 
+/// Stored data may be of a later release and of any length. Our own must have known keys only.
+enum class From : std::uint8_t { Storage, OwnCode };
+
 template <class T>
-void read(py::handle data, const std::string& path, T& into, std::size_t max_items) {
+void read(py::handle data, const std::string& path, T& into, From from) {
   if constexpr (std::is_same_v<T, std::string>) {
     require(py::isinstance<py::str>(data), path, "a string");
     into = to_utf8(data);
@@ -129,19 +133,30 @@ void read(py::handle data, const std::string& path, T& into, std::size_t max_ite
     require(found != names.end(), path, "a known name");
     into = static_cast<T>(found - names.begin());
   } else if constexpr (Optional<T>) {
-    if (!data.is_none()) read(data, path, into.emplace(), max_items);
+    if (!data.is_none()) read(data, path, into.emplace(), from);
   } else if constexpr (List<T>) {
     require(py::isinstance<py::list>(data), path, "a list");
     const auto items = py::reinterpret_borrow<py::list>(data);
-    for (std::size_t i = 0; i < std::min(items.size(), max_items); ++i) {
-      read(items[i], fmt::format("{}[{}]", path, i), into.emplace_back(), max_items);
+    for (std::size_t i = 0; i < items.size() && (from == From::OwnCode || i < kMaxShownItems);
+         ++i) {
+      read(items[i], fmt::format("{}[{}]", path, i), into.emplace_back(), from);
     }
   } else if constexpr (!Transient<T>) {
     require(py::isinstance<py::dict>(data), path, "an object");
+    std::set<std::string> names;
     each_stored_field(into, [&](const std::string& name, auto& field) {
+      names.insert(name);
       PyObject* value = PyDict_GetItemString(data.ptr(), name.c_str());
-      if (value != nullptr && value != Py_None) read(value, path + "." + name, field, max_items);
+      if (value != nullptr && value != Py_None) read(value, path + "." + name, field, from);
     });
+    if (from == From::Storage) return;
+    if constexpr (std::is_same_v<T, detail::Diagnosis>) {  // Its words may come with it.
+      const Report words;
+      each_stored_field(words, [&](const std::string& name, const auto&) { names.insert(name); });
+      names.insert("version");
+    }
+    for (const py::handle key : data)
+      require(names.contains(to_utf8(key)), path + "." + to_utf8(key), "a known field");
   }
 }
 
@@ -149,7 +164,7 @@ void read(py::handle data, const std::string& path, T& into, std::size_t max_ite
 /// It throws a ValueError that names a field of the wrong type. Unknown fields are passed over.
 inline Report read_report(py::handle data) {
   Report report;
-  read(data, "report", report, kMaxShownItems);
+  read(data, "report", report, From::Storage);
   return report;
 }
 

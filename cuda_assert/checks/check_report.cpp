@@ -5,15 +5,15 @@
 #include <utility>
 
 #include "anomaly/alarms/deliver.h"
-#include "anomaly/autograd/node_trace.h"
 #include "anomaly/base/blocks.h"
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/explain/operands.h"
 #include "anomaly/graph/cuts.h"
 #include "anomaly/graph/trail.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/tensors/tensors.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 #include "exceptions/wording/check_text.h"
 
 namespace torchblame::detail {

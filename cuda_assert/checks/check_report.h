@@ -6,7 +6,7 @@
 #include <string>
 
 #include "anomaly/ops/check_info.h"
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
 

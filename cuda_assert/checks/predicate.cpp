@@ -9,12 +9,12 @@
 #include <utility>
 
 #include "anomaly/alarms/queued.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/ops/accelerator.h"
 #include "cuda_assert/checks/check.h"
 #include "cuda_assert/driver/compile.h"
 #include "cuda_assert/kernels/elements.h"
 #include "cuda_assert/kernels/kernel_sources.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "cuda_assert/kernels/kernel_abi.h"
 #include "cuda_assert/kernels/kernel_sources.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

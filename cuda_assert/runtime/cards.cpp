@@ -11,10 +11,10 @@
 
 #include "anomaly/alarms/deliver.h"
 #include "anomaly/base/frontend.h"
+#include "anomaly/base/pending.h"
+#include "anomaly/base/process_end.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/explain/make_report.h"
-#include "exceptions/pending.h"
-#include "exceptions/process_end.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

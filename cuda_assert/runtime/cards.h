@@ -5,9 +5,9 @@
 #include <set>
 #include <vector>
 
+#include "anomaly/base/shared_state.h"
 #include "cuda_assert/runtime/device_scan.h"
 #include "cuda_assert/runtime/mailbox.h"
-#include "exceptions/shared_state.h"
 
 // The cards that this process has used, and what it does about them as it forks, exits or aborts.
 

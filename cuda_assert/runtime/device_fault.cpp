@@ -1,9 +1,9 @@
 #include "cuda_assert/runtime/device_fault.h"
 
+#include "anomaly/base/shared_state.h"
 #include "anomaly/explain/make_report.h"
 #include "cuda_assert/runtime/cards.h"
-#include "exceptions/shared_state.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

@@ -10,14 +10,14 @@
 #include <utility>
 
 #include "anomaly/base/frontend.h"
+#include "anomaly/base/pending.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/ops/accelerator.h"
 #include "cuda_assert/runtime/cards.h"
 #include "cuda_assert/runtime/device_fault.h"
 #include "cuda_assert/runtime/index_check.h"
 #include "cuda_assert/runtime/launch.h"
 #include "cuda_assert/runtime/scanning.h"
-#include "exceptions/pending.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

@@ -3,12 +3,12 @@
 #include <limits>
 #include <utility>
 
-#include "anomaly/observer/batches.h"
+#include "anomaly/base/shared_state.h"
 #include "anomaly/ops/accelerator.h"
+#include "anomaly/record/batches.h"
 #include "cuda_assert/kernels/elements.h"
 #include "cuda_assert/runtime/cards.h"
 #include "cuda_assert/runtime/launch.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

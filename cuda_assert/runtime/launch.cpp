@@ -6,10 +6,10 @@
 #include <tuple>
 #include <utility>
 
+#include "anomaly/base/shared_state.h"
 #include "cuda_assert/kernels/elements.h"
 #include "cuda_assert/kernels/kernel_sources.h"
 #include "cuda_assert/runtime/cards.h"
-#include "exceptions/shared_state.h"
 
 namespace torchblame::detail {
 namespace {

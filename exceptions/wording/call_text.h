@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "exceptions/facts.h"
+#include "exceptions/report/facts.h"
 
 namespace torchblame::detail {
 

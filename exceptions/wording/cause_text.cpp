@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 #include "exceptions/wording/call_text.h"
 #include "exceptions/wording/function_text.h"
 

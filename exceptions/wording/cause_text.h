@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "exceptions/evidence.h"
+#include "exceptions/report/evidence.h"
 
 namespace torchblame::detail {
 

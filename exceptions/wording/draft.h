@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
 

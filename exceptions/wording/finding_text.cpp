@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <span>
 
-#include "exceptions/silencing.h"
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
+#include "exceptions/rules/silencing.h"
 #include "exceptions/wording/autograd_text.h"
 #include "exceptions/wording/birth_text.h"
 

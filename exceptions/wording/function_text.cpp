@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

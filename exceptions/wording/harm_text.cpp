@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 #include "exceptions/wording/birth_text.h"
 #include "exceptions/wording/call_text.h"
 #include "exceptions/wording/growth_text.h"

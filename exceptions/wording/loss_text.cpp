@@ -8,8 +8,8 @@
 #include <limits>
 #include <string_view>
 
-#include "exceptions/history.h"
-#include "exceptions/text.h"
+#include "exceptions/report/history.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

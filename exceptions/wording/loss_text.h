@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "exceptions/evidence.h"
+#include "exceptions/report/evidence.h"
 
 namespace torchblame::detail {
 

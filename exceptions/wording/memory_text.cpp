@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

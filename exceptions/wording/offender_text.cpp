@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 #include "exceptions/wording/call_text.h"
 #include "exceptions/wording/tensor_text.h"
 

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "exceptions/text.h"
+#include "exceptions/report/text.h"
 #include "exceptions/wording/loss_text.h"
 #include "torchblame/report.h"
 

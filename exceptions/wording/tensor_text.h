@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "exceptions/facts.h"
+#include "exceptions/report/facts.h"
 
 namespace torchblame::detail {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "exceptions/diagnosis.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
 

@@ -1,6 +1,6 @@
 // Fails each test in which torchblame has swallowed an error of its own.
 
-#include "exceptions/own_errors.h"
+#include "anomaly/base/own_errors.h"
 
 #include <gtest/gtest.h>
 

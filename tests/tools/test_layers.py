@@ -43,10 +43,14 @@ def test_the_tree_as_it_is_passes(tree):
     ("file", "line", "says"),
     [
         ("anomaly/ops/call.h", '#include "anomaly/session/scope.h"', "in no lower layer"),
-        ("anomaly/provenance/origin.cpp", '#include "anomaly/provenance/marks.h"', "each other"),
-        ("bindings/checks.cpp", '#include "cuda_assert/runtime/launch.h"', "only Accelerator"),
+        ("anomaly/nonfinite/origin.cpp", '#include "anomaly/nonfinite/marks.h"', "each other"),
+        (
+            "bindings/module/checks.cpp",
+            '#include "cuda_assert/runtime/launch.h"',
+            "only Accelerator",
+        ),
         ("anomaly/ops/call.h", "#include <Python.h>", "only bindings may know Python"),
-        ("exceptions/facts.h", "#include <ATen/ATen.h>", "must need no torch"),
+        ("exceptions/report/facts.h", "#include <ATen/ATen.h>", "must need no torch"),
         ("anomaly/stray.cpp", "", "not among the layers"),
         ("anomaly/ops/call.h", "const Locked<Ledger> ledger;", "Ledger has several owners"),
         ("anomaly/ops/call.h", "per_thread<Novel>();", "Novel is missing from the table"),

@@ -31,7 +31,7 @@ C.set_known_folders(
 _cell_namers: list[Callable[[str], str | None]] = []
 
 
-# These two mirror the enums of exceptions/frames.h.
+# These two mirror the enums of exceptions/report/frames.h.
 class Owner(enum.IntEnum):
     USER = 0
     PACKAGE = 1

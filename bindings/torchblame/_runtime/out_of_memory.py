@@ -57,7 +57,7 @@ def _globals(namespace: dict[str, Any], prefix: str) -> Iterator[Root]:
 
 
 class Program:
-    """What `bindings/memory.cpp` asks about the program while it explains one error."""
+    """What `bindings/module/memory.cpp` asks about the program while it explains one error."""
 
     def __init__(self, finished: Sequence[types.FrameType], raw: Sequence[RawFrame]) -> None:
         self._raw = raw

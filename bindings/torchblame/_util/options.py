@@ -15,7 +15,7 @@ _Self = TypeVar("_Self")
 
 _SCANS = ("auto", "every_op", "at_backward")
 _ON_FINDING = ("log", "raise", "off")
-# These mirror `FindingCode` in exceptions/finding.h.
+# These mirror `FindingCode` in exceptions/report/finding.h.
 FINDING_CODES = (
     *("dead-loss-term", "revived-loss", "cut-weight", "cut-by-checkpoint"),
     *("unregistered-parameter", "stale-optimizer", "cleared-early", "never-cleared", "flat-op"),

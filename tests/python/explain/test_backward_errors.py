@@ -1,6 +1,7 @@
 """Exceptions from nodes, and autograd's three classic errors."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -201,6 +202,45 @@ def cut_by_item(layer):
 def cut_by_data(layer):
     hidden = layer(torch.ones(2))
     return hidden.data * 2  # <- blame
+
+
+def cut_long_before_the_loss(layer):
+    hidden = layer(torch.ones(2)).detach()  # <- blame
+    for _ in range(2000):
+        hidden = hidden.tanh()
+    return hidden
+
+
+def cut_that_outlives_the_log(layer):
+    hidden = layer(torch.ones(2)).detach()  # <- blame
+    for _ in range(10_000):
+        torch.ones(1)
+    return hidden * 2
+
+
+def cut_on_another_thread(layer):
+    def features():
+        return layer(torch.ones(2)).detach()  # <- blame
+
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(features).result() * 2
+
+
+def cut_by_no_grad_around_a_view_of_a_weight(layer):
+    with torch.no_grad():
+        turned = layer.weight.t()
+        return torch.ones(1, 2) @ turned  # <- blame
+
+
+def cut_before_rows_are_split(layer):
+    rows = layer(torch.ones(3, 2)).detach()  # <- blame
+    return rows.unbind()[2] * 2
+
+
+def cut_after_a_conjugate(layer):
+    spectrum = torch.fft.fft(layer(torch.ones(2)))
+    power = (spectrum.conj() @ spectrum).detach()  # <- blame
+    return power.abs()
 
 
 def cut_by_grad(layer):

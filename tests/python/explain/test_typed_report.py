@@ -49,3 +49,10 @@ def test_a_stored_report_opens_whatever_a_later_release_keeps_as_evidence():
     report = failure_of(lambda: torchblame.check(torch.tensor(False)))
     later = {**report, "evidence": ["anything"]}
     assert str(torchblame.Report.from_dict(later)) == str(torchblame.Report.from_dict(report))
+
+
+def test_a_misspelt_field_of_a_diagnosis_is_an_error():
+    diagnosis = C.start_diagnosis()
+    diagnosis["evidence"]["trainabel"] = {"count": 0, "total": 1}
+    with pytest.raises(ValueError, match=r"report\.evidence\.trainabel must be a known field"):
+        C.make_report(diagnosis)

@@ -24,7 +24,7 @@ def case(says):
     return lambda program: PROGRAMS.append(pytest.param(program, says, id=program.__name__))
 
 
-def churn(ops=3000):
+def churn(ops=4000):
     for _ in range(ops):
         torch.ones(1) + 1
 
@@ -94,6 +94,31 @@ def lost_dimension():
 def flattened_size():
     flat = torch.ones(2, 3, 4).flatten(1)  # <- origin
     nn.Linear(10, 1)(F.dropout(flat.relu()))
+
+
+@case("the size 7")
+def size_in_seven_dimensions():
+    x = torch.ones(1, 2, 1, 2, 1, 2, 7)  # <- origin
+    torch.add(x.tanh() * 2, torch.ones(3))
+
+
+@case("come from add here")
+def labels_stacked_from_many_samples():
+    samples = [torch.tensor(each) + 1 for each in (0, 0, 0, 0, 0, 1)]  # <- origin
+    F.cross_entropy(torch.ones(6, 2), torch.stack(samples))
+
+
+@case("the dtype float64")
+def dtype_from_a_thread_whose_log_has_been_handed_on():
+    def produce():
+        box.append(torch.ones(2).double())  # <- origin
+
+    box = []
+    for work in (produce, churn, churn):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    nn.Linear(2, 1)(box[0])
 
 
 @case("the size 5")

@@ -28,6 +28,24 @@ def rows():
 PROGRAMS = {
     "accumulation": "train(mlp(2), rows, parts=64)",
     "a deep model": "train(mlp(40), rows, steps=2, parts=4)",
+    "views after a few ops": """
+train(mlp(2), rows)
+table = torch.ones(4, 4) * 2
+for _ in range(500_000):
+    table[0]
+""",
+    "many threads": """
+import threading
+model, everyone = mlp(2), threading.Barrier(64)
+def infer():
+    with torch.no_grad():
+        for _ in range(400):
+            model(torch.ones(1, 32))
+    everyone.wait()
+threads = [threading.Thread(target=infer) for _ in range(64)]
+for step in (threading.Thread.start, threading.Thread.join):
+    list(map(step, threads))
+""",
     "validation": """
 model = mlp(2)
 for _ in range(3):

@@ -124,7 +124,7 @@ def test_an_unused_trace_releases_its_code_and_never_holds_a_module():
     assert code() is not None and module() is None
     del result
     with torchblame.detect_anomaly():  # The latest ops are remembered with their lines.
-        for _ in range(8192):
+        for _ in range(100_000):
             torch.ones(1)
     C.sweep_traces()
     assert code() is None

@@ -1,4 +1,4 @@
-#include "exceptions/growth.h"
+#include "exceptions/report/growth.h"
 
 #include <gtest/gtest.h>
 

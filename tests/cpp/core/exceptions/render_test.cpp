@@ -2,10 +2,10 @@
 
 #include <limits>
 
-#include "exceptions/diagnosis.h"
-#include "exceptions/frames.h"
-#include "exceptions/history.h"
-#include "exceptions/text.h"
+#include "exceptions/report/diagnosis.h"
+#include "exceptions/report/frames.h"
+#include "exceptions/report/history.h"
+#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {

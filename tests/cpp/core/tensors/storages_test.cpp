@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "anomaly/base/progress.h"
 #include "anomaly/tensors/storage_map.h"
 
 namespace torchblame::detail {
@@ -87,6 +88,34 @@ TEST_F(Storages, AMapForgetsTheDeadAndKeepsTheLiving) {
   }
   EXPECT_LT(map.size(), 64U);
   EXPECT_EQ(map.obtain(handles[0], 8), 7);
+}
+
+TEST_F(Storages, PinningsThatOverlapAreOfOneStorage) {
+  const void* address = &fakes.emplace_back();
+  const std::uint64_t start = next_tick();
+  StorageIdentities storages({{address, start + 21, start + 30},
+                              {address, start + 1, start + 10},
+                              {address, start + 10, start + 19}},
+                             &kFake);
+  const WeakStorage first = storages.obtain(address, start + 1);
+  EXPECT_TRUE(first && first.is_known_dead());
+  EXPECT_EQ(storages.obtain(address, start + 19).id(), first.id());
+  EXPECT_FALSE(storages.obtain(address, start + 20));
+  EXPECT_EQ(storages.find(address, start + 21), nullptr);
+  EXPECT_NE(storages.obtain(address, start + 21).id(), first.id());
+  EXPECT_NE(storages.find(address, start + 30), nullptr);
+}
+
+TEST_F(Storages, APinningFindsTheIdentityThatItsStorageHadWhileItLived) {
+  const std::uint64_t made = next_tick();
+  handles.push_back(make(8));
+  const std::uint64_t released = latest_tick();
+  fakes[0].is_alive = false;
+  release_dead_storages(1);
+  const std::uint64_t reused = next_tick();
+  StorageIdentities storages({{&fakes[0], made, released}, {&fakes[0], reused, reused}}, &kFake);
+  EXPECT_EQ(storages.obtain(&fakes[0], made).id(), handles[0].id());
+  EXPECT_NE(storages.obtain(&fakes[0], reused).id(), handles[0].id());
 }
 
 }  // namespace

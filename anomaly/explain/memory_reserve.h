@@ -1,0 +1,24 @@
+#pragma once
+#include <cstdint>
+
+// Address space that is set aside for the report, since there may be none left when it is needed.
+// It is never touched, and so takes no physical memory.
+namespace torchblame::detail {
+
+void set_reserve_aside();
+
+/// Lets the process use the reserve until `restore_reserve`. Calls may nest, on any threads.
+void lend_reserve();
+
+/// Takes back what is left of it, so that the program has the room that it had before.
+void restore_reserve();
+
+/// Both are in bytes, and are 0 if the system does not tell them.
+struct ProcessSize {
+  std::int64_t mapped = 0;
+  std::int64_t resident = 0;
+};
+
+ProcessSize process_size();
+
+}  // namespace torchblame::detail

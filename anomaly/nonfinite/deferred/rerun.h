@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "anomaly/nonfinite/deferred/entry.h"
+
+// Runs one op of the journal again.
+
+namespace torchblame::detail {
+
+/// While this lives, ops on this thread run on plain tensors: without autograd, autocast or modes,
+/// unseen by us and by profilers, and without warnings.
+class Unnoticed {
+ public:
+  Unnoticed();
+  ~Unnoticed();
+  Unnoticed(const Unnoticed&) = delete;
+  Unnoticed& operator=(const Unnoticed&) = delete;
+
+ private:
+  struct Guards;
+  std::unique_ptr<Guards> guards_;
+};
+
+/// A copy of the generator that a call is about to draw from, if it draws at all.
+std::optional<at::Generator> copy_generator(const Call& call);
+
+/// False for an op that may do more than compute its results, such as a custom op or a collective.
+bool can_run_again(const Entry& entry);
+
+/// Runs an entry's op on a tensor for each of its operands, and returns one for each of its
+/// results. It draws the same random numbers, and leaves the program's generators as they were.
+std::vector<at::Tensor> run_again(Entry& entry, std::span<const at::Tensor> operands);
+
+}  // namespace torchblame::detail

@@ -1,0 +1,126 @@
+#include "bindings/cpython/tensor_slots.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <cmath>
+#include <utility>
+
+#include "anomaly/alarms/last_update.h"
+#include "anomaly/graph/survey.h"
+#include "anomaly/nonfinite/escapes.h"
+#include "anomaly/nonfinite/marks.h"
+#include "bindings/cpython/convert.h"
+
+namespace torchblame::python {
+namespace {
+
+using detail::FindingForm;
+
+PyCFunctionWithKeywords torchs_numpy = nullptr;
+PyCFunction torchs_tolist = nullptr;
+setter torchs_set_grad = nullptr;
+setter torchs_set_data = nullptr;
+
+bool has_nan(PyObject* value) {
+  if (PyFloat_Check(value)) return std::isnan(PyFloat_AS_DOUBLE(value));
+  for (Py_ssize_t i = 0; PyList_Check(value) && i < PyList_GET_SIZE(value); ++i) {
+    if (has_nan(PyList_GET_ITEM(value, i))) return true;
+  }
+  return false;
+}
+
+void survey_exit(const at::Tensor& tensor, FindingForm way, const detail::ThreadState& thread) {
+  static const detail::OpInfo& to_numpy = detail::pseudo_op(detail::kNumPyCall);
+  static const detail::OpInfo& to_list = detail::pseudo_op(detail::kListCall);
+  detail::Call call(way == FindingForm::NumPy ? to_numpy : to_list);
+  call.add(0, tensor);
+  detail::log_and_survey(call, thread);
+}
+
+PyObject* after_exit(PyObject* self, FindingForm way, PyObject* result) {
+  if (result == nullptr || !detail::is_seeking_findings()) return result;
+  without_failing("a value that leaves torch", [&] {
+    const at::Tensor& tensor = THPVariable_Unpack(self);
+    const detail::ThreadState& thread = detail::thread_state();
+    if (thread.surveying == detail::Surveying::Ops && thread.unobserved_depth == 0)
+      survey_exit(tensor, way, thread);
+    detail::note_exit(
+        tensor, way,
+        !tensor.is_cpu() && detail::may_be_marked(detail::storage_of(tensor)) && has_nan(result));
+  });
+  return result;
+}
+
+PyObject* numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return after_exit(self, FindingForm::NumPy, torchs_numpy(self, args, kwargs));
+}
+
+PyObject* tolist(PyObject* self, PyObject* args) {
+  return after_exit(self, FindingForm::List, torchs_tolist(self, args));
+}
+
+int set_grad(PyObject* self, PyObject* gradient, void* closure) {
+  if (gradient == Py_None && detail::is_seeking_findings() &&
+      detail::thread_state().surveying >= detail::Surveying::Weights) {
+    without_failing("the setter of grad", [&] {
+      detail::thread_survey().weights.note_dropped_gradient(THPVariable_Unpack(self));
+    });
+  }
+  return torchs_set_grad(self, gradient, closure);
+}
+
+int set_data(PyObject* self, PyObject* data, void* closure) {
+  const int status = torchs_set_data(self, data, closure);
+  if (status != 0 || !detail::is_scanning_ops()) return status;
+  without_failing("the setter of data", [&] {
+    const at::Tensor& tensor = THPVariable_Unpack(self);
+    const detail::ThreadState& thread = detail::thread_state();
+    if (tensor.is_cpu() && tensor.requires_grad() && !thread.is_updating &&
+        thread.unobserved_depth == 0 && detail::may_be_marked(detail::storage_of(tensor)))
+      detail::announce_damage(tensor);
+  });
+  return status;
+}
+
+template <class Descriptor>
+Descriptor* descriptor_of(const char* name, PyTypeObject& type) {
+  const py::object base = py::module_::import("torch._C").attr("TensorBase");
+  PyObject* found =
+      PyDict_GetItemString(reinterpret_cast<PyTypeObject*>(base.ptr())->tp_dict, name);
+  return found != nullptr && Py_IS_TYPE(found, &type) ? reinterpret_cast<Descriptor*>(found)
+                                                      : nullptr;
+}
+
+// The new definition lives as long as the type, so for ever. It is not made if torch's function
+// takes other arguments than ours.
+template <class Function>
+void wrap_method(const char* name, int flags, Function ours, Function& torchs) {
+  auto* descriptor = descriptor_of<PyMethodDescrObject>(name, PyMethodDescr_Type);
+  if (descriptor == nullptr || descriptor->d_method->ml_flags != flags) return;
+  auto* definition = new PyMethodDef(*descriptor->d_method);
+  using Any = void (*)();
+  torchs = reinterpret_cast<Function>(reinterpret_cast<Any>(definition->ml_meth));
+  definition->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<Any>(ours));
+  descriptor->d_method = definition;
+}
+
+void wrap_setter(const char* name, setter ours, setter& torchs) {
+  auto* descriptor = descriptor_of<PyGetSetDescrObject>(name, PyGetSetDescr_Type);
+  if (descriptor == nullptr) return;
+  auto* definition = new PyGetSetDef(*descriptor->d_getset);
+  torchs = std::exchange(definition->set, ours);
+  descriptor->d_getset = definition;
+}
+
+}  // namespace
+
+void wrap_tensor_slots() {
+  static bool is_done = false;
+  if (std::exchange(is_done, true)) return;
+  wrap_method("numpy", METH_VARARGS | METH_KEYWORDS, &numpy, torchs_numpy);
+  wrap_method("tolist", METH_NOARGS, &tolist, torchs_tolist);
+  wrap_setter("grad", set_grad, torchs_set_grad);
+  wrap_setter("data", set_data, torchs_set_data);
+}
+
+}  // namespace torchblame::python

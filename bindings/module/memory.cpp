@@ -1,0 +1,77 @@
+// The report on memory that has run out.
+
+#include <c10/util/ScopeExit.h>
+#include <pybind11/stl.h>
+
+#include "anomaly/explain/memory_reserve.h"
+#include "anomaly/explain/out_of_memory.h"
+#include "bindings/cpython/convert.h"
+#include "bindings/cpython/holdings.h"
+#include "bindings/cpython/report_dict.h"
+#include "bindings/cpython/stack.h"
+#include "bindings/module/entry_points.h"
+
+namespace torchblame::python {
+namespace {
+
+// `program` is a `torchblame._runtime.out_of_memory.Program`.
+class PythonNames final : public detail::HoldingNames {
+ public:
+  PythonNames(py::handle program, const Holdings& holdings)
+      : program_(program), holdings_(holdings) {}
+
+  std::string name_of(std::size_t holding) override {
+    const auto [root, path] = holdings_.path_to(holding);
+    return to_utf8(program_.attr("name_of")(root, path));
+  }
+
+  std::optional<Store> store_into(std::size_t holding,
+                                  std::span<const detail::MadeAt> origins) override {
+    const auto [root, path] = holdings_.path_to(holding);
+    py::list made;
+    for (const detail::MadeAt& origin : origins) made.append(positions_of(origin.stack));
+    const bool is_container = holdings_.all[holding].entries > 0;
+    const py::object found = program_.attr("store_into")(root, path, is_container, made);
+    if (found.is_none()) return std::nullopt;
+    const auto [frame, is_cache] = found.cast<std::pair<py::object, bool>>();
+    return Store{to_stack(py::make_tuple(frame)), is_cache};
+  }
+
+ private:
+  py::handle program_;
+  const Holdings& holdings_;
+};
+
+py::dict explain_out_of_memory(py::handle type, py::handle message, py::handle program,
+                               bool in_backward, double seconds) {
+  // A collection would run the program's finalisers, and free what is being counted.
+  const int was_collecting = PyGC_Disable();
+  const auto resume = c10::make_scope_exit([&] {
+    if (was_collecting != 0) PyGC_Enable();
+  });
+  detail::OutOfMemory error{to_utf8(type),
+                            detail::shortage_in(to_utf8(type), to_utf8(message)).value()};
+  if (error.shortage.device == "cpu") error.shortage.resident = detail::process_size().resident;
+  detail::TimeLimit limit(seconds);
+  const Holdings holdings(program.attr("rounds"), program.attr("barriers"), limit);
+  error.is_search_short = holdings.has_run_out_of_memory;
+  error.in_backward = in_backward;
+  const auto model = state_in(program.attr("state_of")(holdings.modules, holdings.owners_of_state));
+  error.stack = to_stack(program.attr("failing_frames")());
+  PythonNames names(program, holdings);
+  return to_dict(detail::explain_out_of_memory(error, model, holdings.all, names, limit));
+}
+
+}  // namespace
+
+void bind_memory(py::module_& module) {
+  module.def("tells_of_shortage", [](py::handle type, py::handle message) {
+    return detail::shortage_in(to_utf8(type), to_utf8(message)).has_value();
+  });
+  module.def("explain_out_of_memory", explain_out_of_memory);
+  module.def("set_reserve_aside", detail::set_reserve_aside);
+  module.def("lend_reserve", detail::lend_reserve);
+  module.def("restore_reserve", detail::restore_reserve);
+}
+
+}  // namespace torchblame::python

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "exceptions/report/facts.h"
+#include "exceptions/report/fields.h"
+
+namespace torchblame::detail {
+
+/// With hyphens between their words, these are the codes that programs silence. None may be
+/// renamed. `_util/options.py` lists them too, for a command line that has not loaded the binary.
+enum class FindingCode : std::uint8_t {
+  DeadLossTerm,
+  RevivedLoss,
+  CutWeight,
+  CutByCheckpoint,
+  UnregisteredParameter,
+  StaleOptimizer,
+  ClearedEarly,
+  NeverCleared,
+  FlatOp,
+  LostToRounding,
+  ZeroRate,
+  Broadcast,
+  SquashedTwice,
+  DdpBypassed,
+  EscapedNan,
+};
+
+/// An example is "dead-loss-term".
+std::string code_text(FindingCode code);
+std::vector<std::string> finding_codes();
+
+/// Tells apart the forms that the fault of one code can take.
+enum class FindingForm : std::uint8_t {
+  Usual,
+  // A value has left torch or its graph in one of these ways.
+  Item,
+  NumPy,
+  List,
+  Save,
+  Copy,
+  Implicit,  ///< A function of torch's has called `detach`.
+  Threshold,
+  // An optimizer holds the wrong weights, because this came last.
+  Assignment,
+  Construction,
+  Weights,
+  // A rate was set by a scheduler that has been stepped, or by one that has not.
+  Scheduled,
+  Unstepped,
+};
+
+/// A fault that raises nothing.
+struct FindingFacts {
+  FindingCode code = FindingCode::DeadLossTerm;
+  FindingForm form = FindingForm::Usual;
+  bool is_term = false;              ///< Only a term of the loss is concerned.
+  int steps = 0;                     ///< It was seen in this many optimizer steps.
+  std::vector<std::string> weights;  ///< These are the first names that are known.
+  std::int64_t weight_count = 0;
+  std::vector<std::int64_t> first_shape;
+  std::string op;
+  std::string next_op;  ///< This op has read the result of `op`.
+  std::vector<TensorFacts> tensors;
+  std::string holder;  ///< A module's attribute of this name holds the weights.
+  std::string holder_type;
+  std::optional<double> rate;
+  std::int64_t ranks = 0;
+  std::string unknown_code;  ///< A comment on the blamed line names this, which is no code.
+  TORCHBLAME_FIELDS(code, form, is_term, steps, weights, weight_count, first_shape, op, next_op,
+                    tensors, holder, holder_type, rate, ranks, unknown_code)
+};
+
+}  // namespace torchblame::detail

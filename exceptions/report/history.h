@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "exceptions/report/fields.h"
+
+namespace torchblame::detail {
+
+/// Where a run of losses began to grow without coming back.
+struct Divergence {
+  std::int64_t steps_ago = 0;  ///< It is counted from the last loss.
+  double baseline = 0;         ///< Earlier losses were typically this large.
+  double latest = 0;
+  double before = 0;       ///< This was the last loss before the growth.
+  std::int64_t steps = 0;  ///< It took this many from there to the latest one that is finite.
+  TORCHBLAME_FIELDS(steps_ago, baseline, latest, before, steps)
+};
+
+std::optional<Divergence> find_divergence(std::span<const double> losses);
+
+/// The losses up to the last one that is finite.
+std::span<const double> without_bad_tail(std::span<const double> losses);
+
+}  // namespace torchblame::detail
