@@ -38,7 +38,7 @@ struct Scaler {
   std::int64_t updates_when_bad = 0;
   int bad_steps = 0;
   std::vector<ScaledLoss> losses;
-  bool has_lost_track = false;  // It has scaled something unlisted since its last update.
+  bool has_lost_track = false;  // The scaler has scaled something unlisted since its last update.
 };
 
 struct Scalers {

@@ -15,8 +15,8 @@ namespace torchblame::detail {
 struct Policy {
   explicit Policy(Options chosen) : options(std::move(chosen)) {}
   const Options options;
-  bool precedes_rerun =
-      false;  ///< `replay` runs the step again after an alarm, on clean gradients.
+  /// `replay` runs the step again after an alarm, on clean gradients.
+  bool precedes_rerun = false;
   /// `max_skips` is "auto". That needs to see each optimizer's step, so only Python offers it.
   bool holds_alarms = false;
   bool is_of_run = false;  ///< The command line or the environment has set it, and not the program.

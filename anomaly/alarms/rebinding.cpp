@@ -14,7 +14,7 @@ namespace {
 // A tensor has been computed from a weight, and has as many elements.
 struct FromWeight {
   std::int64_t size;
-  WeightUpdate update;  // It has no op until a step has been added to the weight.
+  WeightUpdate update;  // The update has no op until a step has been added to the weight.
 };
 
 struct Descendants {

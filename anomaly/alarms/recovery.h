@@ -18,7 +18,7 @@ enum class GradientsNow : std::uint8_t { Bad, Finite, Cleared };
 enum class Rebound : std::uint8_t {
   None,      ///< There were none, or the program has dropped them.
   Proposed,  ///< The program has one beside the old weight, as a line search does.
-  Adopted,   ///< It has dropped the old weight, or has gone on training with the new one.
+  Adopted,   ///< The program has dropped the old weight, or has gone on training with the new one.
 };
 
 /// What the program has done since a call of `backward` met a bad loss or left bad gradients.
@@ -28,9 +28,11 @@ struct Conduct {
   bool has_tested = false;
   bool has_tested_for_nan = false;  ///< That test was more than a comparison such as `loss < best`.
   bool has_scaler_skipped = false;  ///< The `GradScaler` of the bad gradients has ended its step.
-  bool has_read = false;  ///< It has taken the value out of torch, and may have tested it there.
+  /// The program has taken the value out of torch, and may have tested it there.
+  bool has_read = false;
   bool has_repaired_in_backward = false;  ///< A hook has tested or replaced a bad gradient.
-  bool has_changed_weights = false;  ///< They are still finite, or the audit would have said so.
+  /// The weights are still finite, or the audit would have said so.
+  bool has_changed_weights = false;
   bool has_optimizer = false;
 };
 

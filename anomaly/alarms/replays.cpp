@@ -44,7 +44,7 @@ void deliver_bad_replay(Policy& policy, Harm harm, Kinds in_loss, Kinds in_gradi
   harm.facts = in_loss != 0 ? HarmFacts{Harmed::Loss, FoundAt::BackwardEntry, in_loss}
                             : HarmFacts{Harmed::Gradient, FoundAt::Accumulation, in_gradients};
   harm.origin = make_origin(kNaN, HowBorn::Replayed, &graph_op(), harm.where);
-  harm.batch = "";  // It is not known which replay it was.
+  harm.batch = "";  // Nothing tells which replay it was.
   const bool are_damaged =
       std::ranges::any_of(inspect(lock_living(harm.weights), graph_op()).bad,
                           [](const BadTensor& bad) { return (bad.kinds & kNaN) != 0; });

@@ -14,7 +14,7 @@ class Block {
  public:
   enum class Kind : std::uint8_t { Step, Ignore };
 
-  /// It is open from the start.
+  /// A block is open from the start.
   explicit Block(Kind kind, std::optional<std::int64_t> index = std::nullopt);
   ~Block() { close(); }
   Block(const Block&) = delete;
@@ -27,7 +27,7 @@ class Block {
 
   const Kind kind;
   const std::optional<std::int64_t> index;
-  const std::uint64_t opened_at;  ///< It is a tick.
+  const std::uint64_t opened_at;  ///< This is a tick.
 
   static bool is_any_open() { return open_count_.load(std::memory_order_relaxed) != 0; }
 
@@ -37,7 +37,7 @@ class Block {
   std::atomic<bool> is_open_{true};
 };
 
-/// They come outermost first.
+/// Blocks come outermost first.
 using Blocks = std::vector<std::shared_ptr<Block>>;
 
 /// Opens a block for all that this thread does, as a C++ guard needs it, or closes its latest.

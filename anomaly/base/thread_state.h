@@ -33,14 +33,14 @@ struct ThreadState {
   }
 
   bool has_unfinished_trace = false;
-  int unobserved_depth = 0;         ///< It is above 0 inside another op, and during our own work.
-  int handler_depth = 0;            ///< It is above 0 while an alarm's handler runs.
+  int unobserved_depth = 0;  ///< The depth is above 0 inside another op, and during our own work.
+  int handler_depth = 0;     ///< The depth is above 0 while an alarm's handler runs.
   bool has_handler_thrown = false;  ///< The exception in flight is that handler's, and not ours.
   int backward_depth = 0;
   int ops_near_large_tensor = 0;  ///< Dead storages are swept before each of this many ops.
   std::size_t unswept_bytes = 0;  ///< Ops have made this many since the latest sweep.
-  std::uint64_t observed_op =
-      0;  ///< The op whose results are being scanned was logged at this tick.
+  /// The op whose results are being scanned was logged at this tick.
+  std::uint64_t observed_op = 0;
   bool is_journal_too_long = false;
   bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
   bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.

@@ -168,7 +168,7 @@ void add_failed_op(Diagnosis& diagnosis, const Raised& raised, const OpFailure& 
   if (failed.site.called.function.empty()) failed.site.op = failed.op;
   failed.site.is_inner &= raised.reconstructed ? &failure != &*raised.reconstructed : true;
   if (failure.op->family ==
-      Family::StatusCheck) {  // It only tests a code that the real op has left.
+      Family::StatusCheck) {  // The check only tests a code that the real op has left.
     failed.facts = {};
     failed.op = failed.site.op = evidence.called.function;
     return;

@@ -27,7 +27,8 @@ struct Harm {
   std::int64_t unreadable_weights = 0;
   std::vector<double> losses;
   std::int64_t backward_calls = 0;
-  std::optional<std::string> batch;      ///< It is taken late, unless the harm outlives its step.
+  /// The summary is taken late, unless the harm outlives its step.
+  std::optional<std::string> batch;
   std::optional<Context> deadline;       ///< An alarm that had been held is raised here.
   std::optional<Context> backward_call;  ///< This call made the gradient that has reached `where`.
 

@@ -48,13 +48,13 @@ struct Array {
 struct Holding {
   std::vector<at::Tensor> tensors;
   std::vector<Array> arrays;
-  std::int64_t entries = 0;  ///< It is 0 unless this is a container.
+  std::int64_t entries = 0;  ///< The count is 0 unless this is a container.
   /// Of two that share a graph, an attribute or an outer frame's variable is the one that lasts.
   int transience = 0;
 };
 
 struct Account {
-  Holder holder;  ///< It has no name or line yet.
+  Holder holder;  ///< The holder has no name or line yet.
   std::size_t holding = 0;
   Trace saver;  ///< For activations, this is the line that has saved them.
 };

@@ -16,7 +16,7 @@ constexpr std::int64_t kReserveBytes = 64 << 20;
 
 struct Reserve {
   void map(std::int64_t wanted) {
-    // It must be writable, or limits on data and on committed memory would not count it.
+    // The reserve must be writable, or limits on data and on committed memory would not count it.
     void* mapped = wanted <= 0 ? MAP_FAILED
                                : mmap(nullptr, static_cast<std::size_t>(wanted),
                                       PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

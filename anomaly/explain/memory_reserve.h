@@ -2,7 +2,7 @@
 #include <cstdint>
 
 // Address space that is set aside for the report, since there may be none left when it is needed.
-// It is never touched, and so takes no physical memory.
+// The reserve is never touched, and so takes no physical memory.
 namespace torchblame::detail {
 
 void set_reserve_aside();

@@ -11,7 +11,7 @@ namespace {
 
 // torch's loss functions expand both operands before any arithmetic.
 const Value& unexpanded(const Value& value) {
-  return value.is(Math::Expand) ? *value.inputs[0] : value;
+  return value.is(Math::Expand) ? *value.inputs[0] : value;  // NOLINT(*-const-ref-from-parameter)
 }
 
 // True for [N, 1, rest] and [N, rest].

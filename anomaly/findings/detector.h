@@ -26,15 +26,15 @@ inline constexpr int kFewSteps = 4;
 /// For how many steps something has been seen.
 struct Streak {
   int steps = 0;
-  int absence = 0;  ///< It has not been seen in this many steps.
+  int absence = 0;  ///< The thing has not been seen in this many steps.
 };
 
 /// A streak for each of some things. `T` is a `Streak` with whatever else is known of one.
 template <class Key, class T = Streak>
 struct Streaks : std::map<Key, T> {
   /// The streak of something that is seen in this step.
-  T& see(const Key& key, T fresh = {}) {
-    T& streak = this->try_emplace(key, std::move(fresh)).first->second;
+  T& see(const Key& key, const T& fresh = {}) {
+    T& streak = this->try_emplace(key, fresh).first->second;
     streak.absence = 0;
     return streak;
   }
@@ -63,14 +63,14 @@ struct Pass {
 
 /// What a thread remembers of an optimizer from one survey to the next.
 struct OptimizerRecord {
-  Trace construction;                    ///< It is empty if that was not seen.
-  std::uint64_t constructed_at = 0;      ///< It is a tick.
+  Trace construction;                    ///< The trace is empty if that was not seen.
+  std::uint64_t constructed_at = 0;      ///< This is a tick.
   Trace latest_schedule;                 ///< A scheduler last set the rates here.
   bool is_scheduled_since_step = false;  ///< That was after the optimizer's first step.
   std::size_t size = 0;
   WeakStorage first_weight;
-  std::uint64_t stepped_at = 0;  ///< It is a tick.
-  std::int64_t latest_step = 0;  ///< It counts the steps of all the thread's optimizers.
+  std::uint64_t stepped_at = 0;  ///< This is a tick.
+  std::int64_t latest_step = 0;  ///< This counts the steps of all the thread's optimizers.
   bool is_idle = false;          ///< Its latest step had no gradient, or no rate above 0.
   bool has_had_rate = false;
   bool awaits_end = false;  ///< A finding comes if no optimizer has worked by then.
@@ -112,7 +112,7 @@ struct Inquiry {
 
   std::vector<Diagnosis> findings;
   std::set<std::pair<FindingCode, std::uint64_t>> settled_lines;
-  /// It caches `Program::may_reach`, by the hashes of the two stacks.
+  /// This caches `Program::may_reach`, by the hashes of the two stacks.
   std::map<std::pair<std::uint64_t, std::uint64_t>, bool> reaches;
 };
 

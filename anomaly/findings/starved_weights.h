@@ -11,10 +11,11 @@ namespace torchblame::detail {
 /// One way by which the values of some weights get into the loss without their graph.
 struct Route {
   const Value* cut = nullptr;
-  const Value* exit = nullptr;    ///< The value has left torch here, if it has.
-  const Value* reader = nullptr;  ///< It came back from there, or else went into a graph, here.
-  bool is_label = false;          ///< It is used as a target or an index, and not computed with.
-  bool is_detached = false;       ///< The program has also called `detach` on it since the cut.
+  const Value* exit = nullptr;  ///< The value has left torch here, if it has.
+  /// The value came back from there, or else went into a graph, here.
+  const Value* reader = nullptr;
+  bool is_label = false;     ///< The value is used as a target or an index, and not computed with.
+  bool is_detached = false;  ///< The program has also called `detach` on it since the cut.
 };
 
 /// The common part of the detectors for weights that an optimizer holds, and that get no gradient.

@@ -21,7 +21,7 @@ using OptimizerId = std::uintptr_t;
 /// The weights of one group end at this position among those of all groups.
 struct GroupEnd {
   std::size_t position;
-  double rate;  ///< It is NaN if the rate is no plain number.
+  double rate;  ///< This is NaN if the rate is no plain number.
 };
 
 struct Update {
@@ -66,7 +66,7 @@ class Surveyor {
   std::vector<std::unique_ptr<Detector>> detectors_;
   std::unordered_map<OptimizerId, std::shared_ptr<OptimizerRecord>> optimizers_;
   std::unordered_set<std::uint64_t> known_losses_;
-  std::uint64_t latest_pass_ = 0;  // It is a tick.
+  std::uint64_t latest_pass_ = 0;  // This is a tick.
   std::int64_t calls_of_all_threads_ = -1;
   std::int64_t steps_ = 0;
   std::int64_t next_routine_survey_ = kManySteps;

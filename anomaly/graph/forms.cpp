@@ -76,7 +76,7 @@ class ShapeFollower {
       if (!source) {
         TrailEnd end = end_at(*made);
         end.before = inputs.empty() ? std::nullopt : std::optional(inputs.front().form());
-        end.after = left_call;
+        end.after = std::move(left_call);
         return end;
       }
       carrier = *source;

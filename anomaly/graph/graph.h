@@ -55,7 +55,7 @@ class Graph {
     WeakStorage storage;
     const Value* latest = nullptr;
     Value* writer = nullptr;    // The storage holds this value as a whole.
-    std::uint32_t written = 0;  // The writer's result is the tensor with these bits of an address.
+    std::uint32_t written = 0;  // This is the `ViewId::tensor` of the writer's result.
     bool stands_in = false;     // That tensor has a graph, though it does not require a gradient.
     // A later tensor at the address of one of these would also need its storage and its shape.
     std::map<std::uint32_t, Value*, std::less<>,

@@ -58,7 +58,7 @@ struct BackwardRequest {
   std::vector<at::Tensor> outputs;
   std::vector<at::Tensor> inputs;  ///< These are the tensors behind `wanted`, likewise.
   bool keep_graph = false;
-  bool accumulates = true;  ///< It is true for `backward`, and false for `grad`.
+  bool accumulates = true;  ///< This is true for `backward`, and false for `grad`.
 };
 
 }  // namespace torchblame::detail

@@ -31,7 +31,7 @@ std::optional<TrailEnd> follow_through_joins(TensorRead read, int joins);
 
 // The parts of a batch are mostly made on one line, which is then the line of the whole.
 TrailEnd follow_parts(const Value& join, int joins) {
-  const TrailEnd joined{&join, Reach::Joined};
+  TrailEnd joined{&join, Reach::Joined};
   if (joins == 0 || join.has_more_operands) return joined;
   std::optional<TrailEnd> common;
   for (const TensorRead& part : join.reads) {

@@ -9,14 +9,14 @@
 
 namespace torchblame::detail {
 
-/// These four each name one of the ops behind a tensor of a report's graph, or null if it is not
-/// known. This one gave the storage its dtype and its device, or else was the first to fill it.
+/// The op that gave a tensor's storage its dtype and its device, or else the first that filled it.
+/// This and the next three are for a report's graph, and return null if the op is not known.
 const Value* root_of(const TensorRead& read);
-/// This one gave the tensor its shape. It is a view, or that root.
+/// The op that gave a tensor its shape: a view, or that root.
 const Value* shaper_of(const TensorRead& read);
-/// This one last put values into the storage, unless an unseen write has followed it.
+/// The last op that put values into a tensor's storage, unless an unseen write has followed it.
 const Value* writer_of(const TensorRead& read);
-/// This is the same for a tensor whose version is not known.
+/// The same for a tensor whose version is not known.
 const Value* last_seen_writer_of(const TensorRead& read);
 
 /// True if one line has called the ops of both values, from wherever that line was reached.

@@ -13,7 +13,7 @@ namespace torchblame::detail {
 /// How a value has come into the graph.
 enum class Source : std::uint8_t {
   Op,
-  View,      ///< The value has those of its input. Its op is null if that was not seen.
+  View,      ///< The value shares its input's elements. Its op is null if none was seen.
   Leaf,      ///< The value requires grad. It has an input if known ops have computed it.
   Function,  ///< The value has a node of which no op tells, as a custom Function's result has.
   Unknown,   ///< The value is a constant from before the graph began.
@@ -61,7 +61,7 @@ struct Value {
   bool is_under_grad = false;  ///< Gradients were on as the latest node before it was made.
   /// The tensor was computed with a graph, and has lost that without any op, as by `.data`.
   bool is_cut_unseen = false;
-  bool reads_freed_graph = false;  ///< A backward pass had used its input, which is only logged.
+  bool reads_freed_graph = false;  ///< A backward pass had freed its input's graph.
   int dim = 0;
   const OpInfo* op = nullptr;
   Trace trace;

@@ -17,9 +17,9 @@ namespace {
 constexpr std::size_t kMaxMarksPerStorage = 24;
 constexpr std::size_t kSpareStorages = 16;
 constexpr std::size_t kCheapToPrune = 256;
-constexpr std::int64_t kCheapToRecheck = 16384;  // It counts bytes.
+constexpr std::int64_t kCheapToRecheck = 16384;  // The limit counts bytes.
 
-constexpr std::int64_t kCollectiveLifetime = 2;  // It counts backward calls.
+constexpr std::int64_t kCollectiveLifetime = 2;  // The lifetime counts backward calls.
 
 struct Mark {
   std::int64_t begin;
@@ -58,7 +58,7 @@ struct Record {
 AddressFilter filter;
 std::atomic<bool> any_doubtful{false};
 
-struct Ledger {
+struct Marks {
   using Records = RecordMap<StorageId, Record>;
   Records records;
   std::unordered_set<StorageId> with_suspects;
@@ -103,8 +103,8 @@ struct Ledger {
 
 // The filter also has the addresses of dead storages, which are the likeliest to be used again.
 [[gnu::noinline]] bool has_record_at(const void* storage) {
-  const Locked<Ledger> ledger;
-  return ledger->records.contains(id_of(storage));
+  const Locked<Marks> all;
+  return all->records.contains(id_of(storage));
 }
 
 }  // namespace
@@ -116,8 +116,8 @@ bool may_be_marked(const void* storage) {
 Origins marks_in(const Region& region) {
   Origins origins;
   if (!filter.may_contain(region.storage)) return origins;
-  const Locked<Ledger> ledger;
-  if (const Record* record = ledger->find(region)) {
+  const Locked<Marks> all;
+  if (const Record* record = all->find(region)) {
     for (const Mark& mark : record->marks) {
       if (mark.overlaps(region)) origins.offer(mark.kind, mark.origin);
     }
@@ -128,9 +128,9 @@ Origins marks_in(const Region& region) {
 void replace_marks(const Region& region, const Origins& origins, const NewSuspects& suspects) {
   Kinds missing = origins.kinds();
   if (missing == 0 && !filter.may_contain(region.storage)) return;
-  const Locked<Ledger> ledger;
-  if (missing == 0 && ledger->find(region) == nullptr) return;
-  Record& record = ledger->obtain(region);
+  const Locked<Marks> all;
+  if (missing == 0 && all->find(region) == nullptr) return;
+  Record& record = all->obtain(region);
   std::erase_if(record.marks, [&](const Mark& mark) {
     // A value that stays where it was keeps its mark, and so does not look newly written.
     if (mark.origin == origins[mark.kind] && mark.overlaps(region)) {
@@ -144,31 +144,31 @@ void replace_marks(const Region& region, const Origins& origins, const NewSuspec
     record.add({region.begin, region.end, region.count, kind, (suspects.kinds & kind) != 0,
                 origins[kind], suspects.write, suspects.line});
   }
-  if ((suspects.kinds & missing) != 0) ledger->with_suspects.insert(record.storage.id());
+  if ((suspects.kinds & missing) != 0) all->with_suspects.insert(record.storage.id());
   if (record.marks.empty() && record.from_collective.kinds() == 0) {
-    ledger->erase(ledger->records.find(record.storage.id()));
+    all->erase(all->records.find(record.storage.id()));
   }
 }
 
 void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin) {
-  const Locked<Ledger> ledger;
-  Record& record = ledger->obtain(region);
+  const Locked<Marks> all;
+  Record& record = all->obtain(region);
   std::erase_if(record.marks,
                 [&](const Mark& mark) { return mark.kind == kind && mark.is_replaced_by(region); });
   record.add({region.begin, region.end, region.count, kind, false, origin, nullptr});
 }
 
 void doubt_marks(const Region& region) {
-  const Locked<Ledger> ledger;
-  for (Mark& mark : ledger->marks_of(region)) {
+  const Locked<Marks> all;
+  for (Mark& mark : all->marks_of(region)) {
     if (mark.overlaps(region)) any_doubtful = mark.is_doubtful = true;
   }
 }
 
 void recheck_short_marks(const Region& written, std::span<const std::byte> storage,
                          const Encoding& encoding) {
-  const Locked<Ledger> ledger;
-  Record* record = ledger->find(written);
+  const Locked<Marks> all;
+  Record* record = all->find(written);
   if (record == nullptr) return;
   std::erase_if(record->marks, [&](const Mark& mark) {
     const std::int64_t length = mark.end - mark.begin;
@@ -180,8 +180,8 @@ void recheck_short_marks(const Region& written, std::span<const std::byte> stora
 }
 
 bool has_doubtful_marks(const Region& region) {
-  const Locked<Ledger> ledger;
-  return std::ranges::any_of(ledger->marks_of(region), [&](const Mark& mark) {
+  const Locked<Marks> all;
+  return std::ranges::any_of(all->marks_of(region), [&](const Mark& mark) {
     return mark.is_doubtful && mark.overlaps(region);
   });
 }
@@ -191,8 +191,8 @@ bool is_any_mark_doubtful() {
 }
 
 void confirm_marks(const Region& region, Kinds held) {
-  const Locked<Ledger> ledger;
-  Record* record = ledger->find(region);
+  const Locked<Marks> all;
+  Record* record = all->find(region);
   if (record == nullptr) return;
   std::erase_if(record->marks, [&](const Mark& mark) {
     return mark.is_replaced_by(region) && (mark.kind & held) == 0;
@@ -201,21 +201,21 @@ void confirm_marks(const Region& region, Kinds held) {
 }
 
 void expect_collective(const Region& region, const Origins& origins) {
-  const Locked<Ledger> ledger;
-  Record& record = ledger->obtain(region);
+  const Locked<Marks> all;
+  Record& record = all->obtain(region);
   record.from_collective = origins;
   record.collective_began = total_progress().backward_calls;
 }
 
 void forget_collective(const Region& region) {
-  const Locked<Ledger> ledger;
-  if (Record* record = ledger->find(region)) record->from_collective = {};
+  const Locked<Marks> all;
+  if (Record* record = all->find(region)) record->from_collective = {};
 }
 
 Origins expected_from_collective(const Region& region) {
   if (!filter.may_contain(region.storage)) return {};
-  const Locked<Ledger> ledger;
-  const Record* record = ledger->find(region);
+  const Locked<Marks> all;
+  const Record* record = all->find(region);
   const bool is_recent =
       record != nullptr &&
       total_progress().backward_calls - record->collective_began <= kCollectiveLifetime;
@@ -224,9 +224,9 @@ Origins expected_from_collective(const Region& region) {
 
 std::vector<std::uint64_t> lines_of_suspects() {
   std::vector<std::uint64_t> lines;
-  const Locked<Ledger> ledger;
-  for (const StorageId storage : ledger->with_suspects) {
-    const Record& record = ledger->records.at(storage);
+  const Locked<Marks> all;
+  for (const StorageId storage : all->with_suspects) {
+    const Record& record = all->records.at(storage);
     if (!is_alive(record.storage)) continue;
     for (const Mark& mark : record.marks) {
       if (mark.suspect) lines.push_back(mark.line);
@@ -237,10 +237,10 @@ std::vector<std::uint64_t> lines_of_suspects() {
 
 std::vector<Suspect> take_suspects() {
   std::vector<Suspect> suspects;
-  const Locked<Ledger> ledger;
-  if (ledger->with_suspects.empty()) return suspects;
-  for (const StorageId storage : std::exchange(ledger->with_suspects, {})) {
-    Record& record = ledger->records.at(storage);
+  const Locked<Marks> all;
+  if (all->with_suspects.empty()) return suspects;
+  for (const StorageId storage : std::exchange(all->with_suspects, {})) {
+    Record& record = all->records.at(storage);
     if (!is_alive(record.storage)) continue;
     for (Mark& mark : record.marks) {
       if (std::exchange(mark.suspect, false)) {
@@ -254,9 +254,9 @@ std::vector<Suspect> take_suspects() {
 
 std::optional<Suspect> suspect_nan_in(const void* storage) {
   const StorageId id = id_of(storage);
-  const Locked<Ledger> ledger;
-  if (!ledger->with_suspects.contains(id)) return std::nullopt;
-  const Record& record = ledger->records.at(id);
+  const Locked<Marks> all;
+  if (!all->with_suspects.contains(id)) return std::nullopt;
+  const Record& record = all->records.at(id);
   for (const Mark& mark : record.marks) {
     if (mark.suspect && mark.kind == kNaN)
       return Suspect{record.storage, mark.kind, mark.origin, mark.write, mark.line};
@@ -266,8 +266,8 @@ std::optional<Suspect> suspect_nan_in(const void* storage) {
 
 std::vector<LivingValue> living_values() {
   std::vector<LivingValue> values;
-  const Locked<Ledger> ledger;
-  for (const auto& [storage, record] : ledger->records) {
+  const Locked<Marks> all;
+  for (const auto& [storage, record] : all->records) {
     if (!is_alive(record.storage)) continue;
     for (const Mark& mark : record.marks) {
       if (!mark.is_doubtful) values.push_back({record.storage, mark.kind, mark.origin});
@@ -291,14 +291,14 @@ std::vector<OriginPtr> living_nans() {
 }
 
 void pin_marks(bool on) {
-  const Locked<Ledger> ledger;
-  ledger->is_pinned = on;
-  if (ledger->records.size() >= ledger->limit) ledger->prune();
+  const Locked<Marks> all;
+  all->is_pinned = on;
+  if (all->records.size() >= all->limit) all->prune();
 }
 
 void prune_marks() {
-  const Locked<Ledger> ledger;
-  if (ledger->records.size() <= kCheapToPrune) ledger->prune();
+  const Locked<Marks> all;
+  if (all->records.size() <= kCheapToPrune) all->prune();
 }
 
 }  // namespace torchblame::detail

@@ -29,7 +29,8 @@ struct Suspect {
   NonFinite kind;
   OriginPtr origin;
   std::shared_ptr<const Write> write;  ///< Null if the storage was made with the value in it.
-  std::uint64_t line;  ///< It is the hash of the stacks of the op that made or wrote the storage.
+  /// A line is the hash of the stacks of the op that made or wrote the storage.
+  std::uint64_t line;
 };
 
 /// The kinds in a result that are worth an audit. The other fields are those of `Suspect`.

@@ -25,7 +25,7 @@ struct LineHistory {
 enum class HowBorn : std::uint8_t {
   Computed,
   Literal,   ///< An argument of `masked_fill`, `full`, `where` and the like.
-  Outside,   ///< It was already in a tensor when an op first read that.
+  Outside,   ///< The value was already in a tensor when an op first read that.
   Received,  ///< Through a collective, from another rank.
   Untraced,  ///< On a device whose ops we cannot scan.
   Replayed,  ///< Inside the replay of a CUDA graph.
@@ -34,7 +34,7 @@ enum class HowBorn : std::uint8_t {
 /// A moment at which the program has looked at a non-finite value.
 struct Look {
   enum class Way : std::uint8_t {
-    Read,  ///< It took the value out of torch, perhaps only to print it.
+    Read,  ///< The op took the value out of torch, perhaps only to print it.
     Test,
     Repair,
   };
@@ -67,7 +67,7 @@ struct BirthRecord {
   NonFinite kind = kNaN;
   HowBorn how = HowBorn::Computed;
   std::uint64_t serial = 0;    ///< An earlier birth has a lower number.
-  const OpInfo* op = nullptr;  ///< It is null for a value from outside that no op has read yet.
+  const OpInfo* op = nullptr;  ///< The op is null for a value from outside that no op has read yet.
   Context context;
   OpFacts facts;       ///< For a value from outside, `result` describes the tensor that held it.
   WeakStorage holder;  ///< This is that tensor's storage, which may have a name.
@@ -91,7 +91,7 @@ struct Origin : BirthRecord {
 
   /// The process had begun this many backward calls at the latest alarm about the value.
   mutable std::atomic<std::int64_t> reported_in{kNeverReported};
-  /// It was in a loss or a gradient, so that the alarms decide about it.
+  /// The value was in a loss or a gradient, so that the alarms decide about it.
   mutable std::atomic<bool> has_reached_backward{false};
   /// The value reached this storage of lasting state first. Only the audit touches it, under its
   /// lock.

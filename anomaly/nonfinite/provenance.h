@@ -32,8 +32,8 @@ struct Event {
   Kinds literals = 0;    ///< Among the op's number arguments.
   bool narrows = false;  ///< The result's dtype has a smaller range than an operand's.
   bool excused = false;  ///< Inside `ignore`.
-  const Origins* presumed =
-      nullptr;  ///< These stand in for the rule where its inputs are not known.
+  /// These stand in for the rule where its inputs are not known.
+  const Origins* presumed = nullptr;
 };
 
 /// What the rule asks for only when a value is born.

@@ -100,7 +100,7 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
   }
 }
 
-// A small tensor from a list is mostly gone when a result must be computed from it again.
+// The bytes of a small tensor from a list are kept, as it is mostly freed before a recomputation.
 [[gnu::noinline, gnu::cold]] bool is_finite_constant(const Call& call) {
   const c10::StorageImpl* storage = plain_storage_of(*call.operands[0].tensor);
   return storage != nullptr && storage->resizable() && storage->nbytes() <= kMaxConstantBytes &&
@@ -216,8 +216,9 @@ void Observation::count_new_bytes(bool is_forward) {
   constexpr int kOpsNearLargeTensor = 64;
   if (call_.results.empty() || call_.results[0].access == Access::Update) return;
   const c10::StorageImpl* storage = plain_storage_of(*call_.results[0].tensor);
-  if (storage == nullptr || (thread_.unswept_bytes += storage->nbytes()) < SweepSchedule::kPeriod)
-    return;
+  if (storage == nullptr) return;
+  thread_.unswept_bytes += storage->nbytes();
+  if (thread_.unswept_bytes < SweepSchedule::kPeriod) return;
   sweep_after_op(thread_);
   if (is_forward && storage->nbytes() >= SweepSchedule::kPeriod)
     thread_.ops_near_large_tensor = kOpsNearLargeTensor;
@@ -290,7 +291,7 @@ template <class Log>
 
 void Observation::fail(const std::exception& error) {
   if (!is_scanning_ops()) return;
-  if (call_.op.written != 0) forget_bounds();  // It may have written a part.
+  if (call_.op.written != 0) forget_bounds();  // The op may have written a part.
   observe_safely(call_, [&] {
     if (has_batches()) track_batches(call_, thread_);
     record_op_failure(call_, error);

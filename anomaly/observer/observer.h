@@ -30,7 +30,7 @@ inline ThreadState* observing_thread() {
 }
 
 /// False for the ops of a backward pass or of an optimizer's step, whose results the program does
-/// not compute with.
+/// not compute with. It may where gradients are on, as under `create_graph`.
 inline bool may_make_operands(const ThreadState& thread) {
   return !thread.is_updating || c10::GradMode::is_enabled();
 }

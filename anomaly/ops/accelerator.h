@@ -21,7 +21,7 @@ struct Scanned {
   double first_value = 0;  ///< Only an alarming scan of one element reads it.
 };
 
-/// It stands for a scan that has been queued. No scan has the ticket 0.
+/// A ticket stands for a scan that has been queued. No scan has the ticket 0.
 using Ticket = std::uint64_t;
 
 struct ScanRequest {

@@ -67,15 +67,15 @@ struct CheckFailure {
   std::uint64_t count = 0;
   std::int64_t first = 0;
   std::array<std::uint64_t, kMaxCheckOperands> values{};  ///< The operands had these bits there.
-  std::uint64_t dropped =
-      0;  ///< If not 0, this stands for so many failures whose details were lost.
+  /// If not 0, this stands for so many failures whose details were lost.
+  std::uint64_t dropped = 0;
 };
 
 /// A predicate for operands of given dtypes.
 struct PredicateProgram {
   std::uint64_t id;  ///< Programs with the same id and the same `types` are the same.
   std::vector<c10::ScalarType> types;
-  std::function<std::string()> source;  ///< It is called only if the program must be compiled.
+  std::function<std::string()> source;  ///< This is called only if the program must be compiled.
 };
 
 }  // namespace torchblame::detail

@@ -14,8 +14,8 @@ namespace torchblame::detail {
 /// The elements that a write has touched: one slice of its target at each of some offsets.
 class Footprint {
  public:
-  /// It is empty unless the call has written by index, or from a sparse tensor, a small part of
-  /// `target`.
+  /// The result is empty unless the call has written by index, or from a sparse tensor, a small
+  /// part of `target`.
   static std::optional<Footprint> of(const Call& call, const Operand& result, const Memory& target);
 
   Scan scan() const;

@@ -36,7 +36,7 @@ struct OpInfo {
   bool takes_indices() const { return indexing != Indexing::None; }
 
   // What each call reads comes first, so that it lies in one cache line.
-  std::uint64_t written = 0;  ///< It has a bit for each argument.
+  std::uint64_t written = 0;  ///< The mask has a bit for each argument.
   std::uint64_t overwritten = 0;
   Special special = Special::None;
   Growth growth = Growth::Unknown;
@@ -47,9 +47,9 @@ struct OpInfo {
   bool needs_preparing = false;  ///< The observer has something to do before the op runs.
   bool is_unusual = false;       ///< That is more than to note what the op writes.
   bool changes_only_view = false;
-  bool custom = false;     ///< It may be written with other ops, which are then observed too.
-  bool is_seeded = false;  ///< It may draw random numbers.
-  bool is_pseudo = false;  ///< It has no name in the dispatcher, and so none in `blame.op`.
+  bool custom = false;     ///< The op may be written with other ops, which are then observed too.
+  bool is_seeded = false;  ///< The op may draw random numbers.
+  bool is_pseudo = false;  ///< The op has no name in the dispatcher, and so none in `blame.op`.
   std::string name;        ///< An example is "aten::_foreach_div_".
   std::string overload;
   std::string stem;  ///< An example is "div". Reports call the op by it.

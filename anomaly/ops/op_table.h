@@ -11,10 +11,12 @@ namespace torchblame::detail {
 
 /// Which variants of an op the observer sees.
 enum class Watch : std::uint8_t {
-  BySchema,  ///< It sees those that read a tensor, and make or write one.
+  BySchema,  ///< The observer sees those that read a tensor, and make or write one.
   Never,     ///< The op returns memory that is not filled yet, or only changes what a tensor views.
-  OutOfPlace,  ///< It sees the variant that writes nothing, although that makes no new values.
-  InPlace,     ///< It sees the variant that autograd counts as a write, although no value changes.
+  /// The observer sees the variant that writes nothing, although that makes no new values.
+  OutOfPlace,
+  /// The observer sees the variant that autograd counts as a write, although no value changes.
+  InPlace,
 };
 
 /// What the observer does for an op besides scanning its results.
@@ -59,7 +61,7 @@ enum class Indexing : std::uint8_t {
   Classes,   ///< `target` counts the classes of `self`.
   Flat,      ///< `index` counts the elements of `self`.
   Slices,    ///< Each value of `index` picks a slice along `dim`.
-  SlicesFromEitherEnd,  ///< It is like `Slices`, and takes negative indices too.
+  SlicesFromEitherEnd,  ///< This is like `Slices`, and takes negative indices too.
   Elements,             ///< Each value of `index` picks one element along `dim`.
 };
 

@@ -27,7 +27,7 @@ std::int64_t row_bytes_of(const at::Tensor& tensor, const Batch& batch) {
 struct Batches {
   struct Member {
     std::shared_ptr<const Batch> batch;
-    std::int64_t row_bytes;  // It is 0 unless each sample fills one run of bytes in the storage.
+    std::int64_t row_bytes;  // This is 0 unless each sample fills one run of bytes in the storage.
   };
   RecordMap<StorageId, Member> by_storage;
   RecordDeque<WeakStorage> oldest_first;
@@ -83,7 +83,7 @@ void register_batch(std::span<const at::Tensor> tensors, Batch batch) {
     if (found == nullptr) continue;
     const std::shared_ptr<const Batch> batch = found->batch;
     if (call.op.special == Special::Transfer && !call.results.empty() && thread.batch != batch) {
-      batches->add(*call.results[0].tensor, batch);  // It may be a batch fetched ahead.
+      batches->add(*call.results[0].tensor, batch);  // The source may be a batch fetched ahead.
     } else {
       thread.batch = batch;
     }

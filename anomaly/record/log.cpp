@@ -126,7 +126,8 @@ template <bool kInFull>
   if constexpr (kInFull) {
     const ThreadState& thread = thread_state();
     flags |= OpRecord::kIsFull | (thread.was_grad_on_at_node ? OpRecord::kHadGradModeAtNode : 0) |
-             (is_ignoring() ? OpRecord::kIsExcused : 0);
+             (is_ignoring() ? OpRecord::kIsExcused : 0) |
+             (thread.is_updating ? OpRecord::kIsUpdating : 0);
     if (logging.is_deferred) prepare_context(bytes, thread, step);
   }
 
@@ -177,7 +178,9 @@ template <bool kInFull>
   for (const TensorRecord& tensor : is_deferred ? record.tensors() : record.results()) {
     if (tensor.storage == nullptr || (kInFull && tensor.has(TensorRecord::kIsNumber))) continue;
     if (is_pinned && tensor.storage == record.operands().front().storage) continue;
-    if (!is_deferred || log->is_new_to_block(tensor.storage) || record.is_result(tensor))
+    // A copy may read so little of its operand that a later reader must have a pin of its own.
+    if (!is_deferred || call.op.only_copies() || log->is_new_to_block(tensor.storage) ||
+        record.is_result(tensor))
       log->pin(record, tensor);
   }
   log->count_op();
@@ -291,6 +294,7 @@ void each_living_deferred(c10::function_ref<void(const OpRecord&, const TensorRe
   OwnLog::with_all([&](std::span<ThreadLog* const> logs) {
     for (ThreadLog* log : logs) {
       log->sweep(SIZE_MAX);
+      log->forget_block_storages();  // The next visit must find what is read from now on.
       for (const Pin& pin : log->pins() | std::views::reverse) {
         if (is_held(*pin.op)) visit(*pin.op, *pin.tensor);
       }

@@ -43,7 +43,7 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
   std::optional<std::int64_t> step;
   std::uint64_t made_at = 0;               ///< This was the latest tick then.
   std::atomic<std::uint64_t> freed_at{0};  ///< The backward call of this tick has run the node.
-  std::atomic<std::uint32_t> failure{0};   ///< It is 0 unless the node has failed.
+  std::atomic<std::uint32_t> failure{0};   ///< The number is 0 unless the node has failed.
   Trace freed_by;
 
  private:

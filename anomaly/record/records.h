@@ -153,13 +153,14 @@ struct OpDetail {
 /// One call of an op. Its arguments, its operands and its results follow it in that order.
 struct OpRecord {
   enum Flag : std::uint8_t {
-    kIsForward = 1 << 0,  ///< The op is no part of a backward pass or of an optimizer's step.
+    kIsForward = 1 << 0,  ///< The program may compute with its results: see `may_make_operands`.
     kIsFull = 1 << 1,
     kHasGradMode = 1 << 2,
     kHadGradModeAtNode = 1 << 3,  ///< Gradients were on as the thread's latest node was made.
     kReadsFreedGraph = 1 << 4,    ///< The op detaches or reads what a backward pass has used.
     kIsExcused = 1 << 5,          ///< The op ran inside `ignore`.
-    kHasMoreOperands = 1 << 6,    ///< The archive has left some out.
+    kIsUpdating = 1 << 6,         ///< See `ThreadState::is_updating`.
+    kHasMoreOperands = 1 << 7,    ///< The archive has left some out.
   };
   static constexpr std::int64_t kNoStep = std::numeric_limits<std::int64_t>::min();
 
@@ -203,7 +204,7 @@ struct OpRecord {
   const OpInfo* op;
   TraceNode* stack;  ///< Whoever owns the record owns this handle.
   std::int64_t step;
-  std::uint32_t call_key;  ///< This is 0 if the stack is whole, which then tells it.
+  std::uint32_t call_key;  ///< See `Trace::OfCall::key`. A whole stack has 0 here.
   std::uint32_t results_at;
   std::uint32_t ends_at;
   std::uint16_t argument_count;

@@ -60,6 +60,12 @@ void ThreadLog::release(const Pin& pin) {
   pins_.erase(kept, pins_.end());
 }
 
+// What a journal has added to one log does not crowd out the others.
+void ThreadLog::set_capacity(std::size_t bytes) {
+  bytes_of_all_logs += std::min(bytes, kUsualLogBytes) - std::min(capacity_, kUsualLogBytes);
+  capacity_ = bytes;
+}
+
 bool ThreadLog::may_retire() const {
   return blocks_.size() >= 2 && !blocks_[0]->is_held() && !blocks_[1]->is_held();
 }
@@ -80,8 +86,7 @@ std::unique_ptr<LogBlock> ThreadLog::retire_oldest() {
                 pins_.begin() + static_cast<std::ptrdiff_t>(std::exchange(retired_pins_, 0)));
   std::unique_ptr<LogBlock> oldest = std::move(blocks_.front());
   blocks_.pop_front();
-  capacity_ -= oldest->capacity();
-  bytes_of_all_logs -= oldest->capacity();
+  set_capacity(capacity_ - oldest->capacity());
   oldest->clear();
   return oldest;
 }
@@ -89,6 +94,8 @@ std::unique_ptr<LogBlock> ThreadLog::retire_oldest() {
 void ThreadLog::open_block(std::size_t bytes) {
   const std::size_t wanted = std::bit_ceil(std::max(bytes, kBlockBytes));
   const bool is_long_enough = capacity_ >= kUsualLogBytes || bytes_of_all_logs >= kCrowdedBytes;
+  // A log that has grown for a journal shrinks again once its ops are no longer deferred.
+  if (capacity_ > kUsualLogBytes && !newest_->has_deferred() && may_retire()) retire_oldest();
   std::unique_ptr<LogBlock> block;
   for (std::size_t freed = 0; is_long_enough && freed < wanted && may_retire();) {
     block = retire_oldest();
@@ -98,12 +105,13 @@ void ThreadLog::open_block(std::size_t bytes) {
       block->capacity() > std::max(wanted, kLargestReusedBlock))
     block = std::make_unique<LogBlock>(wanted);
   // A block that is held keeps all later ones too, whatever ops they have.
-  if (std::ranges::any_of(blocks_ | std::views::reverse, &LogBlock::is_held) &&
-      journal_budget_.is_spent_by(kGrowthInJournal * (bytes_held += block->capacity())))
+  const bool is_for_journal =
+      std::ranges::any_of(blocks_ | std::views::reverse, &LogBlock::is_held);
+  const std::size_t held = is_for_journal ? bytes_held += block->capacity() : 0;
+  if (is_for_journal && journal_budget_.is_spent_by(kGrowthInJournal * held))
     thread_state().is_journal_too_long = true;
   newest_ = blocks_.emplace_back(std::move(block)).get();
-  capacity_ += newest_->capacity();
-  bytes_of_all_logs += newest_->capacity();
+  set_capacity(capacity_ + newest_->capacity());
   forget_block_storages();
 }
 

@@ -27,6 +27,7 @@ class LogBlock {
   std::size_t room() const { return contexts_ - next_; }
   OpRecords records() const { return records_between<OpRecord>(begin_, 0, next_ - begin_); }
   std::uint64_t last_tick() const { return last_tick_; }
+  bool has_deferred() const { return last_deferred_ != 0; }
   /// True if the journal may still ask for a record in here.
   bool is_held() const;
   /// The latest context, or null.
@@ -102,6 +103,7 @@ class ThreadLog {
     return due;
   }
   [[gnu::noinline]] void open_block(std::size_t bytes);
+  void set_capacity(std::size_t bytes);
   bool may_retire() const;
   std::unique_ptr<LogBlock> retire_oldest();
   void release(const Pin& pin);

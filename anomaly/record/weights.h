@@ -50,7 +50,7 @@ struct Weight {
   Trace dropped_by;
   bool is_optimised = false;
   std::shared_ptr<const Writes> writes;
-  std::shared_ptr<const Writes> gradient;  ///< It is null unless the gradient has a storage.
+  std::shared_ptr<const Writes> gradient;  ///< This is null unless the gradient has a storage.
 
  private:
   std::uint32_t settled_ = 0;

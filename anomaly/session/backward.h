@@ -42,7 +42,7 @@ class BackwardCall {
   bool needs_leaves_ = false;
   std::int64_t freed_nodes_ = 0;
   std::vector<at::Tensor> leaves_;
-  std::shared_ptr<Verdict> verdict_;  ///< It is null if nobody looks for harm in this call.
+  std::shared_ptr<Verdict> verdict_;  ///< This is null if nobody looks for harm in this call.
   std::optional<Nested> running_;
 };
 

@@ -12,9 +12,9 @@ namespace torchblame::detail {
 /// What an optimizer does with a bad gradient, as far as is known. `_patches/optimizer.py` mirrors
 /// this.
 enum class OptimizerKind : std::uint8_t {
-  Plain,      ///< It is one of torch's own, and writes the gradient to the weights.
-  Unknown,    ///< It has a step or a hook of the program's, which may guard against that.
-  Searching,  ///< It is L-BFGS, whose line search backs away from a bad trial point.
+  Plain,    ///< The optimizer is one of torch's own, and writes the gradient to the weights.
+  Unknown,  ///< The optimizer has a step or a hook of the program's, which may guard against that.
+  Searching,  ///< The optimizer is L-BFGS, whose line search backs away from a bad trial point.
   Scaled,     ///< A `GradScaler` has told it whether to skip the step.
 };
 

@@ -46,18 +46,18 @@ class Verdict : public std::enable_shared_from_this<Verdict> {
   std::uint64_t call_site_;
   std::uint64_t entered_at_;
   std::uint64_t left_at_ = 0;
-  std::optional<Context> where_;  ///< It is set if the conclusion has been put off.
+  std::optional<Context> where_;  ///< This is set if the conclusion has been put off.
   std::optional<PendingInspection> inspection_;
   std::size_t loss_count_ = 0;
   bool is_bad_ = false;
   bool has_sounded_ = false;
-  at::Tensor scale_;  ///< It is a `GradScaler`'s, if the gradients are scaled.
+  at::Tensor scale_;  ///< The scale is a `GradScaler`'s, if the gradients are scaled.
   ScalerStep scaler_step_;
   std::vector<at::Tensor> losses_;  ///< These have not been scanned yet.
-  std::vector<at::Tensor> inputs_;  ///< They are those of a call of `grad`.
+  std::vector<at::Tensor> inputs_;  ///< The inputs are those of a call of `grad`.
   Gradients gradients_;
-  const WeakGradients* weak_gradients_ =
-      nullptr;  ///< It stands for them while a late conclusion runs.
+  /// This stands for them while a late conclusion runs.
+  const WeakGradients* weak_gradients_ = nullptr;
   std::optional<BadStep> to_hold_;
 };
 

@@ -145,7 +145,7 @@ class TraceTree {
     return matches && module_is_alive(node.frame) ? &node : nullptr;
   }
 
-  Nodes nodes_;  // They come oldest first.
+  Nodes nodes_;  // The nodes come oldest first.
   // Modules that are made on the spot share an address, and only the newest of them can be alive.
   RecordMap<std::uint64_t, TraceNode*> newest_;
   RecordMap<const void*, std::uint32_t> code_uses_;

@@ -28,7 +28,8 @@ struct KeptFrame {
   RawFrame raw{};
   /// These two are null until the source has taken hold of the module, which may be never.
   void* module_handle = nullptr;
-  /// It points to `raw.module` while that module lives. The address may be used again afterwards.
+  /// The witness points to `raw.module` while that module lives. The address may be used again
+  /// afterwards.
   const void* const* module_witness = nullptr;
 };
 
@@ -63,7 +64,7 @@ class FrameSource {
   virtual void keep(std::span<const KeptFrame> frames) = 0;
   /// Takes hold of the modules of frames that are running, weakly. It may wait.
   virtual void hold_modules(std::span<KeptFrame> /*frames*/) {}
-  /// It may wait.
+  /// Dropping frames may wait.
   virtual void drop(std::span<const KeptFrame> frames) = 0;
   /// Looks up files, lines and names, outermost first. It may wait, and runs only after a failure.
   virtual Stack resolve(std::span<const KeptFrame> frames) = 0;
@@ -83,8 +84,8 @@ struct TraceNode : InRecordMemory {
   KeptFrame frame;
   FrameSource* source = nullptr;
   TraceNode* parent = nullptr;
-  TraceNode* enclosing_module =
-      nullptr;             ///< It is this or the nearest ancestor that calls a module.
+  /// This is the node itself or its nearest ancestor that calls a module.
+  TraceNode* enclosing_module = nullptr;
   std::uint64_t hash = 0;  ///< Of the whole stack.
   std::atomic<std::uint32_t> handles{0};
   std::uint32_t children = 0;
@@ -171,7 +172,8 @@ struct Trace::OfNode {
 };
 
 struct Trace::OfCall : OfNode {
-  std::uint32_t key = 0;  ///< It is the same for all ops of one call of a function or of a layer.
+  /// The key is the same for all ops of one call of a function or of a layer.
+  std::uint32_t key = 0;
 };
 
 /// Frees the stacks that no handle uses, with their code. Returns the number of frames left.

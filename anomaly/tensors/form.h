@@ -32,10 +32,15 @@ inline const c10::StorageImpl* ordinary_storage_of(const c10::TensorImpl& tensor
   // Only these, and tensors with symbolic sizes, answer `sizes()` with code of their own.
   constexpr c10::DispatchKeySet kUnusual(
       {c10::DispatchKey::Python, c10::DispatchKey::NestedTensor});
-  return tensor.key_set().has_any(kUnusual) || tensor.has_symbolic_sizes_strides() ||
-                 sizes_and_strides_of(tensor).size() > kMaxRank
+  if (tensor.key_set().has_any(kUnusual) || tensor.has_symbolic_sizes_strides() ||
+      sizes_and_strides_of(tensor).size() > kMaxRank)
+    return nullptr;
+  // To free a storage of a symbolic size takes the GIL, which the log must not wait for.
+  const c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  return storage != nullptr && storage->device_type() == c10::kMeta &&
+                 storage->sym_nbytes().is_heap_allocated()
              ? nullptr
-             : tensor.unsafe_storage().unsafeGetStorageImpl();
+             : storage;
 }
 
 /// What tells a tensor from the other views of its storage, and from itself after a write.

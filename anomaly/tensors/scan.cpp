@@ -231,7 +231,7 @@ Kernels kernels_for([[maybe_unused]] Isa isa) noexcept {
 }
 
 // One AVX-512 instruction can lower the core's clock, and so slow a program that uses none itself.
-// It is kept for data so large that torch's own kernels will have used it too.
+// AVX-512 is kept for data so large that torch's own kernels will have used it too.
 constexpr std::int64_t kMinWideBytes = 32768;
 const Kernels wide_kernels = kernels_for(best_isa());
 const Kernels narrow_kernels = kernels_for(std::min(best_isa(), Isa::Avx2));

@@ -93,7 +93,7 @@ class Storages {
 
   RecordDeque<KnownStorage> all_;
   ska::flat_hash_map<const void*, KnownStorage*> by_address_;
-  std::vector<KnownStorage*> pinned_;    // They come oldest first.
+  std::vector<KnownStorage*> pinned_;    // These come oldest first.
   std::vector<KnownStorage*> released_;  // Records may still refer to these.
   std::vector<KnownStorage*> spare_;
   SweepSchedule schedule_;

@@ -67,7 +67,7 @@ class StorageIdentities {
   std::optional<std::size_t> position_of(const void* address, std::uint64_t tick) const;
 
   const StorageTraits* traits_ = nullptr;
-  std::vector<Pinning> merged_;  // They are sorted by address, and then by time.
+  std::vector<Pinning> merged_;  // These are sorted by address, and then by time.
 };
 
 /// Says when to look for dead storages in a list. Most die young, so the newest few are looked at
@@ -98,8 +98,9 @@ struct Region {
   const StorageTraits* traits = nullptr;
   std::int64_t begin = 0;
   std::int64_t end = 0;
-  bool dense = true;       ///< The tensor covers every one of those bytes.
-  std::int64_t count = 0;  ///< It has this many elements, which tells a diagonal from its matrix.
+  bool dense = true;  ///< The tensor covers every one of those bytes.
+  /// The tensor has this many elements, which tells a diagonal from its matrix.
+  std::int64_t count = 0;
   StorageId known = nullptr;  ///< If this is set, the storage may be dead.
 
   bool overlaps(const Region& other) const { return begin < other.end && other.begin < end; }

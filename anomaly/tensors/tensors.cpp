@@ -98,7 +98,7 @@ TypeFacts facts_of_type(c10::ScalarType type) {
   // clang-format on
 }
 
-// It counts the rows that hold each kind, and those that hold either Inf.
+// This counts the rows that hold each kind, and those that hold either Inf.
 class RowCounter {
  public:
   void add(Kinds kind, std::int64_t row, std::int64_t column) {

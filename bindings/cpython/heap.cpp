@@ -7,7 +7,7 @@
 namespace torchblame::python {
 namespace {
 
-// It runs no Python and allocates no object, so nothing can be freed meanwhile.
+// The search runs no Python and allocates no object, so nothing can be freed meanwhile.
 class Reachable {
  public:
   void add(PyObject* object) {

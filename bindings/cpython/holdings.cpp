@@ -77,7 +77,7 @@ class HeapSearch {
       if (!seen_.insert(object) && !is_array && !is_tensor(object)) return true;
       parents.push_back(current_);
       objects.push_back(object);
-    } catch (const std::bad_alloc&) {  // It must not pass through CPython's frames.
+    } catch (const std::bad_alloc&) {  // The error must not pass through CPython's frames.
       is_short = true;
     }
     return !is_short;
@@ -164,7 +164,7 @@ void add_array(detail::Holding& holding, py::handle array, PyTypeObject* array_t
         holding.arrays.push_back({detail::data_of(*storage),
                                   static_cast<std::int64_t>(storage->nbytes()), bytes_of(array)});
     }
-    if (Py_TYPE(base) != array_type) return;  // It may be a file that is mapped.
+    if (Py_TYPE(base) != array_type) return;  // The base may be a file that is mapped.
   }
   holding.arrays.push_back(
       {py::detail::array_proxy(owner.ptr())->data, bytes_of(owner), bytes_of(array)});

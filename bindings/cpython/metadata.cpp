@@ -50,7 +50,8 @@ PyGetSetDescrObject* metadata_descriptor(py::handle type) {
 }
 
 void intercept(PyGetSetDescrObject& descriptor) {
-  auto* ours = new PyGetSetDef(*descriptor.d_getset);  // It lives as long as the type, so for ever.
+  // Ours lives as long as the type, so for ever.
+  auto* ours = new PyGetSetDef(*descriptor.d_getset);
   ours->get = get_metadata;
   ours->closure = std::exchange(descriptor.d_getset, ours);
 }

@@ -31,7 +31,7 @@ class PatchGroup {
     py::object owner;
     py::str name;
     py::object make;
-    py::object original;  ///< It is None if the owner had no such attribute of its own.
+    py::object original;  ///< This is None if the owner had no such attribute of its own.
     py::object replacement;
     bool is_applied = false;
   };

@@ -161,7 +161,7 @@ void read(py::handle data, const std::string& path, T& into, From from) {
 }
 
 /// Reads the fields that every release has, which are enough to render a report.
-/// It throws a ValueError that names a field of the wrong type. Unknown fields are passed over.
+/// This throws a ValueError that names a field of the wrong type. Unknown fields are passed over.
 inline Report read_report(py::handle data) {
   Report report;
   read(data, "report", report, From::Storage);

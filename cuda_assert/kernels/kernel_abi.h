@@ -123,7 +123,7 @@ struct Format {
 struct ScanTarget {
   ScanSlot* slots;  // In host pages.
   ScanSlot* seen;   // In device memory, so that one thread of many writes to the host. May be null.
-  Word* host_alarm;  // It is null unless the scans are alarming.
+  Word* host_alarm;  // This is null unless the scans are alarming.
   Word* alarm;       // The latest alarming ticket that has found a non-finite value.
   Word ticket;
   Word gate;  // If it is not 0, nothing is scanned while `alarm` is lower.

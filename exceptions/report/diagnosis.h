@@ -57,13 +57,13 @@ enum class Relation : std::uint8_t {
 
 struct Related : Place {
   Relation relation = Relation::OwnCode;
-  std::optional<Birth> birth;           ///< It is set for a living NaN.
+  std::optional<Birth> birth;           ///< This is set for a living NaN.
   std::optional<std::size_t> offender;  ///< The line is about this one of `Evidence::offenders`.
 };
 
 /// A module that was being called, with the line at which its own code stood.
 struct ModuleCall {
-  std::optional<std::string> name;  ///< It is empty if no module owns this one.
+  std::optional<std::string> name;  ///< The name is empty if no module owns this one.
   std::string module_class;
   std::string file;
   int line = 0;

@@ -21,13 +21,13 @@ namespace torchblame::detail {
 enum class BirthWay : std::uint8_t {
   Computed,
   Literal,              ///< The program gave it to `masked_fill`, `full` or the like.
-  Outside,              ///< It was already in a tensor when an op first read that.
-  Unwatched,            ///< It was found while no op was watched.
-  Received,             ///< It came from another rank.
+  Outside,              ///< The value was already in a tensor when an op first read that.
+  Unwatched,            ///< The value was found while no op was watched.
+  Received,             ///< The value came from another rank.
   FunctionBackward,     ///< The `backward` of a custom Function returned it.
-  BeforeCompiledCheck,  ///< It was born somewhere in the compiled graph that checks it.
+  BeforeCompiledCheck,  ///< The value was born somewhere in the compiled graph that checks it.
   Candidate,       ///< The results that would prove a line were gone. This line is the likeliest.
-  UntracedDevice,  ///< It was found on a device whose ops we cannot scan.
+  UntracedDevice,  ///< The value was found on a device whose ops we cannot scan.
   CapturedGraph,   ///< The replay of a CUDA graph made it or passed it on.
   Uninitialised,   ///< torch filled new memory with it, to show that nothing else had.
 };
@@ -44,7 +44,7 @@ struct Moment {
 
 /// The lines among which a birth must be looked for.
 struct Candidates {
-  std::int64_t lines = 0;  ///< It counts the blamed one, and those that were too many to list.
+  std::int64_t lines = 0;  ///< This counts the blamed one, and those that were too many to list.
   std::int64_t unlisted = 0;
   bool is_complete = true;  ///< If not, the value may also be older than any of them.
   TORCHBLAME_FIELDS(lines, unlisted, is_complete)
@@ -130,9 +130,10 @@ enum class Outcome : std::uint8_t {
   SkippedByScaler,
   LeftFinite,  ///< An optimizer has taken its step, and has left weights and state finite.
   MovedOn,
-  TestedAndKept,  ///< It has tested the value, which is still in a tensor that an update has made.
+  /// The program has tested the value, which is still in a tensor that an update has made.
+  TestedAndKept,
   EmptyBatch,
-  // It had not by one of these moments.
+  // The program had not by one of these moments.
   ReachedOptimizer,
   ReachedState,
   Rebound,  ///< An update has made a bad tensor in the place of a weight.
@@ -149,7 +150,7 @@ struct HarmFacts {
   std::optional<Name> name;
   OpSite writer;  ///< This op wrote the value, if `found_at` is `Write`.
   std::optional<WeightsState> weights;
-  std::optional<GradientsState> gradients;  ///< It is set only if they are missing or not usable.
+  std::optional<GradientsState> gradients;  ///< This is set only if they are missing or not usable.
   std::int64_t damaged_tensors = 0;         ///< This counts tensors of lasting state.
   std::optional<TensorFacts> checked;
   std::optional<Skips> skips;
@@ -168,8 +169,8 @@ struct HarmFacts {
 /// How the report's `samples` are known.
 enum class SampleBasis : std::uint8_t {
   Data,     ///< The value was in those samples as they left the loader.
-  Batch,    ///< They were the batch in use.
-  Rows,     ///< They have the positions in the batch that the bad rows have in their tensor.
+  Batch,    ///< The samples were the batch in use.
+  Rows,     ///< The samples have the positions in the batch that the bad rows have in their tensor.
   Loading,  ///< The loader was fetching them.
 };
 
@@ -183,7 +184,7 @@ struct ErrorFacts {
   bool is_torchs = true;             ///< If not, a library or the program has refused the value.
   std::optional<Refusal> refusal;
   std::optional<BadSetting> bad_setting;
-  std::optional<Moment> moment;  ///< It is set in a run that has called `backward`.
+  std::optional<Moment> moment;  ///< This is set in a run that has called `backward`.
   TORCHBLAME_FIELDS(type, rejected, peer_has_stopped, node, is_in_programs_code, is_torchs, refusal,
                     bad_setting, moment)
 };
@@ -199,7 +200,7 @@ struct FailedCall {
 /// A write to a tensor that a node had saved.
 struct Overwrite {
   std::optional<TensorFacts> tensor;
-  std::optional<std::string> op;  ///< It is empty if the write was not seen.
+  std::optional<std::string> op;  ///< The op is empty if the write was not seen.
   TORCHBLAME_FIELDS(tensor, op)
 };
 
@@ -225,7 +226,8 @@ struct Trainable {
 
 struct NamedValue {
   std::string name;
-  std::string value;  ///< It is spelt in full, as no one type holds the values of all dtypes.
+  /// The value is spelt in full, as no one type holds the values of all dtypes.
+  std::string value;
   TORCHBLAME_FIELDS(name, value)
 };
 
@@ -247,7 +249,7 @@ struct CheckFacts {
   std::vector<NamedValue> values;
   std::int64_t dropped = 0;  ///< If not 0, this stands for so many whose details were lost.
   std::optional<RangeFacts> range;
-  bool demands_finite = false;  ///< It is a `check_finite` in a CUDA graph.
+  bool demands_finite = false;  ///< The check is a `check_finite` in a CUDA graph.
   TORCHBLAME_FIELDS(message, shape, failures, first, values, dropped, range, demands_finite)
 };
 
@@ -263,7 +265,7 @@ struct DeviceFacts {
 /// What came of running a step again.
 struct Rerun {
   bool has_reproduced = false;
-  std::optional<std::string> error;  ///< It raised this type of exception instead.
+  std::optional<std::string> error;  ///< The rerun raised this type of exception instead.
   bool had_changed_weights = false;
   TORCHBLAME_FIELDS(has_reproduced, error, had_changed_weights)
 };
@@ -273,7 +275,7 @@ struct Rerun {
 struct Evidence {
   std::optional<HarmFacts> harm;
   std::optional<Birth> birth;
-  std::optional<Divergence> divergence;  ///< It is about the loss alone.
+  std::optional<Divergence> divergence;  ///< This is about the loss alone.
   std::optional<WeightGrowth> growth;
   bool knows_weights = false;       ///< There is a history of their sizes.
   std::int64_t backward_calls = 0;  ///< The run had begun this many when its losses were taken.
@@ -288,10 +290,10 @@ struct Evidence {
   std::optional<CheckFacts> check;
   std::optional<DeviceFacts> device;
   std::optional<Rerun> rerun;
-  std::optional<std::string> batch;  ///< It summarises the batch that `step` was given.
+  std::optional<std::string> batch;  ///< The text summarises the batch that `step` was given.
   bool ops_were_watched = true;
   bool lacks_forward_trace = false;
-  Called called;                    ///< It is about the blamed line.
+  Called called;                    ///< This is about the blamed line.
   std::vector<Offender> offenders;  ///< The likeliest to be at fault comes first.
   std::optional<Trainable> trainable;
   bool is_loss_constant = false;

@@ -45,7 +45,8 @@ struct Census {
   std::int64_t neg_infs = 0;
   std::optional<double> min;  ///< The range is that of the finite values.
   std::optional<double> max;
-  std::vector<Rows> rows;  ///< It has an entry for each kind that is there, and one for any Inf.
+  /// The list has an entry for each kind that is there, and one for any Inf.
+  std::vector<Rows> rows;
   TORCHBLAME_FIELDS(nans, pos_infs, neg_infs, min, max, rows)
 
   std::int64_t count(Kinds kinds) const;
@@ -86,7 +87,7 @@ struct TensorFacts {
   std::optional<double> witness;  ///< The first bad result was computed from this element.
   WeakStorage storage;            ///< `name` is found through this.
   bool is_parameter = false;
-  std::optional<Name> name;  ///< It is looked up only when a report is made.
+  std::optional<Name> name;  ///< The name is looked up only when a report is made.
   bool is_number = false;    ///< The tensor wraps a Python number.
   bool overwritten = false;
   bool is_inference = false;

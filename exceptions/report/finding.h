@@ -59,7 +59,7 @@ struct FindingFacts {
   FindingCode code = FindingCode::DeadLossTerm;
   FindingForm form = FindingForm::Usual;
   bool is_term = false;              ///< Only a term of the loss is concerned.
-  int steps = 0;                     ///< It was seen in this many optimizer steps.
+  int steps = 0;                     ///< The fault was seen in this many optimizer steps.
   std::vector<std::string> weights;  ///< These are the first names that are known.
   std::int64_t weight_count = 0;
   std::vector<std::int64_t> first_shape;

@@ -16,7 +16,7 @@ struct SizeSample {
   std::int64_t call = 0;
   float weight = 0;
   float gradient = 0;
-  float rate = 0;  ///< It is the learning rate of the step that followed.
+  float rate = 0;  ///< This is the learning rate of the step that followed.
 };
 
 /// The first sample of a weight, and then its latest ones.
@@ -25,8 +25,8 @@ using SizeHistory = std::vector<SizeSample>;
 /// What the history shows to have set the growth off.
 enum class Trigger : std::uint8_t {
   Unknown,
-  Rate,        ///< Ordinary steps of an optimizer were large enough to explain it.
-  RaisedRate,  ///< They were so once the learning rate had risen.
+  Rate,        ///< Ordinary steps of an optimizer were large enough to explain the growth.
+  RaisedRate,  ///< The steps were that large once the learning rate had risen.
   Spike,       ///< One gradient was far larger than those before it.
 };
 
@@ -37,7 +37,8 @@ struct WeightGrowth {
   bool has_grown_first = false;  ///< If not, others began with it, and it has only grown most.
   std::int64_t grown = 0;
   std::int64_t total = 0;
-  std::optional<std::int64_t> since;  ///< It still had its old size at this call of `backward`.
+  /// The weight still had its old size at this call of `backward`.
+  std::optional<std::int64_t> since;
   double from = 0;
   double to = 0;
   Trigger trigger = Trigger::Unknown;

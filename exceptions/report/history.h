@@ -10,11 +10,11 @@ namespace torchblame::detail {
 
 /// Where a run of losses began to grow without coming back.
 struct Divergence {
-  std::int64_t steps_ago = 0;  ///< It is counted from the last loss.
+  std::int64_t steps_ago = 0;  ///< This is counted from the last loss.
   double baseline = 0;         ///< Earlier losses were typically this large.
   double latest = 0;
   double before = 0;       ///< This was the last loss before the growth.
-  std::int64_t steps = 0;  ///< It took this many from there to the latest one that is finite.
+  std::int64_t steps = 0;  ///< The loss took this many from there to the latest one that is finite.
   TORCHBLAME_FIELDS(steps_ago, baseline, latest, before, steps)
 };
 

@@ -10,7 +10,7 @@
 namespace torchblame::detail {
 namespace {
 
-// It reads "1.50 GiB" or "512 bytes" at the start of a text.
+// This reads "1.50 GiB" or "512 bytes" at the start of a text.
 std::optional<std::int64_t> size_at(std::string_view text) {
   constexpr std::array<std::pair<std::string_view, double>, 4> kUnits{
       {{" bytes", 1}, {" KiB", 0x1p10}, {" MiB", 0x1p20}, {" GiB", 0x1p30}}};

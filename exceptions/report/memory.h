@@ -16,8 +16,9 @@ struct DeviceMemory {
   std::int64_t capacity = 0;
   std::int64_t free = 0;
   std::int64_t allocated = 0;
-  std::int64_t cached = 0;                 ///< torch has reserved this, and no tensor uses it.
-  std::optional<std::int64_t> of_process;  ///< It counts what torch's allocator does not manage.
+  std::int64_t cached = 0;  ///< torch has reserved this, and no tensor uses it.
+  /// The figure counts what torch's allocator does not manage.
+  std::optional<std::int64_t> of_process;
   TORCHBLAME_FIELDS(capacity, free, allocated, cached, of_process)
 
   std::int64_t outside_torch() const;
@@ -25,7 +26,7 @@ struct DeviceMemory {
 
 /// An allocation that has failed.
 struct Shortage {
-  std::string device = "cpu";  ///< It has no index if the error does not give one.
+  std::string device = "cpu";  ///< The name has no index if the error does not give one.
   std::optional<std::int64_t> request;
   std::optional<DeviceMemory> on_device;
   std::optional<std::int64_t> resident;  ///< The process has this much of the host's memory.
@@ -45,9 +46,9 @@ enum class HolderKind : std::uint8_t {
   OptimizerState,
   Buffers,
   Container,
-  Chain,        ///< It is one tensor, whose graph has used the same weight many times.
-  Tensor,       ///< It is any other one tensor or array.
-  Activations,  ///< They are what the nodes of one line have saved for backward.
+  Chain,        ///< The holder is one tensor, whose graph has used the same weight many times.
+  Tensor,       ///< The holder is any other one tensor or array.
+  Activations,  ///< These are what the nodes of one line have saved for backward.
 };
 
 /// One row of the table of where the memory is. Each storage counts in one row only.

@@ -8,7 +8,7 @@ namespace torchblame::detail {
 enum class Family : std::uint8_t {
   Other,
   // These families have a known way to make a non-finite value.
-  ArcSine,  ///< It includes the arc cosine, which has the same domain.
+  ArcSine,  ///< The family includes the arc cosine, which has the same domain.
   ArcTanh,
   Copy,
   Ctc,
@@ -16,7 +16,7 @@ enum class Family : std::uint8_t {
   DivideAndAdd,
   Exp,
   Log,
-  Loss,  ///< It takes a mean over its input.
+  Loss,  ///< The op takes a mean over its input.
   ClassLoss,
   Mean,
   Multiply,
@@ -43,7 +43,7 @@ enum class Family : std::uint8_t {
   Where,
   // These families raise because of a value.
   Assertion,
-  Factorization,  ///< It leaves a status, which a `StatusCheck` tests on the same line.
+  Factorization,  ///< The op leaves a status, which a `StatusCheck` tests on the same line.
   StatusCheck,
   // These families stand for work that is not one op.
   CompiledGraph,

@@ -29,7 +29,7 @@ struct IndexLimit {
   enum class Of : std::uint8_t { EmbeddingRows, Classes, Elements, Dimension };
   std::string argument;
   Of of = Of::Dimension;
-  std::int64_t low = 0;   ///< It is 0, or `-size` where negative indices count from the end.
+  std::int64_t low = 0;   ///< This is 0, or `-size` where negative indices count from the end.
   std::int64_t size = 0;  ///< This is the first index that is too large.
   std::int64_t dim = 0;
   std::vector<std::int64_t> shape;  ///< The tensor that is indexed has this shape.
@@ -59,8 +59,8 @@ enum class Property : std::uint8_t {
   Dtype,
   Device,
   Rank,
-  Size,   ///< It is the size of one dimension.
-  Shape,  ///< It is the shape as a whole.
+  Size,   ///< The property is the size of one dimension.
+  Shape,  ///< The property is the shape as a whole.
   Value,
   Inference,
   Graph,  ///< The output of `grad` does not depend on the operand.
@@ -73,9 +73,9 @@ inline bool is_of_shape(Property property) {
 /// What is known of the line to which a property has been followed.
 enum class Reach : std::uint8_t {
   Introduced,   ///< The result of its call has the property, and no operand had.
-  FirstFilled,  ///< It filled a tensor that was there before, and whose making was not seen.
-  LastWritten,  ///< It wrote to the tensor's memory last, perhaps to another part of it.
-  Joined,       ///< It took the values from several tensors.
+  FirstFilled,  ///< The op filled a tensor that was there before, and whose making was not seen.
+  LastWritten,  ///< The op wrote to the tensor's memory last, perhaps to another part of it.
+  Joined,       ///< The op took the values from several tensors.
   Earliest,     ///< What its operands were made from is not known.
 };
 
@@ -83,7 +83,7 @@ struct Introduction {
   Reach reach = Reach::Earliest;
   Called called;
   std::string op;
-  std::optional<TensorFacts> before;  ///< It is the call's main operand, if it had any.
+  std::optional<TensorFacts> before;  ///< This is the call's main operand, if it had any.
   TensorFacts after;
   TORCHBLAME_FIELDS(reach, called, op, before, after)
 };

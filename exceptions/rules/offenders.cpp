@@ -27,7 +27,7 @@ bool is_named_in(std::string_view error, const TensorFacts& operand) {
          (operand.argument == "self" && mentions(error, "input"));
 }
 
-// It keeps those that the message calls by name, if it calls any.
+// This keeps those that the message calls by name, if it calls any.
 Positions narrowed(const Positions& positions, const OpFacts& facts, std::string_view error) {
   Positions named = positions;
   std::erase_if(named, [&](std::size_t i) { return !is_named_in(error, facts.operands[i]); });

@@ -36,7 +36,7 @@ std::vector<std::string> words_of(std::string_view message) {
   return words;
 }
 
-// It turns "cpudoubletype" and "doubletensor" into "double".
+// This turns "cpudoubletype" and "doubletensor" into "double".
 std::string_view bare_type(std::string_view word) {
   for (const std::string_view prefix : {"cpu", "cuda"}) {
     if (word.starts_with(prefix)) word.remove_prefix(prefix.size());

@@ -7,7 +7,7 @@
 namespace torchblame::detail {
 
 struct CauseText {
-  std::string phrase;  ///< It completes "the loss is NaN, from ...".
+  std::string phrase;  ///< The phrase completes "the loss is NaN, from ...".
   std::string help;
 };
 

@@ -10,7 +10,7 @@ namespace torchblame::detail {
 /// The sentences of a report, while the functions of this folder add to them.
 struct Draft {
   std::string message;
-  std::string label;  ///< It stands under the blamed line.
+  std::string label;  ///< The label stands under the blamed line.
   std::vector<std::string> facts;
   std::vector<std::string> notes;
   std::vector<std::string> help;

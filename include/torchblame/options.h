@@ -16,7 +16,7 @@ enum class OnFinding : std::uint8_t { Log, Raise, Off };
 
 /// When the results of ops are read for non-finite values.
 enum class ScanMode : std::uint8_t {
-  Auto,        ///< It is `EveryOp` on the CPU, and `AtBackward` on a GPU.
+  Auto,        ///< This is `EveryOp` on the CPU, and `AtBackward` on a GPU.
   EveryOp,     ///< Each result is read as it is made.
   AtBackward,  ///< Losses, gradients and weights are read, and other results only in a bad step.
 };

@@ -52,7 +52,7 @@ def test_the_tree_as_it_is_passes(tree):
         ("anomaly/ops/call.h", "#include <Python.h>", "only bindings may know Python"),
         ("exceptions/report/facts.h", "#include <ATen/ATen.h>", "must need no torch"),
         ("anomaly/stray.cpp", "", "not among the layers"),
-        ("anomaly/ops/call.h", "const Locked<Ledger> ledger;", "Ledger has several owners"),
+        ("anomaly/ops/call.h", "const Locked<Marks> ledger;", "Marks has several owners"),
         ("anomaly/ops/call.h", "per_thread<Novel>();", "Novel is missing from the table"),
         ("anomaly/ops/call.h", "extern int calls;", "shares a variable"),
     ],

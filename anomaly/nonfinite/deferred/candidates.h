@@ -6,7 +6,7 @@ namespace torchblame::detail {
 
 /// What can be said of a kind of value at a spot, when results on the way there are not known.
 struct Guess {
-  /// It is null if the blame rule can decide, or if no op can have made the value.
+  /// The origin is null if the blame rule can decide, or if no op can have made the value.
   OriginPtr origin;
   bool is_from_outside = false;  ///< No op can have made it.
 };

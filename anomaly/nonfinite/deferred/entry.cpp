@@ -37,7 +37,7 @@ std::unique_ptr<Entry> entry_without_uses(const OpRecord& record) {
   entry->context = *record.detail().context;
   entry->context.live = record.trace();
   entry->context.tick = record.tick;
-  entry->is_in_optimizer = !record.has(OpRecord::kIsForward) && !entry->context.in_backward;
+  entry->is_in_optimizer = record.has(OpRecord::kIsUpdating) && !entry->context.in_backward;
   return entry;
 }
 

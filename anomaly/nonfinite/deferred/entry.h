@@ -49,7 +49,7 @@ struct Use {
   /// These are the bytes of a small storage on the host, which is mostly gone when it is needed.
   RecordVector<std::byte> constant;
   std::shared_ptr<const Context> function;  ///< This call of a custom Function has returned it.
-  std::shared_ptr<const Origins> origins;   ///< They are set once the use has been judged.
+  std::shared_ptr<const Origins> origins;   ///< These are set once the use has been judged.
 };
 
 /// What a reading has found in each of its tensors. An answer is empty if its scan did not run.
@@ -67,7 +67,7 @@ enum class Purpose : std::uint8_t {
   Op,
   Harm,       ///< A bad value here is worth much work to trace.
   Upkeep,     ///< A bad value here only needs marks, as it may matter later.
-  Gated,      ///< It is scanned only if the reading before it is bad.
+  Gated,      ///< The tensor is scanned only if the reading before it is bad.
   Assertion,  ///< The op is about to assert that the values are finite.
 };
 

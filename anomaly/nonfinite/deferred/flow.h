@@ -16,7 +16,7 @@ struct Spot {
 /// The writes whose values a use sees.
 struct Sources {
   std::vector<Spot> writes;  ///< The latest comes first.
-  bool reach_back = false;   ///< It also sees values that were there before the journal began.
+  bool reach_back = false;   ///< The use also sees values that were there before the journal began.
 };
 
 /// Says how values have flowed through the storages of a journal.

@@ -10,7 +10,7 @@ namespace torchblame::detail {
 /// How much may be done to trace the bad values of a journal.
 struct Effort {
   bool is_for_harm = false;
-  bool has_devices = true;  ///< It is false once a context has died.
+  bool has_devices = true;  ///< This is false once a context has died.
   /// No op is run again after this moment.
   std::chrono::steady_clock::time_point deadline;
 };

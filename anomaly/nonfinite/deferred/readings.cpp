@@ -66,7 +66,7 @@ bool is_worth_scanning(const Entry& entry, const Use& use) {
   // Bad state spoils the weights, which are scanned. An overflow in it does not, but that takes a
   // huge gradient or float16, and then the optimizer's ops are scanned as they run.
   if (entry.is_in_optimizer) return false;
-  if (entry.op->special == Special::Collective) return false;  // It may still be writing.
+  if (entry.op->special == Special::Collective) return false;  // The op may still be writing.
   return is_small(use) || (use.access != Access::Read && !is_sparse_write(entry, use));
 }
 
@@ -193,11 +193,12 @@ std::vector<at::Tensor> without_large_tables(std::span<const at::Tensor> weights
 
 Survivors find_survivors(const Entries& entries, std::span<const at::Tensor> gradients) {
   Locked<ScannedStorages>()->clear();
+  // This comes first, as it gives identities to the storages that only the log has known.
+  const Entries logged = living_writes();
   std::unordered_set<StorageId> of_gradients;
   for (const at::Tensor& gradient : gradients) of_gradients.insert(id_of(storage_of(gradient)));
   Survivors survivors;
   std::unordered_map<StorageId, const WeakView*> done;
-  const Entries logged = living_writes();
   const std::vector<const Entry*> all = in_order_of_time(entries, logged);
   for (const Entry* entry : all | std::views::reverse) {
     if (entry->purpose == Purpose::Gated) continue;

@@ -181,6 +181,19 @@ def test_a_row_that_a_step_has_spoiled_is_found_by_the_loss_that_reads_it():
     assert "blame" in {mark_at(report["blame"]), *related_marks(report)}
 
 
+@pytest.mark.parametrize("size", [4, 600_000])
+def test_a_gradient_that_is_replaced_before_the_step_is_scanned(size):
+    weight = nn.Parameter(torch.ones(size))
+
+    def program():
+        (weight * 0).sum().backward()
+        weight.grad = weight.grad / weight.grad.norm()  # <- blame
+        torch.optim.SGD([weight]).step()
+
+    assert mark_at(late_failure_of(program, on_finding="off")["blame"]) == "blame"
+    assert weight.isfinite().all()
+
+
 def test_an_unknown_scan_is_refused():
     with pytest.raises(ValueError, match=r'"at_backward", got \'never\''):
         torchblame.detect_anomaly(scan="never")
