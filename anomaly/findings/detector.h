@@ -33,8 +33,8 @@ struct Streak {
 template <class Key, class T = Streak>
 struct Streaks : std::map<Key, T> {
   /// The streak of something that is seen in this step.
-  T& see(const Key& key, const T& fresh = {}) {
-    T& streak = this->try_emplace(key, fresh).first->second;
+  T& see(const Key& key, T&& fresh = {}) {
+    T& streak = this->try_emplace(key, std::move(fresh)).first->second;
     streak.absence = 0;
     return streak;
   }
