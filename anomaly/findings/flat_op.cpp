@@ -133,9 +133,10 @@ class FlatOp final : public Detector {
   static void walk(Edges roots, std::unordered_set<const Node*>& seen,
 
                    const std::function<bool(const Node&)>& stops) {
-    walk_nodes(roots, [&](const NodePtr& node) {
+    const auto enters = [&](const NodePtr& node) {
       return seen.insert(node.get()).second && !stops(*node);
-    });
+    };
+    walk_nodes(roots, enters, [](const NodePtr& /*node*/) {});
   }
 
   void report(const Flat& flat, const std::vector<WeightPtr>& weights) {

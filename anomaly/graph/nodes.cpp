@@ -49,14 +49,12 @@ void climb(const Senders& senders, std::vector<const Node*> level, int distance,
 void each_node_above(Edges roots, std::uint64_t height,
                      const std::function<void(const NodePtr&)>& visit) {
   ska::flat_hash_set<const Node*> seen;
-  walk_nodes(roots, [&](const NodePtr& node) {
+  const auto enters = [&](const NodePtr& node) {
     // A node with one owner is reached once.
-    if ((height != 0 && node->topological_nr() < height) ||
-        (node.use_count() != 1 && !seen.insert(node.get()).second))
-      return false;
-    visit(node);
-    return true;
-  });
+    return (height == 0 || node->topological_nr() >= height) &&
+           (node.use_count() == 1 || seen.insert(node.get()).second);
+  };
+  walk_nodes(roots, enters, visit);
 }
 
 void each_node(Edges roots, Edges wanted, const std::function<void(const NodePtr&)>& visit) {

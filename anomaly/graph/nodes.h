@@ -15,15 +15,20 @@ namespace torchblame::detail {
 
 using Edges = std::span<const Edge>;
 
-/// Calls `enter` for the node behind each edge, and goes on behind that if the result is true.
-template <class Enter>
-void walk_nodes(Edges roots, Enter enter) {
-  std::vector<const Node*> pending;
-  for (Edges edges = roots;; edges = pending.back()->next_edges(), pending.pop_back()) {
+/// Asks `enters` about the node behind each edge. Those for which that is true are visited, depth
+/// first, and the walk goes on behind them. Reports name weights in this order.
+template <class Enters, class Visit>
+void walk_nodes(Edges roots, Enters enters, const Visit& visit) {
+  std::vector<const NodePtr*> pending;
+  for (Edges edges = roots;;) {
     for (const Edge& edge : edges) {
-      if (edge.function && enter(edge.function)) pending.push_back(edge.function.get());
+      if (edge.function && enters(edge.function)) pending.push_back(&edge.function);
     }
     if (pending.empty()) return;
+    const NodePtr& node = *pending.back();
+    pending.pop_back();
+    visit(node);
+    edges = node->next_edges();
   }
 }
 

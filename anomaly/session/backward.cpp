@@ -96,22 +96,23 @@ void BackwardCall::walk_graph() {
   const std::uint64_t now = next_tick();
   ska::flat_hash_set<const Node*> seen;
   // The tick in a node tells that this walk has been there, so most nodes need no entry in the set.
-  const auto is_new = [&](const Node& node) {
-    NodeTrace* metadata = marks_freed ? NodeTrace::of(node) : nullptr;
+  const auto mark_if_new = [&](const NodePtr& node) {
+    NodeTrace* metadata = marks_freed ? NodeTrace::of(*node) : nullptr;
     std::uint64_t freed_at = 0;
-    if (metadata != nullptr &&
-        metadata->freed_at.compare_exchange_strong(freed_at, now, std::memory_order_relaxed)) {
-      metadata->freed_by = trace_;
-      ++freed_nodes_;
-    } else if (freed_at == now || !seen.insert(&node).second) {
-      return false;
-    }
-    if (const at::Tensor* leaf = needs_leaves_ ? leaf_of(node) : nullptr) leaves_.push_back(*leaf);
+    if (metadata == nullptr ||
+        !metadata->freed_at.compare_exchange_strong(freed_at, now, std::memory_order_relaxed))
+      return freed_at != now && seen.insert(node.get()).second;
+    metadata->freed_by = trace_;
+    ++freed_nodes_;
     return true;
   };
-  if (!request_.wanted.empty())
-    return each_node(request_.roots, request_.wanted, [&](const NodePtr& node) { is_new(*node); });
-  walk_nodes(request_.roots, [&](const NodePtr& node) { return is_new(*node); });
+  const auto note_leaf = [&](const NodePtr& node) {
+    if (const at::Tensor* leaf = needs_leaves_ ? leaf_of(*node) : nullptr) leaves_.push_back(*leaf);
+  };
+  if (request_.wanted.empty()) return walk_nodes(request_.roots, mark_if_new, note_leaf);
+  each_node(request_.roots, request_.wanted, [&](const NodePtr& node) {
+    if (mark_if_new(node)) note_leaf(node);
+  });
 }
 
 }  // namespace torchblame::detail

@@ -11,6 +11,7 @@ from torchblame._compile import dynamo
 from torchblame._extension import C
 from torchblame._reports.attach import attach, stored_report
 from torchblame._runtime.annotate import diagnose
+from torchblame._runtime.own_errors import without_failing
 
 PRINT = "print"
 
@@ -24,6 +25,7 @@ def print_tensor(location: str, tensor: torch.Tensor) -> None:
     print(f"{location}: {tuple(tensor.shape)}, {tensor.dtype}, {values}", file=sys.stdout)
 
 
+_FIELDS_OF_PLACE = ("file", "line", "function", "source", "column", "end_column")
 _registered: dict[str, tuple[Callable[..., object], Template]] = {
     PRINT: (print_tensor, ("tuple", (("tensors", 0),)))
 }
@@ -78,6 +80,13 @@ def register_traced() -> str:
     return register(dynamo.real_local(frame, "fn"), dynamo.real_local(frame, "template"))
 
 
+def _explain(error: Exception, blame: dict[str, Any]) -> None:
+    place = {name: blame.get(name) for name in _FIELDS_OF_PLACE}
+    diagnosis = diagnose(error, error.__traceback__)
+    diagnosis["related"].insert(0, {**place, "relation": "callback"})
+    attach(error, C.make_report(diagnosis))
+
+
 def call(
     function: Callable[..., object], arguments: Sequence[object], site: dict[str, Any]
 ) -> None:
@@ -86,9 +95,7 @@ def call(
         function(f"{place.get('file')}:{place.get('line')}", *arguments)
     except Exception as error:
         if stored_report(error) is None:
-            diagnosis = diagnose(error, error.__traceback__)
-            diagnosis["related"].insert(0, {**place, "module": None, "relation": "callback"})
-            attach(error, C.make_report(diagnosis))
+            without_failing(_explain, error, place)
         raise
 
 
