@@ -80,7 +80,8 @@ compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.
 compile_together(_sources hot anomaly/base/blocks.cpp anomaly/base/frontend.cpp
   anomaly/base/switches.cpp anomaly/record/node_trace.cpp anomaly/record/*log.cpp
-  anomaly/record/writes.cpp anomaly/observer/observer.cpp anomaly/session/engine.cpp)
+  anomaly/record/writes.cpp anomaly/nonfinite/deferred/deferral.cpp
+  anomaly/observer/observer.cpp anomaly/session/engine.cpp)
 compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/results.cpp
   anomaly/record/batches.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
 

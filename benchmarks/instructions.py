@@ -24,7 +24,7 @@ _PHASES = {
 }
 
 # CI fails above these ratios for the LSTM load, which leave 0.01 for the state of the heap.
-_CEILINGS = {"full": 1.08, "at_backward": 1.145}
+_CEILINGS = {"full": 1.08, "at_backward": 1.137}
 
 
 def _run_phases(name: str, phases: Sequence[str]) -> None:

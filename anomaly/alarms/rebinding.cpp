@@ -95,7 +95,7 @@ std::span<const UpdatedWeight> Rebinding::find(
 
 bool Rebinding::has_weight(const void* living_storage) const {
   return std::ranges::any_of(
-      weights_, [&](const Weight& each) { return each.storage.refers_to(living_storage); });
+      weights_, [&](const Leaf& each) { return each.storage.refers_to(living_storage); });
 }
 
 bool Rebinding::has_replaced_weight() const {

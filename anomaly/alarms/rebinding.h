@@ -50,11 +50,11 @@ class Rebinding {
   /// The keys are the addresses of the storages that have come from updates.
   std::unordered_map<const void*, WeightUpdate> follow_ops() const;
 
-  struct Weight {
+  struct Leaf {
     WeakStorage storage;
     std::int64_t size;
   };
-  std::vector<Weight> weights_;
+  std::vector<Leaf> weights_;
   std::vector<const void*>
       gradients_;               // A new result at one of these addresses is of another tensor.
   std::uint64_t ended_at_ = 0;  // The call ended at this tick.

@@ -42,6 +42,8 @@ class Frontend {
 
   /// The tensors of the models and optimizers seen so far.
   virtual std::vector<StateTensor> state() = 0;
+  /// The tensors of all models in the program, also those not seen so far. This is slow.
+  virtual std::vector<StateTensor> search_for_state() { return {}; }
   /// Only if it `may_search` can this find a model that has not been seen so far.
   virtual std::optional<Name> name_of(const void* storage, bool may_search) = 0;
   /// The tensors that a subclass or a `torch.func` transform wraps.

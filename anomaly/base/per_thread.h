@@ -44,12 +44,24 @@ template <class T>
 /// outlives its thread, and is handed to the next new one.
 template <class T>
 class ThreadLocked {
- public:
-  ThreadLocked() : own_(*per_thread<Lease>().instance), lock_(own_.mutex) {}
-  T* operator->() const { return &own_.value; }
+  struct Instance;
+  struct Lease;
 
-  /// A thread needs no lock to read what only it writes.
-  static const T& peek() { return per_thread<Lease>().instance->value; }
+ public:
+  /// This thread's `T`, looked up once and not locked yet.
+  class Own {
+   public:
+    /// A thread needs no lock to read what only it writes.
+    const T& peek() const { return instance_.value; }
+
+   private:
+    friend ThreadLocked;
+    Instance& instance_ = *per_thread<Lease>().instance;
+  };
+
+  ThreadLocked() : ThreadLocked(Own()) {}
+  explicit ThreadLocked(const Own& own) : own_(own.instance_), lock_(own_.mutex) {}
+  T* operator->() const { return &own_.value; }
 
   /// Calls `work` with the `T` of each thread, all of them locked.
   template <class Work>

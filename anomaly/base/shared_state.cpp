@@ -72,6 +72,11 @@ bool on_fork(void (*reset)()) {
   return true;
 }
 
+std::int64_t& shared_locks_taken() {
+  thread_local std::int64_t taken = 0;
+  return taken;
+}
+
 bool in_forked_child() {
   return forked.load(std::memory_order_relaxed);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -63,11 +64,18 @@ template <class T>
   return *instance;
 }
 
+/// How often this thread has made a `Locked`. Only the builds for tests count that.
+std::int64_t& shared_locks_taken();
+
 /// The one `T` of the process, locked for as long as this object lives.
 template <class T>
 class Locked {
  public:
-  Locked() : shared_(immortal<Shared>()), lock_(shared_.mutex) {}
+  Locked() : shared_(immortal<Shared>()), lock_(shared_.mutex) {
+#ifdef _GLIBCXX_ASSERTIONS
+    ++shared_locks_taken();
+#endif
+  }
   T* operator->() const { return &shared_.value; }
   T& operator*() const { return shared_.value; }
 

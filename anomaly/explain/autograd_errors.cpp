@@ -89,10 +89,10 @@ Frames up_to_checkpoint(Frames stack) {
   return entry == stack.end() ? Frames() : Frames(stack.begin(), entry);
 }
 
-Trainable count_trainable() {
+Trainable count_trainable(std::span<const StateTensor> state) {
   Trainable trainable;
   std::unordered_set<const void*> seen;
-  for (const auto& [tensor, role] : frontend().state()) {
+  for (const auto& [tensor, role] : state) {
     if (role != TensorRole::Parameter || !seen.insert(tensor.unsafeGetTensorImpl()).second)
       continue;
     ++trainable.total;
@@ -116,7 +116,10 @@ void explain_uncut(Diagnosis& diagnosis, const TensorRead& output) {
     diagnosis.evidence.is_loss_constant = is_constant;
     break;
   }
-  diagnosis.evidence.trainable = count_trainable();
+  const Trainable known = count_trainable(frontend().state());
+  // A model that has made no node has not been seen.
+  diagnosis.evidence.trainable =
+      known.total > 0 ? known : count_trainable(frontend().search_for_state());
 }
 
 void explain_no_graph(Diagnosis& diagnosis, const at::Tensor& output) {

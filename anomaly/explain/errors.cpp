@@ -218,6 +218,16 @@ void explain_node_error(Diagnosis& diagnosis, const Raised& raised,
   }
 }
 
+void add_frame_facts(Diagnosis& diagnosis, const Raised& raised) {
+  if (!raised.frames) return;
+  diagnosis.modules = raised.frames->modules;
+  diagnosis.evidence.failed_call = raised.frames->failed_call;
+  diagnosis.evidence.error.value().bad_setting = raised.frames->bad_setting;
+  if (raised.frames->samples.empty()) return;
+  diagnosis.samples = raised.frames->samples;
+  diagnosis.evidence.sample_basis = SampleBasis::Loading;
+}
+
 }  // namespace
 
 Diagnosis explain_error(const Raised& raised) {
@@ -228,6 +238,7 @@ Diagnosis explain_error(const Raised& raised) {
   if (const OriginPtr origin = rejected_value(raised, failure)) {
     Diagnosis diagnosis = explain_rejection(raised, *origin, failure != nullptr);
     add_run_state(diagnosis, false, may_wait);
+    add_frame_facts(diagnosis, raised);
     return diagnosis;
   }
   if (may_wait) end_journal();
@@ -237,6 +248,7 @@ Diagnosis explain_error(const Raised& raised) {
   if (failure != nullptr) add_failed_op(diagnosis, raised, *failure);
   relate_living_nans(diagnosis);
   add_run_state(diagnosis, false, may_wait);
+  add_frame_facts(diagnosis, raised);
   return diagnosis;
 }
 
@@ -267,6 +279,12 @@ Diagnosis explain_backward_error(const Raised& raised, const BackwardRequest& re
   diagnosis.relate(request.accumulates ? Relation::BackwardCall : Relation::GradCall,
                    place_of(call.resolve()));
   return diagnosis;
+}
+
+void relate_callback(Diagnosis& diagnosis, const Place& line) {
+  Related callback{line, Relation::Callback};
+  callback.module.reset();  // Traced code knows a module only by a part of its name.
+  diagnosis.related.insert(diagnosis.related.begin(), std::move(callback));
 }
 
 }  // namespace torchblame::detail

@@ -12,4 +12,7 @@ Diagnosis explain_error(const Raised& raised);
 Diagnosis explain_backward_error(const Raised& raised, const BackwardRequest& request,
                                  const Trace& call);
 
+/// The error has left a function that compiled code has called back for this `line`.
+void relate_callback(Diagnosis& diagnosis, const Place& line);
+
 }  // namespace torchblame::detail

@@ -7,8 +7,18 @@
 #include <vector>
 
 #include "anomaly/observer/op_failure.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
+
+/// What the frontend has read from the frames that an exception has left.
+struct FrameFacts {
+  std::vector<ModuleCall> modules;
+  std::optional<FailedCall> failed_call;
+  std::optional<BadSetting> bad_setting;
+  std::vector<std::string> samples;  ///< A loader was fetching these.
+  TORCHBLAME_FIELDS(modules, failed_call, bad_setting, samples)
+};
 
 /// An exception that torch or the program has raised.
 struct Raised {
@@ -23,6 +33,7 @@ struct Raised {
   std::optional<Property> disagreement;
   /// The tensors that the failing expression names.
   std::vector<std::pair<std::string, SeenTensor>> variables;
+  std::optional<FrameFacts> frames;
 };
 
 }  // namespace torchblame::detail

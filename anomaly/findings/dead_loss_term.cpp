@@ -70,31 +70,31 @@ class DeadLossTerm final : public Detector {
   using Detector::Detector;
 
   void see_pass(const Pass& pass) override {
-    for (auto& [line, suspect] : suspects_) {
+    for (auto& [line, streak] : streaks_) {
       // A term may be added for the log alone, and have a backward pass of its own.
-      const Value* term = pass.graph.find(suspect.term);
-      if (term != nullptr && term->differentiated_in != 0) suspect = {};
-      if (suspect.absence > 0) suspect.seen.reset();
+      const Value* term = pass.graph.find(streak.term);
+      if (term != nullptr && term->differentiated_in != 0) streak = {};
+      if (streak.absence > 0) streak.seen.reset();
     }
     for (Value* loss : pass.losses) examine(pass, LossSum(*loss));
   }
 
   // A critic's score of real data is a constant to the generator, whose step is not the critic's.
   void see_step(const OptimizerStep& step) override {
-    for (auto& [line, suspect] : suspects_) {
-      if (!suspect.seen || !step.holds_any(suspect.seen->weights)) continue;
-      if (++suspect.steps == kFewSteps) report(suspect);
-      suspect.absence = 0;
-      suspect.seen.reset();
+    for (auto& [line, streak] : streaks_) {
+      if (!streak.seen || !step.holds_any(streak.seen->weights)) continue;
+      if (++streak.steps == kFewSteps) report(streak);
+      streak.absence = 0;
+      streak.seen.reset();
     }
-    suspects_.end_step([](std::uint64_t, const Suspect& suspect) {
-      return suspect.steps == kFewSteps || (suspect.steps == 0 && !suspect.seen);
+    streaks_.end_step([](std::uint64_t, const DeadTermStreak& streak) {
+      return streak.steps == kFewSteps || (streak.steps == 0 && !streak.seen);
     });
   }
 
   Surveying needs() const override {
     const auto has_counted = [](const auto& each) { return each.second.steps > 0; };
-    return std::ranges::any_of(suspects_, has_counted) ? Surveying::Ops : Surveying::Off;
+    return std::ranges::any_of(streaks_, has_counted) ? Surveying::Ops : Surveying::Off;
   }
 
  private:
@@ -104,7 +104,7 @@ class DeadLossTerm final : public Detector {
     Trace sum;
     std::vector<WeightPtr> weights;
   };
-  struct Suspect : Streak {
+  struct DeadTermStreak : Streak {
     std::uint64_t term = 0;  // This value had the term's graph, if it was cut as a whole.
     std::optional<SeenCut> seen;
   };
@@ -148,11 +148,11 @@ class DeadLossTerm final : public Detector {
     for (const auto& [term, cuts] : dead) {
       if (std::ranges::none_of(cuts, [&](const FoundCut& each) { return used.has(each); }) &&
           !is_baseline(term, *cuts[0].cut) && !is_placeholder(*term.value, *cuts[0].cut))
-        suspect(cuts, *term.sum);
+        note_cuts(cuts, *term.sum);
     }
   }
 
-  void suspect(const std::vector<FoundCut>& cuts, const Value& adder) {
+  void note_cuts(const std::vector<FoundCut>& cuts, const Value& adder) {
     const FoundCut* blamed = nullptr;
     std::vector<WeightPtr> weights;
     for (const FoundCut& each : cuts) {
@@ -165,14 +165,14 @@ class DeadLossTerm final : public Detector {
     const bool is_whole_term = graph.numel == 1 && blamed->cut->cut != CutKind::Gradient;
     if (is_whole_term && graph.differentiated_in != 0) return;
     sort_weights(weights);
-    Suspect& suspect = suspects_.see(blamed->cut->trace.hash());
-    suspect.term = is_whole_term ? graph.id : 0;
-    suspect.seen = {*blamed->cut, blamed->way(), adder.trace, std::move(weights)};
-    suspect.seen->cut.inputs.clear();
+    DeadTermStreak& streak = streaks_.see(blamed->cut->trace.hash());
+    streak.term = is_whole_term ? graph.id : 0;
+    streak.seen = {*blamed->cut, blamed->way(), adder.trace, std::move(weights)};
+    streak.seen->cut.inputs.clear();
   }
 
-  void report(const Suspect& suspect) {
-    const auto& [cut, exit, sum, weights] = suspect.seen.value();
+  void report(const DeadTermStreak& streak) {
+    const auto& [cut, exit, sum, weights] = streak.seen.value();
     inquiry.settle(FindingCode::DeadLossTerm, cut.trace);
     Diagnosis& finding = inquiry.findings.emplace_back(start_finding(
         {.code = FindingCode::DeadLossTerm, .form = form_of_cut(cut, exit), .steps = kFewSteps},
@@ -182,7 +182,7 @@ class DeadLossTerm final : public Detector {
     relate_effect(finding, sum);
   }
 
-  Streaks<std::uint64_t, Suspect> suspects_;
+  Streaks<std::uint64_t, DeadTermStreak> streaks_;
   std::map<std::pair<std::uint64_t, int>, Addition> additions_;
 };
 

@@ -86,46 +86,46 @@ class FlatOp final : public Detector {
         const at::Tensor* leaf = leaf_of(behind);
         const WeightPtr weight = leaf == nullptr ? nullptr : pass.ledger.find(*leaf);
         if (weight) blocked.insert(weight);
-        if (weight && is_open(weight)) suspects_[weight].flat = flat_nodes.at(node->sequence_nr());
+        if (weight && is_open(weight)) streaks_[weight].flat = flat_nodes.at(node->sequence_nr());
         return false;
       });
     }
     for (const WeightPtr& weight : pass.reached) {
       if (blocked.contains(weight)) continue;
       weight->settle(kCode);
-      suspects_.erase(weight);
+      streaks_.erase(weight);
     }
   }
 
   void see_step(const OptimizerStep& step) override {
     std::map<std::uint64_t, std::vector<WeightPtr>> due_by_line;
     for (const SteppedWeight& each : step.weights) {
-      const auto found = suspects_.find(each.weight);
-      if (found == suspects_.end() || !step.is_fresh(*each.weight)) continue;
-      Suspect& suspect = found->second;
-      suspect.absence = 0;
+      const auto found = streaks_.find(each.weight);
+      if (found == streaks_.end() || !step.is_fresh(*each.weight)) continue;
+      FlatStreak& streak = found->second;
+      streak.absence = 0;
       // Rounding leaves a little of the gradient of a quotient.
-      if (++suspect.steps == kFewSteps && !suspect.flat.op->is(Math::Divide))
-        suspect.gradient = HostCopy::of(each.tensor->grad());
-      if (suspect.steps < kManySteps) continue;
+      if (++streak.steps == kFewSteps && !streak.flat.op->is(Math::Divide))
+        streak.gradient = HostCopy::of(each.tensor->grad());
+      if (streak.steps < kManySteps) continue;
       each.weight->settle(kCode);
       // A hook, or a term that the program adds by hand, can give a gradient all the same.
-      const auto& gradient = suspect.gradient;
+      const auto& gradient = streak.gradient;
       if (gradient && gradient->has_arrived() && !gradient->is_all_zero())
-        inquiry.settle(kCode, suspect.flat.trace);
-      due_by_line[suspect.flat.trace.hash()].push_back(each.weight);
+        inquiry.settle(kCode, streak.flat.trace);
+      due_by_line[streak.flat.trace.hash()].push_back(each.weight);
     }
-    for (const auto& [line, weights] : due_by_line) report(suspects_.at(weights[0]).flat, weights);
-    suspects_.end_step(
-        [](const WeightPtr&, const Suspect& each) { return each.steps == kManySteps; });
+    for (const auto& [line, weights] : due_by_line) report(streaks_.at(weights[0]).flat, weights);
+    streaks_.end_step(
+        [](const WeightPtr&, const FlatStreak& each) { return each.steps == kManySteps; });
   }
 
-  Surveying needs() const override { return suspects_.empty() ? Surveying::Off : Surveying::Ops; }
+  Surveying needs() const override { return streaks_.empty() ? Surveying::Off : Surveying::Ops; }
 
  private:
   static constexpr FindingCode kCode = FindingCode::FlatOp;
 
-  struct Suspect : Streak {
+  struct FlatStreak : Streak {
     Flat flat;
     std::optional<HostCopy> gradient;
   };
@@ -146,7 +146,7 @@ class FlatOp final : public Detector {
     inquiry.findings.push_back(start_finding(std::move(facts), flat.trace.resolve(), weights));
   }
 
-  Streaks<WeightPtr, Suspect> suspects_;
+  Streaks<WeightPtr, FlatStreak> streaks_;
 };
 
 }  // namespace

@@ -59,8 +59,8 @@ class NeverCleared final : public Detector {
   }
 
   Surveying needs() const override {
-    const auto is_suspect = [](const auto& each) { return each.second.steps > 0; };
-    return std::ranges::any_of(used_, is_suspect) ? Surveying::Weights : Surveying::Off;
+    const auto has_streak = [](const auto& each) { return each.second.steps > 0; };
+    return std::ranges::any_of(used_, has_streak) ? Surveying::Weights : Surveying::Off;
   }
 
  private:

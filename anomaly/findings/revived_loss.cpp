@@ -34,11 +34,11 @@ class RevivedLoss final : public Detector {
 
   void see_pass(const Pass& pass) override {
     // A later pass may carry the gradient of the new leaf on to the weights.
-    for (auto& [line, suspect] : suspects_) {
+    for (auto& [line, streak] : streaks_) {
       const bool has_reached =
-          std::ranges::find_first_of(suspect.weights, pass.reached) != suspect.weights.end();
-      if (suspect.call != pass.call && (suspect.is_term || has_reached)) suspect.is_seen = false;
-      suspect.has_counted = false;
+          std::ranges::find_first_of(streak.weights, pass.reached) != streak.weights.end();
+      if (streak.call != pass.call && (streak.is_term || has_reached)) streak.is_seen = false;
+      streak.has_counted = false;
     }
     if (std::ranges::none_of(pass.differentiated,
                              [&](const Value* each) { return is_revived(*each, pass.graph); }))
@@ -50,29 +50,29 @@ class RevivedLoss final : public Detector {
   }
 
   void see_step(const OptimizerStep& step) override {
-    for (auto& [line, suspect] : suspects_) {
-      const bool is_concerned = suspect.weights.empty() || step.holds_any(suspect.weights);
+    for (auto& [line, streak] : streaks_) {
+      const bool is_concerned = streak.weights.empty() || step.holds_any(streak.weights);
       if (!is_concerned) continue;
       const bool is_passed_on =
-          suspect.is_term
-              ? suspect.leaf->gradient && step.graph.has_read(suspect.leaf->gradient->storage.id())
+          streak.is_term
+              ? streak.leaf->gradient && step.graph.has_read(streak.leaf->gradient->storage.id())
               : step.has_gradient;
       // Several optimizers may step after one pass.
-      if (std::exchange(suspect.has_counted, true) && !is_passed_on) continue;
-      const bool holds = std::exchange(suspect.is_seen, false) && !is_passed_on;
-      suspect.absence = 0;
-      suspect.steps = holds ? suspect.steps + 1 : 0;
-      if (suspect.steps == kFewSteps) report(suspect, step);
+      if (std::exchange(streak.has_counted, true) && !is_passed_on) continue;
+      const bool holds = std::exchange(streak.is_seen, false) && !is_passed_on;
+      streak.absence = 0;
+      streak.steps = holds ? streak.steps + 1 : 0;
+      if (streak.steps == kFewSteps) report(streak, step);
     }
-    suspects_.end_step([](std::uint64_t, const Suspect& each) {
+    streaks_.end_step([](std::uint64_t, const RevivalStreak& each) {
       return each.has_counted && each.steps % kFewSteps == 0;
     });
   }
 
-  Surveying needs() const override { return suspects_.empty() ? Surveying::Off : Surveying::Ops; }
+  Surveying needs() const override { return streaks_.empty() ? Surveying::Off : Surveying::Ops; }
 
  private:
-  struct Suspect : Streak {
+  struct RevivalStreak : Streak {
     Value blamed;  // This is a copy without inputs, as the graph may be cleared before the step.
     WeightPtr leaf;
     std::vector<WeightPtr> weights;
@@ -98,30 +98,30 @@ class RevivedLoss final : public Detector {
     if (blamed == nullptr && !is_term && leaf.numel == 1) blamed = leaf.inputs[0];
     if (blamed == nullptr || inquiry.is_settled(FindingCode::RevivedLoss, blamed->trace))
       return true;
-    Suspect& suspect = suspects_[blamed->trace.hash()];
-    suspect = {{suspect.steps}, *blamed, leaf.weight, std::move(weights), pass.call, is_term, true};
-    suspect.blamed.inputs.clear();
+    RevivalStreak& streak = streaks_[blamed->trace.hash()];
+    streak = {{streak.steps}, *blamed, leaf.weight, std::move(weights), pass.call, is_term, true};
+    streak.blamed.inputs.clear();
     return true;
   }
 
-  void report(Suspect& suspect, const OptimizerStep& step) {
-    inquiry.settle(FindingCode::RevivedLoss, suspect.blamed.trace);
-    const bool has_cut = !suspect.weights.empty();
+  void report(RevivalStreak& streak, const OptimizerStep& step) {
+    inquiry.settle(FindingCode::RevivedLoss, streak.blamed.trace);
+    const bool has_cut = !streak.weights.empty();
     if (!has_cut)
-      std::ranges::transform(step.weights, std::back_inserter(suspect.weights),
+      std::ranges::transform(step.weights, std::back_inserter(streak.weights),
                              &SteppedWeight::weight);
     Diagnosis& finding = inquiry.findings.emplace_back(start_finding(
         {.code = FindingCode::RevivedLoss,
-         .form = has_cut ? form_of_cut(suspect.blamed, FindingForm::Usual) : FindingForm::Usual,
-         .is_term = suspect.is_term,
+         .form = has_cut ? form_of_cut(streak.blamed, FindingForm::Usual) : FindingForm::Usual,
+         .is_term = streak.is_term,
          .steps = kFewSteps},
-        suspect.blamed.trace.resolve(), suspect.weights));
-    excuse_starving(suspect.weights);
-    if (has_cut) add_cut(finding, suspect.blamed);
-    finding.relate(Relation::BackwardCall, place_of(suspect.call.resolve()));
+        streak.blamed.trace.resolve(), streak.weights));
+    excuse_starving(streak.weights);
+    if (has_cut) add_cut(finding, streak.blamed);
+    finding.relate(Relation::BackwardCall, place_of(streak.call.resolve()));
   }
 
-  Streaks<std::uint64_t, Suspect> suspects_;
+  Streaks<std::uint64_t, RevivalStreak> streaks_;
 };
 
 }  // namespace

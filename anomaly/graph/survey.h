@@ -30,7 +30,7 @@ Survey& thread_survey();
 inline void log_and_survey(Call& call, const ThreadState& thread, Logging logging = {}) {
   logging.is_surveyed = thread.surveying == Surveying::Ops;
   if (logging.is_surveyed) [[unlikely]]
-    return survey_op(log_op_in_full(call, logging, {}));
+    return survey_op(log_op_in_full(call, logging, {}, thread));
   log_op(call, logging);
 }
 

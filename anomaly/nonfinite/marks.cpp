@@ -39,7 +39,7 @@ struct Mark {
   }
 };
 
-struct Record {
+struct MarkedStorage {
   WeakStorage storage;
   RecordVector<Mark> marks;
   Origins from_collective;
@@ -59,28 +59,28 @@ AddressFilter filter;
 std::atomic<bool> any_doubtful{false};
 
 struct Marks {
-  using Records = RecordMap<StorageId, Record>;
+  using Records = RecordMap<StorageId, MarkedStorage>;
   Records records;
   std::unordered_set<StorageId> with_suspects;
   std::size_t limit = kSpareStorages;
   bool is_pinned = false;
 
-  Record* find(const Region& region) {
+  MarkedStorage* find(const Region& region) {
     const auto found = records.find(region.id());
     return found == records.end() ? nullptr : &found->second;
   }
 
   std::span<Mark> marks_of(const Region& region) {
-    Record* record = find(region);
+    MarkedStorage* record = find(region);
     return record == nullptr ? std::span<Mark>() : record->marks;
   }
 
-  Record& obtain(const Region& region) {
-    if (Record* record = find(region)) return *record;
+  MarkedStorage& obtain(const Region& region) {
+    if (MarkedStorage* record = find(region)) return *record;
     if (records.size() >= limit) prune();
     filter.add(region.storage);
     WeakStorage storage = region.weak_storage();
-    Record& record = records[storage.id()];
+    MarkedStorage& record = records[storage.id()];
     record.storage = std::move(storage);
     return record;
   }
@@ -117,7 +117,7 @@ Origins marks_in(const Region& region) {
   Origins origins;
   if (!filter.may_contain(region.storage)) return origins;
   const Locked<Marks> all;
-  if (const Record* record = all->find(region)) {
+  if (const MarkedStorage* record = all->find(region)) {
     for (const Mark& mark : record->marks) {
       if (mark.overlaps(region)) origins.offer(mark.kind, mark.origin);
     }
@@ -130,7 +130,7 @@ void replace_marks(const Region& region, const Origins& origins, const NewSuspec
   if (missing == 0 && !filter.may_contain(region.storage)) return;
   const Locked<Marks> all;
   if (missing == 0 && all->find(region) == nullptr) return;
-  Record& record = all->obtain(region);
+  MarkedStorage& record = all->obtain(region);
   std::erase_if(record.marks, [&](const Mark& mark) {
     // A value that stays where it was keeps its mark, and so does not look newly written.
     if (mark.origin == origins[mark.kind] && mark.overlaps(region)) {
@@ -152,7 +152,7 @@ void replace_marks(const Region& region, const Origins& origins, const NewSuspec
 
 void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin) {
   const Locked<Marks> all;
-  Record& record = all->obtain(region);
+  MarkedStorage& record = all->obtain(region);
   std::erase_if(record.marks,
                 [&](const Mark& mark) { return mark.kind == kind && mark.is_replaced_by(region); });
   record.add({region.begin, region.end, region.count, kind, false, origin, nullptr});
@@ -168,7 +168,7 @@ void doubt_marks(const Region& region) {
 void recheck_short_marks(const Region& written, std::span<const std::byte> storage,
                          const Encoding& encoding) {
   const Locked<Marks> all;
-  Record* record = all->find(written);
+  MarkedStorage* record = all->find(written);
   if (record == nullptr) return;
   std::erase_if(record->marks, [&](const Mark& mark) {
     const std::int64_t length = mark.end - mark.begin;
@@ -192,7 +192,7 @@ bool is_any_mark_doubtful() {
 
 void confirm_marks(const Region& region, Kinds held) {
   const Locked<Marks> all;
-  Record* record = all->find(region);
+  MarkedStorage* record = all->find(region);
   if (record == nullptr) return;
   std::erase_if(record->marks, [&](const Mark& mark) {
     return mark.is_replaced_by(region) && (mark.kind & held) == 0;
@@ -202,20 +202,20 @@ void confirm_marks(const Region& region, Kinds held) {
 
 void expect_collective(const Region& region, const Origins& origins) {
   const Locked<Marks> all;
-  Record& record = all->obtain(region);
+  MarkedStorage& record = all->obtain(region);
   record.from_collective = origins;
   record.collective_began = total_progress().backward_calls;
 }
 
 void forget_collective(const Region& region) {
   const Locked<Marks> all;
-  if (Record* record = all->find(region)) record->from_collective = {};
+  if (MarkedStorage* record = all->find(region)) record->from_collective = {};
 }
 
 Origins expected_from_collective(const Region& region) {
   if (!filter.may_contain(region.storage)) return {};
   const Locked<Marks> all;
-  const Record* record = all->find(region);
+  const MarkedStorage* record = all->find(region);
   const bool is_recent =
       record != nullptr &&
       total_progress().backward_calls - record->collective_began <= kCollectiveLifetime;
@@ -226,7 +226,7 @@ std::vector<std::uint64_t> lines_of_suspects() {
   std::vector<std::uint64_t> lines;
   const Locked<Marks> all;
   for (const StorageId storage : all->with_suspects) {
-    const Record& record = all->records.at(storage);
+    const MarkedStorage& record = all->records.at(storage);
     if (!is_alive(record.storage)) continue;
     for (const Mark& mark : record.marks) {
       if (mark.suspect) lines.push_back(mark.line);
@@ -240,7 +240,7 @@ std::vector<Suspect> take_suspects() {
   const Locked<Marks> all;
   if (all->with_suspects.empty()) return suspects;
   for (const StorageId storage : std::exchange(all->with_suspects, {})) {
-    Record& record = all->records.at(storage);
+    MarkedStorage& record = all->records.at(storage);
     if (!is_alive(record.storage)) continue;
     for (Mark& mark : record.marks) {
       if (std::exchange(mark.suspect, false)) {
@@ -256,7 +256,7 @@ std::optional<Suspect> suspect_nan_in(const void* storage) {
   const StorageId id = id_of(storage);
   const Locked<Marks> all;
   if (!all->with_suspects.contains(id)) return std::nullopt;
-  const Record& record = all->records.at(id);
+  const MarkedStorage& record = all->records.at(id);
   for (const Mark& mark : record.marks) {
     if (mark.suspect && mark.kind == kNaN)
       return Suspect{record.storage, mark.kind, mark.origin, mark.write, mark.line};

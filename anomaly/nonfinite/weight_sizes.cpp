@@ -48,7 +48,7 @@ struct SampledWeights {
   // The result is null if there is no room.
   SampledWeight* obtain(const Memory& memory) {
     if (SampledWeight* known = find(memory.region.storage)) {
-      // SampledWeights that share one storage are represented by the first.
+      // Weights that share one storage are represented by the first.
       return known->view.region().begin == memory.region.begin ? known : nullptr;
     }
     if (by_storage.size() == kMaxWeights) {

@@ -12,6 +12,7 @@
 #include "anomaly/base/own_errors.h"
 #include "anomaly/graph/survey.h"
 #include "anomaly/nonfinite/collectives.h"
+#include "anomaly/nonfinite/deferred/deferral.h"
 #include "anomaly/nonfinite/deferred/inbox.h"
 #include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/nonfinite/marks.h"
@@ -271,13 +272,13 @@ template <class Log>
     if (is_collective) take_target_as_results(call_);
     if (is_forward && call_.touches_device()) is_forward = !is_on_engine_thread();
     const Deferral deferral =
-        is_left_to_journal(call_) ? deferral_of(call_, arguments) : Deferral::None;
+        is_left_to_journal(call_) ? deferral_of(call_, arguments, thread_) : Deferral::None;
     if (deferral == Deferral::AsEntry) whole_stack_of(call_);
     Logging logging = is_forward ? logging_of_forward(call_) : Logging{.is_forward = false};
     logging.is_deferred = deferral == Deferral::InLog;
     logging.is_surveyed = is_forward && !is_collective && thread_.surveying == Surveying::Ops;
     if (logging.is_deferred || logging.is_surveyed) {
-      const OpRecord& record = log_op_in_full(call_, logging, arguments.records);
+      const OpRecord& record = log_op_in_full(call_, logging, arguments.records, thread_);
       thread_.observed_op = record.tick;
       if (logging.is_deferred) open_journal();
       if (logging.is_surveyed) survey_op(record);

@@ -39,7 +39,7 @@ using Keyword = std::pair<std::string, ScalarValue>;
 
 /// A check as the CPU remembers it until its result is in. It holds no tensor.
 struct CheckInfo {
-  struct Operand {
+  struct Shown {
     std::string name;
     c10::ScalarType type;
   };
@@ -55,7 +55,7 @@ struct CheckInfo {
   c10::Device device = c10::kCPU;
   bool is_captured = false;
   bool demands_finite = false;
-  std::vector<Operand> operands;  ///< A report shows the values of these.
+  std::vector<Shown> operands;  ///< A report shows the values of these.
   std::vector<Keyword> keywords;
   /// These are set for the test of indices that runs ahead of one of torch's ops.
   const OpInfo* op = nullptr;

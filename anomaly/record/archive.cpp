@@ -29,7 +29,9 @@ class RecordCopies {
     words_.swap(other.words_);
     return *this;
   }
-  ~RecordCopies() { release_stacks(records()); }
+  ~RecordCopies() {
+    for (const OpRecord& record : records()) Trace::adopt(record.stack);
+  }
 
   OpRecords records() const { return records_between<OpRecord>(words_.data(), 0, bytes()); }
   std::size_t bytes() const { return words_.size() * sizeof(words_[0]); }

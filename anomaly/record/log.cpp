@@ -25,15 +25,15 @@ bool reads_graph(const Call& call) {
 
 // An op that has a node or cuts a graph gets its whole stack, and so does one in a full record. Any
 // other gets only the frames as far as the line that has called torch, which is a shorter walk.
-Trace::OfCall stack_to_log(Call& call, bool has_grad_mode, bool is_view, bool needs_whole) {
-  if (call.stack) return {{call.stack}};
-  const bool reads = reads_graph(call);
-  if (needs_whole || (reads && (has_grad_mode || !is_view)))
-    return {{stack_of_op(reads && has_grad_mode)}};
-  Trace::OfCall caller = Trace::capture_call();
+const Trace& stack_to_log(const Call& call, bool has_grad_mode, bool is_view, bool needs_whole,
+                          Trace::OfCall& caller) {
+  if (call.stack) return call.stack;
+  if (needs_whole) return stack_of_op(has_grad_mode && reads_graph(call));
+  if ((has_grad_mode || !is_view) && reads_graph(call)) return stack_of_op(has_grad_mode);
+  caller = Trace::capture_call();
   if (caller.needs_capture) [[unlikely]]
     thread_state().set_unfinished_trace(true);
-  return caller;
+  return caller.trace;
 }
 
 [[gnu::noinline]] Act act_of_write(const Call& call, const Operand& target) {
@@ -74,31 +74,37 @@ std::span<const Operand> results_of_use(const Call& call) {
   if (node != nullptr && node->is_freed()) record.flags |= OpRecord::kReadsFreedGraph;
 }
 
-// The ops of one node share a context, and so do those of a forward pass.
-bool is_current(const Context& context, const ThreadState& thread,
-                std::optional<std::int64_t> step) {
-  const NodePtr node = torch::autograd::get_current_node();
+// The node that this thread is running, if it is in a backward pass.
+struct CurrentNode {
+  const Trace& stack() const { return metadata != nullptr ? metadata->lineage.trace : no_stack; }
+
+  NodePtr node = torch::autograd::get_current_node();
   const NodeTrace* metadata = node ? NodeTrace::of(*node) : nullptr;
+  const std::string* name = node ? fixed_name_of(*node) : nullptr;
+  std::uint64_t sequence = node ? node->sequence_nr() : 0;
+  static inline const Trace no_stack;
+};
+
+// The ops of a pass share a context, unless they belong to a node that has a name of its own.
+bool is_current(const Context& context, const ThreadState& thread, std::optional<std::int64_t> step,
+                const CurrentNode& current) {
+  const NodeTrace* metadata = current.metadata;
   const Progress progress = run_progress();
-  return context.in_backward == (node || thread.backward_depth > 0) &&
-         context.node_name.empty() == !node &&
-         context.node_sequence == (node ? node->sequence_nr() : 0) &&
-         (metadata != nullptr ? context.node.trace == metadata->lineage.trace
-                              : !context.node.trace) &&
+  const bool has_name =
+      current.name != nullptr ||
+      (context.node_name.empty() == !current.node && context.node_sequence == current.sequence &&
+       context.node.trace == current.stack() && !context.is_scripted());
+  return has_name && context.in_backward == (current.node || thread.backward_depth > 0) &&
+         context.node.parent.get() ==
+             (metadata != nullptr ? metadata->lineage.parent.get() : nullptr) &&
          context.step == (step || metadata == nullptr ? step : metadata->step) &&
          context.batch == thread.batch && context.backward_calls == progress.backward_calls &&
-         context.optimizer_steps == progress.optimizer_steps && !context.is_scripted();
+         context.optimizer_steps == progress.optimizer_steps;
 }
 
-// This leaves the newest block with room for a record, and with the context of the running op.
-void prepare_context(std::size_t bytes, const ThreadState& thread,
-                     std::optional<std::int64_t> step) {
-  const LogBlock& newest = OwnLog::peek().newest();
-  if (newest.room() >= bytes && newest.context() != nullptr &&
-      is_current(*newest.context(), thread, step))
-    return;
+[[gnu::noinline]] void add_context(std::size_t bytes) {
   Context context = current_context({});  // A node's name may take the GIL, so no lock is held yet.
-  OwnLog()->block_with_room(bytes + sizeof(context)).add_context(std::move(context));
+  OwnLog()->chunk_with_room(bytes + sizeof(context)).add_context(std::move(context));
 }
 
 template <bool kInFull>
@@ -114,29 +120,39 @@ std::size_t room_for(const Call& call, std::span<const Operand> results, const L
 
 template <bool kInFull>
 [[gnu::always_inline]] inline const OpRecord& append(Call& call, const Logging& logging,
-                                                     std::span<const ArgumentRecord> arguments) {
+                                                     std::span<const ArgumentRecord> arguments,
+                                                     const ThreadState* thread) {
   const bool has_grad_mode = c10::GradMode::is_enabled();
   const bool is_view = logging.act != Act::Makes && !call.op.is(Special::Detach);
-  Trace::OfCall caller = stack_to_log(call, has_grad_mode, is_view, kInFull);
+  Trace::OfCall caller;
+  const Trace& stack = stack_to_log(call, has_grad_mode, is_view, kInFull, caller);
   const std::optional<std::int64_t> step = current_step();
   const std::span<const Operand> results = kInFull ? call.results : results_of_use(call);
   const std::size_t bytes = room_for<kInFull>(call, results, logging) + arguments.size_bytes();
   unsigned flags = (logging.is_forward ? OpRecord::kIsForward : 0) |
                    (has_grad_mode ? OpRecord::kHasGradMode : 0);
+  std::optional<CurrentNode> current;
+  OwnLog::Own own;
   if constexpr (kInFull) {
-    const ThreadState& thread = thread_state();
-    flags |= OpRecord::kIsFull | (thread.was_grad_on_at_node ? OpRecord::kHadGradModeAtNode : 0) |
+    flags |= OpRecord::kIsFull | (thread->was_grad_on_at_node ? OpRecord::kHadGradModeAtNode : 0) |
              (is_ignoring() ? OpRecord::kIsExcused : 0) |
-             (thread.is_updating ? OpRecord::kIsUpdating : 0);
-    if (logging.is_deferred) prepare_context(bytes, thread, step);
+             (thread->is_updating ? OpRecord::kIsUpdating : 0);
+    if (logging.is_deferred) {
+      const LogChunk& newest = own.peek().newest();
+      current.emplace();
+      if (newest.room() < bytes || newest.context() == nullptr ||
+          !is_current(*newest.context(), *thread, step, *current))
+        add_context(bytes);
+    }
   }
 
-  const OwnLog log;
-  LogBlock& block = log->block_with_room(bytes);
-  std::byte* const start = block.next();
+  const OwnLog log(own);
+  LogChunk& chunk = log->chunk_with_room(bytes);
+  std::byte* const start = chunk.next();
   auto& record =
       *new (start) OpRecord{.tick = next_tick(),
                             .op = &call.op,
+                            .stack = log->keep(stack),
                             .step = step.value_or(OpRecord::kNoStep),
                             .call_key = caller.key,
                             .argument_count = static_cast<std::uint16_t>(arguments.size()),
@@ -144,8 +160,11 @@ template <bool kInFull>
                             .rounding = logging.rounding};
   std::byte* at = start + sizeof(record);
   if constexpr (kInFull) {
-    new (at) OpDetail{logging.is_deferred ? block.context() : nullptr,
-                      has_grad_mode ? at::sequence_number::peek() - 1 : 0, logging.is_deferred};
+    new (at) OpDetail{
+        current ? chunk.context() : nullptr,
+        current ? RunningNode{log->keep(current->stack()), current->sequence, current->name}
+                : RunningNode(),
+        has_grad_mode ? at::sequence_number::peek() - 1 : 0, logging.is_deferred};
     at = reinterpret_cast<std::byte*>(
         std::uninitialized_copy(arguments.begin(), arguments.end(),
                                 reinterpret_cast<ArgumentRecord*>(at + sizeof(OpDetail))));
@@ -169,8 +188,7 @@ template <bool kInFull>
     if (logging.has_more_views) tensor.view.tensor = 0;
   }
   record.ends_at = at - start;
-  record.stack = std::move(caller.trace).release();
-  block.commit(record, logging.is_deferred);
+  chunk.commit(record, logging.is_deferred);
   // The op that made a tensor with a node has pinned its storage, and no such tensor is archived.
   const bool is_pinned =
       !is_deferred && has_grad_mode && record.results_at > record.operands_at() &&
@@ -179,7 +197,7 @@ template <bool kInFull>
     if (tensor.storage == nullptr || (kInFull && tensor.has(TensorRecord::kIsNumber))) continue;
     if (is_pinned && tensor.storage == record.operands().front().storage) continue;
     // A copy may read so little of its operand that a later reader must have a pin of its own.
-    if (!is_deferred || call.op.only_copies() || log->is_new_to_block(tensor.storage) ||
+    if (!is_deferred || call.op.only_copies() || log->is_new_to_chunk(tensor.storage) ||
         record.is_result(tensor))
       log->pin(record, tensor);
   }
@@ -187,13 +205,13 @@ template <bool kInFull>
   return record;
 }
 
-// The records of the blocks that `is_wanted`, with what has kept their addresses apart.
+// The records of the chunks that `is_wanted`, with what has kept their addresses apart.
 template <class IsWanted>
 void gather(std::span<ThreadLog* const> logs, IsWanted is_wanted, std::vector<const OpRecord*>& ops,
             std::vector<Pinning>& pinnings) {
   for (const ThreadLog* log : logs) {
-    for (const auto& block : log->blocks() | std::views::filter(is_wanted)) {
-      for (const OpRecord& op : block->records()) {
+    for (const auto& chunk : log->chunks() | std::views::filter(is_wanted)) {
+      for (const OpRecord& op : chunk->records()) {
         ops.push_back(&op);
         for (const TensorRecord& tensor : op.tensors()) {
           if (tensor.pinned_for > 0)
@@ -209,12 +227,13 @@ void gather(std::span<ThreadLog* const> logs, IsWanted is_wanted, std::vector<co
 
 [[gnu::hot, gnu::noinline, gnu::flatten]] const OpRecord& log_op(Call& call,
                                                                  const Logging& logging) {
-  return append<false>(call, logging, {});
+  return append<false>(call, logging, {}, nullptr);
 }
 
 [[gnu::hot, gnu::noinline, gnu::flatten]] const OpRecord& log_op_in_full(
-    Call& call, const Logging& logging, std::span<const ArgumentRecord> arguments) {
-  return append<true>(call, logging, arguments);
+    Call& call, const Logging& logging, std::span<const ArgumentRecord> arguments,
+    const ThreadState& thread) {
+  return append<true>(call, logging, arguments, &thread);
 }
 
 void log_source(const OpInfo& op, const at::Tensor& tensor, Act act) {
@@ -254,7 +273,7 @@ StorageIdentities read_forward_ops(std::uint64_t after, LogReader read) {
   OwnLog::with_all([&](std::span<ThreadLog* const> logs) {
     std::vector<const OpRecord*> ops;
     std::vector<Pinning> pinnings;
-    gather(logs, [&](const auto& block) { return block->last_tick() > after; }, ops, pinnings);
+    gather(logs, [&](const auto& chunk) { return chunk->last_tick() > after; }, ops, pinnings);
     std::vector<const OpRecord*> archived;
     each_archived([&](const OpRecord& op, std::uint64_t pinned_until) {
       if (op.tick <= after) return;
@@ -280,7 +299,7 @@ void take_deferred_ops(std::uint64_t until, LogReader read) {
   OwnLog::with_all([&](std::span<ThreadLog* const> logs) {
     std::vector<const OpRecord*> ops;
     std::vector<Pinning> pinnings;
-    gather(logs, [](const auto& block) { return block->is_held(); }, ops, pinnings);
+    gather(logs, [](const auto& chunk) { return chunk->is_held(); }, ops, pinnings);
     StorageIdentities storages(std::move(pinnings), &kStorageTraits);
     for (const OpRecord* op : ops) {
       if (op->tick > until || !is_held(*op)) continue;
@@ -294,7 +313,7 @@ void each_living_deferred(c10::function_ref<void(const OpRecord&, const TensorRe
   OwnLog::with_all([&](std::span<ThreadLog* const> logs) {
     for (ThreadLog* log : logs) {
       log->sweep(SIZE_MAX);
-      log->forget_block_storages();  // The next visit must find what is read from now on.
+      log->forget_chunk_storages();  // The next visit must find what is read from now on.
       for (const Pin& pin : log->pins() | std::views::reverse) {
         if (is_held(*pin.op)) visit(*pin.op, *pin.tensor);
       }
@@ -307,8 +326,8 @@ bool release_deferred_ops(std::uint64_t until) {
   OwnLog::with_all([&](std::span<ThreadLog* const> logs) {
     stop_holding(until);
     for (ThreadLog* log : logs) {
-      log->forget_block_storages();
-      has_later |= std::ranges::any_of(log->blocks(), &LogBlock::is_held);
+      log->forget_chunk_storages();
+      has_later |= std::ranges::any_of(log->chunks(), &LogChunk::is_held);
     }
   });
   return has_later;

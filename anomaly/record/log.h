@@ -26,7 +26,8 @@ struct Logging {
 /// op pins its operands too. The record is valid until this thread logs again.
 const OpRecord& log_op(Call& call, const Logging& logging);
 const OpRecord& log_op_in_full(Call& call, const Logging& logging,
-                               std::span<const ArgumentRecord> arguments);
+                               std::span<const ArgumentRecord> arguments,
+                               const ThreadState& thread);
 
 /// Logs that the running line has given a tensor its storage, or its role, from no known operand.
 void log_source(const OpInfo& op, const at::Tensor& tensor, Act act);

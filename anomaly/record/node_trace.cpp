@@ -60,18 +60,19 @@ struct Placeholder {
 }
 
 struct KnownStacks {
-  Trace of_node;
+  Trace latest;
+  bool is_of_node = false;  // A node has walked the latest stack, and no op has asked since.
   Trace of_backward;
 };
 
-std::string_view interned(std::string name) {
+const std::string& interned(std::string name) {
   struct Names : std::set<std::string> {};
   return *Locked<Names>()->insert(std::move(name)).first;
 }
 
 struct NodeType {
   const std::type_info* type = nullptr;
-  std::string_view name;  // This is empty unless all nodes of the type have the same.
+  const std::string* name = nullptr;  // This is null unless all nodes of the type have the same.
   bool is_custom = false;
 };
 
@@ -81,12 +82,12 @@ struct NodeTypes : std::array<NodeType, 128> {};
   const std::string_view mangled = typeid(node).name();
   const bool is_built_in =
       contains_any(mangled, {"autograd9generated", "AccumulateGrad", "CopySlices"});
-  return {&typeid(node), is_built_in ? interned(node.name()) : "",
+  return {&typeid(node), is_built_in ? &interned(node.name()) : nullptr,
           contains_any(mangled, {"PyNode", "CppNode"})};
 }
 
 // torch builds a node's name anew each time that it is asked.
-NodeType type_of(const Node& node) {
+const NodeType& type_of(const Node& node) {
   const auto pair =
       std::span(per_thread<NodeTypes>()).subspan(2 * hash_address<6>(&typeid(node)), 2);
   if (pair[1].type == &typeid(node)) return pair[1];
@@ -122,6 +123,8 @@ struct BackwardCaller {
   if (spare.empty()) return allocate_record(size);
   void* block = spare.back();
   spare.pop_back();
+  // A spare block was last used a step ago, and the next node would have to wait for it.
+  if (!spare.empty()) __builtin_prefetch(spare.back(), 1);
   return block;
 }
 
@@ -134,7 +137,9 @@ struct BackwardCaller {
 [[gnu::hot, gnu::flatten]] void NodeTrace::store_stack() {
   Trace::OfNode captured = Trace::capture_for_node();
   lineage.trace = captured.is_missing ? placeholder_for_node() : std::move(captured.trace);
-  per_thread<KnownStacks>().of_node = lineage.trace;
+  auto& known = per_thread<KnownStacks>();
+  if (known.latest != lineage.trace) known.latest = lineage.trace;
+  known.is_of_node = true;
   ThreadState& thread = thread_state();
   if (captured.needs_capture || captured.is_missing) [[unlikely]]
     thread.set_unfinished_trace(true);
@@ -200,12 +205,14 @@ Trace finish_node_trace(bool op_has_node) {
   return stack;
 }
 
-[[gnu::hot]] Trace stack_of_op(bool may_have_node) {
+[[gnu::hot]] const Trace& stack_of_op(bool may_have_node) {
   auto& known = per_thread<KnownStacks>();
   // Some nodes are followed by no op, and their stacks must not go to an op on a later line.
-  Trace of_node = std::move(known.of_node);
-  if (may_have_node && of_node.is_running().value_or(true)) return of_node;
-  return known.of_backward.is_running() == true ? known.of_backward : Trace::capture();
+  if (std::exchange(known.is_of_node, false) && may_have_node &&
+      known.latest.is_running().value_or(true))
+    return known.latest;
+  if (known.of_backward.is_running() == true) return known.of_backward;
+  return known.latest = Trace::capture();
 }
 
 Trace exchange_backward_stack(Trace stack) {
@@ -230,8 +237,8 @@ Context current_context(Trace live) {
   context.in_backward = thread.backward_depth > 0;
   if (const NodePtr node = torch::autograd::get_current_node()) {
     context.in_backward = true;
-    context.node_name = type_of(*node).name;
-    if (context.node_name.empty()) context.node_name = interned(node->name());
+    const std::string* name = fixed_name_of(*node);
+    context.node_name = name != nullptr ? *name : interned(node->name());
     if (context.is_scripted()) context.scripted_op = interned(scripted_derivative());
     context.node_sequence = node->sequence_nr();
     if (const NodeTrace* metadata = NodeTrace::of(*node)) {
@@ -250,6 +257,10 @@ const NodeTrace* node_behind(const at::Tensor& tensor) {
 Trace trace_of_node_behind(const at::Tensor& tensor) {
   const NodeTrace* metadata = node_behind(tensor);
   return metadata == nullptr ? Trace() : metadata->lineage.trace;
+}
+
+const std::string* fixed_name_of(const Node& node) {
+  return type_of(node).name;
 }
 
 bool is_custom_function(const Node& node) {

@@ -56,8 +56,8 @@ class NodeTrace final : public torch::autograd::AnomalyMetadata {
 [[gnu::cold]] Trace finish_node_trace(bool op_has_node);
 
 /// The whole stack of an op that is running. That takes no walk if the op `may_have_node`, which
-/// has just been made on the same stack, nor in a backward pass.
-Trace stack_of_op(bool may_have_node);
+/// has just been made on the same stack, nor in a backward pass. The next node or op replaces it.
+const Trace& stack_of_op(bool may_have_node);
 
 /// Says on which stack this thread runs the ops of a backward pass, and returns the earlier one.
 Trace exchange_backward_stack(Trace stack);
@@ -80,6 +80,9 @@ Context current_context(Trace live = Trace::capture());
 /// These give a tensor's own node, without rebuilding that of a view as `grad_fn()` may.
 const NodeTrace* node_behind(const at::Tensor& tensor);
 Trace trace_of_node_behind(const at::Tensor& tensor);
+
+/// The name that all nodes of this one's type have, or null. It lives for ever.
+const std::string* fixed_name_of(const Node& node);
 
 /// True for the node of a user's autograd Function.
 bool is_custom_function(const Node& node);

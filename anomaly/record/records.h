@@ -6,6 +6,7 @@
 #include <optional>
 #include <ranges>
 #include <span>
+#include <string>
 #include <type_traits>
 
 #include "anomaly/ops/call.h"
@@ -143,9 +144,19 @@ struct TensorRecord {
   Act act : 4;
 };
 
+/// The node that is running in a backward pass. All of this is empty outside one.
+struct RunningNode {
+  TraceNode* stack;  ///< The node was made here.
+  std::uint64_t sequence;
+  /// This is null if only the node itself knows its name, which is then in the context.
+  const std::string* name;
+};
+
 /// What a full record has right after its header.
 struct OpDetail {
-  const Context* context;  ///< Only a deferred op has one. The stack and the tick are not in there.
+  /// Only a deferred op has these two. Many share a context, so that lacks what the record has.
+  const Context* context;
+  RunningNode running;
   std::uint64_t node_sequence;  ///< This numbers the op's node, if it has one.
   mutable bool awaits_journal;  ///< The op is deferred, and the journal has not read it yet.
 };
@@ -202,7 +213,7 @@ struct OpRecord {
 
   std::uint64_t tick;
   const OpInfo* op;
-  TraceNode* stack;  ///< Whoever owns the record owns this handle.
+  TraceNode* stack;  ///< Whoever owns the record keeps a handle to this.
   std::int64_t step;
   std::uint32_t call_key;  ///< See `Trace::OfCall::key`. A whole stack has 0 here.
   std::uint32_t results_at;
@@ -222,11 +233,6 @@ struct Pin {
 };
 
 using OpRecords = std::ranges::subrange<RecordCursor<OpRecord>>;
-
-/// Gives up the stacks of records that are about to be dropped.
-inline void release_stacks(OpRecords records) {
-  for (const OpRecord& record : records) Trace::adopt(record.stack);
-}
 
 // These sizes are a part of the budget for a healthy op.
 static_assert(sizeof(OpRecord) == 48 && std::is_trivially_copyable_v<OpRecord>);

@@ -12,16 +12,16 @@
 namespace torchblame::detail {
 
 /// Some pages of a log. Records fill them from the front, and contexts from the back.
-class LogBlock {
+class LogChunk {
  public:
-  explicit LogBlock(std::size_t capacity)
+  explicit LogChunk(std::size_t capacity)
       : begin_(static_cast<std::byte*>(allocate_pages(capacity))), end_(begin_ + capacity) {}
-  ~LogBlock() {
+  ~LogChunk() {
     clear();
     free_pages(begin_, capacity());
   }
-  LogBlock(const LogBlock&) = delete;
-  LogBlock& operator=(const LogBlock&) = delete;
+  LogChunk(const LogChunk&) = delete;
+  LogChunk& operator=(const LogChunk&) = delete;
 
   std::size_t capacity() const { return end_ - begin_; }
   std::size_t room() const { return contexts_ - next_; }
@@ -46,6 +46,7 @@ class LogBlock {
     contexts_ -= sizeof(Context);
     new (contexts_) Context(std::move(context));
   }
+  void keep(const Trace& stack) { stacks_.push_back(stack); }
   void clear();
 
  private:
@@ -55,38 +56,49 @@ class LogBlock {
   std::byte* contexts_ = end_;
   std::uint64_t last_tick_ = 0;
   std::uint64_t last_deferred_ = 0;
+  RecordVector<Trace> stacks_;
 };
 
-/// The blocks and the pins of one thread. Once it is long enough, its oldest block is used again.
+/// The chunks and the pins of one thread. Once it is long enough, its oldest chunk is used again.
 class ThreadLog {
  public:
   ThreadLog();
 
-  const LogBlock& newest() const { return *newest_; }
-  const std::deque<std::unique_ptr<LogBlock>>& blocks() const { return blocks_; }
+  const LogChunk& newest() const { return *newest_; }
+  const std::deque<std::unique_ptr<LogChunk>>& chunks() const { return chunks_; }
   /// The pins come oldest first.
   std::span<const Pin> pins() const { return std::span(pins_).subspan(retired_pins_); }
 
-  LogBlock& block_with_room(std::size_t bytes) {
+  LogChunk& chunk_with_room(std::size_t bytes) {
     if (newest_->room() < bytes) [[unlikely]]
-      open_block(bytes);
+      open_chunk(bytes);
     return *newest_;
   }
 
   void pin(const OpRecord& op, const TensorRecord& record) {
     auto* storage =
         const_cast<c10::StorageImpl*>(static_cast<const c10::StorageImpl*>(record.storage));
-    pins_.push_back({storage, &op, &record});
+    const Pin pin{storage, &op, &record};
+    pins_.push_back(pin);
     c10::raw::weak_intrusive_ptr::incref(storage);
     record.pinned_for = TensorRecord::kStillPinned;
   }
 
-  /// True the first time that this is asked of a storage for the newest block.
-  bool is_new_to_block(const void* storage) {
-    return std::exchange(pinned_for_block_[hash_address<kRememberedBits>(storage)], storage) !=
+  /// Keeps a stack for a record of the newest chunk. A loop has the same few stacks again and
+  /// again.
+  TraceNode* keep(const Trace& stack) {
+    TraceNode* node = stack.node();
+    if (std::exchange(kept_for_chunk_[hash_address<kRememberedStackBits>(node)], node) != node)
+      newest_->keep(stack);
+    return node;
+  }
+
+  /// True the first time that this is asked of a storage for the newest chunk.
+  bool is_new_to_chunk(const void* storage) {
+    return std::exchange(pinned_for_chunk_[hash_address<kRememberedBits>(storage)], storage) !=
            storage;
   }
-  void forget_block_storages() { pinned_for_block_ = {}; }
+  void forget_chunk_storages() { pinned_for_chunk_ = {}; }
 
   /// Counts the bytes of new tensors, and sweeps when that is due. The result is how many were due.
   std::size_t count_bytes(std::size_t bytes) { return sweep_if_due(by_bytes_.count(bytes)); }
@@ -96,27 +108,29 @@ class ThreadLog {
 
  private:
   static constexpr int kRememberedBits = 7;
+  static constexpr int kRememberedStackBits = 6;
 
   std::size_t sweep_if_due(std::size_t due) {
     if (due != 0) [[unlikely]]
       sweep(due);
     return due;
   }
-  [[gnu::noinline]] void open_block(std::size_t bytes);
+  [[gnu::noinline]] void open_chunk(std::size_t bytes);
   void set_capacity(std::size_t bytes);
   bool may_retire() const;
-  std::unique_ptr<LogBlock> retire_oldest();
+  std::unique_ptr<LogChunk> retire_oldest();
   void release(const Pin& pin);
 
-  LogBlock* newest_ = nullptr;
+  LogChunk* newest_ = nullptr;
   std::vector<Pin> pins_;
   std::size_t retired_pins_ = 0;  // These are at the front, and are erased only once they are most.
   SweepSchedule by_ops_;
   SweepSchedule by_bytes_;
-  std::deque<std::unique_ptr<LogBlock>> blocks_;
+  std::deque<std::unique_ptr<LogChunk>> chunks_;
   std::size_t capacity_ = 0;
   RecordBudget journal_budget_;
-  std::array<const void*, std::size_t{1} << kRememberedBits> pinned_for_block_{};
+  std::array<const void*, std::size_t{1} << kRememberedBits> pinned_for_chunk_{};
+  std::array<const TraceNode*, std::size_t{1} << kRememberedStackBits> kept_for_chunk_{};
 };
 
 /// True for a deferred op that the journal may still ask for.

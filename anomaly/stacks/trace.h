@@ -135,6 +135,8 @@ class Trace {
     trace.node_ = node;
     return trace;
   }
+  /// This pointer is no handle, and is valid only while there is one.
+  TraceNode* node() const { return node_; }
   static Trace share(TraceNode* node) { return Trace(node); }
 
   /// True if this thread's innermost frame is at the instruction at which this stack ends. There is

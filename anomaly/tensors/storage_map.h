@@ -13,8 +13,8 @@ template <class T>
 class StorageMap {
  public:
   T* find(StorageId id) {
-    const auto found = entries_.find(id);
-    return found == entries_.end() ? nullptr : &found->second.value;
+    const auto found = items_.find(id);
+    return found == items_.end() ? nullptr : &found->second.value;
   }
 
   /// The storage's value, which is made from `arguments` if it has none.
@@ -22,35 +22,35 @@ class StorageMap {
   T& obtain(const WeakStorage& storage, Arguments&&... arguments) {
     if (T* known = find(storage.id())) return *known;
     count_newcomer();
-    return entries_.emplace(storage.id(), Entry{storage, T{std::forward<Arguments>(arguments)...}})
+    return items_.emplace(storage.id(), Item{storage, T{std::forward<Arguments>(arguments)...}})
         .first->second.value;
   }
 
   /// `obtain` does this for each new storage. A map that is full does it for each that it refuses.
   void count_newcomer() {
     constexpr std::size_t kSpare = 16;
-    if (++newcomers_ > (entries_.size() / 2) + kSpare) prune();
+    if (++newcomers_ > (items_.size() / 2) + kSpare) prune();
   }
 
   void prune() {
     newcomers_ = 0;
-    std::erase_if(entries_, [](const auto& each) { return !is_alive(each.second.storage); });
+    std::erase_if(items_, [](const auto& each) { return !is_alive(each.second.storage); });
   }
 
   template <class Visit>
   void each_value(Visit visit) const {
-    for (const auto& [id, entry] : entries_) visit(entry.value);
+    for (const auto& [id, entry] : items_) visit(entry.value);
   }
 
-  std::size_t size() const { return entries_.size(); }
+  std::size_t size() const { return items_.size(); }
 
  private:
-  struct Entry {
+  struct Item {
     WeakStorage storage;
     T value;
   };
 
-  RecordMap<StorageId, Entry> entries_;
+  RecordMap<StorageId, Item> items_;
   std::size_t newcomers_ = 0;
 };
 

@@ -44,6 +44,10 @@ class PythonFrontend final : public detail::Frontend {
 
   std::vector<detail::StateTensor> state() override { return ask("state", no_arguments, state_in); }
 
+  std::vector<detail::StateTensor> search_for_state() override {
+    return ask("search_for_state", no_arguments, state_in);
+  }
+
   std::optional<detail::Name> name_of(const void* storage, bool may_search) override {
     return ask(
         "name_of",

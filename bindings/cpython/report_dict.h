@@ -11,7 +11,7 @@ namespace torchblame::python {
 
 py::dict to_dict(const Report& report);
 
-/// The typed fields alone, for the Python layers to add to and for a worker process to send.
+/// The typed fields alone, for a worker process to send.
 py::dict to_dict(const detail::Diagnosis& diagnosis);
 detail::Diagnosis diagnosis_from_dict(py::handle data);
 std::optional<detail::Name> name_from_dict(py::handle data);

@@ -64,6 +64,12 @@ void bind_checks(py::module_& module) {
     return py::object(to_dict(report)["blame"]);
   });
   module.def("check", check);
+  module.def("fail_range_check", [](py::handle range, py::handle message, py::handle traced_line) {
+    detail::RangeFacts facts;
+    stored::read(range, "range", facts, stored::From::OwnCode);
+    const std::string text = to_utf8(message);
+    detail::fail_range_check({text, OnFail::Raise, to_traced_line(traced_line)}, std::move(facts));
+  });
   module.def("check_finite", [](py::handle object, py::handle traced_line) {
     const at::Tensor& tensor = to_tensor(object);
     const auto blame = to_traced_line(traced_line);

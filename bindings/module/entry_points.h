@@ -7,7 +7,7 @@
 namespace torchblame::python {
 
 void bind_scopes(py::module_& module);
-void bind_entries(py::module_& module);
+void bind_guards(py::module_& module);
 void bind_training(py::module_& module);
 void bind_loader(py::module_& module);
 void bind_errors(py::module_& module);

@@ -12,6 +12,7 @@
 #include "bindings/cpython/report_dict.h"
 #include "bindings/cpython/stack.h"
 #include "bindings/module/entry_points.h"
+#include "bindings/viewer/stored.h"
 #include "exceptions/rules/torch_messages.h"
 
 namespace torchblame::python {
@@ -35,9 +36,15 @@ detail::OpFailure reconstruct(const py::tuple& layer_call, std::string_view mess
   return detail::describe_failure(call, message);
 }
 
-py::dict explain_error(py::handle type, py::handle message, py::handle frames, py::handle rejected,
-                       const py::object& layer_call, const py::dict& variables,
-                       const py::object& backward_call) {
+detail::Diagnosis explain(const detail::Raised& raised, const py::object& backward_call) {
+  if (backward_call.is_none()) return detail::explain_error(raised);
+  const auto* call = backward_call.cast<py::capsule>().get_pointer<detail::BackwardCall>();
+  return detail::explain_backward_error(raised, call->request(), call->trace());
+}
+
+py::dict report_error(py::handle type, py::handle message, py::handle frames, py::handle rejected,
+                      const py::object& layer_call, const py::dict& variables, py::handle facts,
+                      const py::object& backward_call, py::handle callback_site) {
   detail::Raised raised{to_utf8(type), to_utf8(message), to_stack(frames), tensors_in(rejected)};
   if (!layer_call.is_none()) {
     raised.reconstructed = reconstruct(layer_call, raised.message);
@@ -45,9 +52,20 @@ py::dict explain_error(py::handle type, py::handle message, py::handle frames, p
   }
   for (const auto [name, tensor] : variables)
     raised.variables.emplace_back(to_utf8(name), detail::seen_now(to_tensor(tensor)));
-  if (backward_call.is_none()) return to_dict(detail::explain_error(raised));
-  const auto* call = backward_call.cast<py::capsule>().get_pointer<detail::BackwardCall>();
-  return to_dict(detail::explain_backward_error(raised, call->request(), call->trace()));
+  stored::read(facts, "facts", raised.frames, stored::From::OwnCode);
+  detail::Diagnosis diagnosis = explain(raised, backward_call);
+  if (!callback_site.is_none())
+    detail::relate_callback(diagnosis, stored::read_report(callback_site).blame);
+  return to_dict(detail::make_report(std::move(diagnosis)));
+}
+
+void raise_after_rerun(py::handle first, py::handle second, std::optional<std::string> other_error,
+                       bool had_changed_weights) {
+  detail::Diagnosis diagnosis = detail::after_rerun(
+      diagnosis_from_dict(first),
+      second.is_none() ? std::nullopt : std::optional(diagnosis_from_dict(second)));
+  diagnosis.evidence.rerun = {!second.is_none(), std::move(other_error), had_changed_weights};
+  detail::deliver(detail::make_report(std::move(diagnosis)), detail::Channel::Raise);
 }
 
 // (file, line, function) for each native frame, if the latest C++ error came from under `frames`.
@@ -69,14 +87,11 @@ py::list native_frames(py::handle frames) {
 }  // namespace
 
 void bind_errors(py::module_& module) {
-  module.def("explain_error", explain_error);
-  module.def("start_diagnosis",
-             [] { return to_dict(detail::start_diagnosis(detail::ReportKind::Exception)); });
+  module.def("report_error", report_error);
+  module.def("raise_after_rerun", raise_after_rerun);
+  // For the tests, which show that a report's words rest on its typed fields alone.
   module.def("make_report", [](py::handle diagnosis) {
     return to_dict(detail::make_report(diagnosis_from_dict(diagnosis)));
-  });
-  module.def("raise_report", [](py::handle diagnosis) {
-    detail::deliver(detail::make_report(diagnosis_from_dict(diagnosis)), detail::Channel::Raise);
   });
   module.def("mentions_non_finite",
              [](py::handle message) { return detail::mentions_non_finite(to_utf8(message)); });

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 
+#include "anomaly/explain/make_report.h"
 #include "anomaly/explain/memory_reserve.h"
 #include "anomaly/explain/out_of_memory.h"
 #include "bindings/cpython/convert.h"
@@ -42,8 +43,8 @@ class PythonNames final : public detail::HoldingNames {
   const Holdings& holdings_;
 };
 
-py::dict explain_out_of_memory(py::handle type, py::handle message, py::handle program,
-                               bool in_backward, double seconds) {
+py::dict report_out_of_memory(py::handle type, py::handle message, py::handle program,
+                              bool in_backward, double seconds) {
   // A collection would run the program's finalisers, and free what is being counted.
   const int was_collecting = PyGC_Disable();
   const auto resume = c10::make_scope_exit([&] {
@@ -59,7 +60,8 @@ py::dict explain_out_of_memory(py::handle type, py::handle message, py::handle p
   const auto model = state_in(program.attr("state_of")(holdings.modules, holdings.owners_of_state));
   error.stack = to_stack(program.attr("failing_frames")());
   PythonNames names(program, holdings);
-  return to_dict(detail::explain_out_of_memory(error, model, holdings.all, names, limit));
+  return to_dict(
+      detail::make_report(detail::explain_out_of_memory(error, model, holdings.all, names, limit)));
 }
 
 }  // namespace
@@ -68,7 +70,7 @@ void bind_memory(py::module_& module) {
   module.def("tells_of_shortage", [](py::handle type, py::handle message) {
     return detail::shortage_in(to_utf8(type), to_utf8(message)).has_value();
   });
-  module.def("explain_out_of_memory", explain_out_of_memory);
+  module.def("report_out_of_memory", report_out_of_memory);
   module.def("set_reserve_aside", detail::set_reserve_aside);
   module.def("lend_reserve", detail::lend_reserve);
   module.def("restore_reserve", detail::restore_reserve);

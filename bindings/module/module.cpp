@@ -98,7 +98,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("live_nodes", detail::NodeTrace::live_count);
 
   bind_scopes(module);
-  bind_entries(module);
+  bind_guards(module);
   bind_training(module);
   bind_loader(module);
   bind_errors(module);

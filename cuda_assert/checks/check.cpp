@@ -7,6 +7,7 @@
 #include "anomaly/alarms/deliver.h"
 #include "anomaly/alarms/queued.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/explain/make_report.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/stacks/native_frames.h"
 
@@ -51,6 +52,18 @@ bool holds_at_once(const at::Tensor& condition) {
   return memory && memory->impl == condition.unsafeGetTensorImpl() && memory->region.dense &&
          std::memchr(memory->layout.data, 0, static_cast<std::size_t>(condition.numel())) ==
              nullptr;
+}
+
+void fail_range_check(const CheckRequest& request, RangeFacts range) {
+  Diagnosis diagnosis = start_diagnosis(ReportKind::Check);
+  diagnosis.phase = Phase::Forward;
+  Blame traced = *request.traced_line;
+  traced.step = diagnosis.blame.step;
+  traced.rank = diagnosis.blame.rank;
+  diagnosis.blame = std::move(traced);
+  diagnosis.evidence.check =
+      CheckFacts{.message = std::string(request.message), .range = std::move(range)};
+  deliver(make_report(std::move(diagnosis)), Channel::Raise);
 }
 
 at::Tensor plain_cpu_copy(const at::Tensor& tensor) {

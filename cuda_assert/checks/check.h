@@ -9,6 +9,9 @@ bool holds_at_once(const at::Tensor& condition);
 
 void run_check(const at::Tensor& condition, const CheckRequest& request);
 
+/// Raises for a size or a number of an exported program that lies outside its range.
+void fail_range_check(const CheckRequest& request, RangeFacts range);
+
 /// A strided copy on the CPU, made without the observer, for a check that must wait.
 at::Tensor plain_cpu_copy(const at::Tensor& tensor);
 

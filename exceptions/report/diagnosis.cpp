@@ -30,4 +30,25 @@ void Diagnosis::relate(Relation relation, Place place, std::optional<Birth> birt
   }
 }
 
+Diagnosis after_rerun(Diagnosis first, std::optional<Diagnosis> second) {
+  if (!second) {  // The first run has only the harm, so its line is not that of the birth.
+    Blame position;
+    position.step = first.blame.step;
+    position.rank = first.blame.rank;
+    first.blame = std::move(position);
+    first.phase.reset();
+    first.evidence.birth.reset();
+    std::erase_if(first.related,
+                  [](const Related& each) { return each.relation != Relation::Harm; });
+    return first;
+  }
+  // The second run has added a step to the history that the program never took.
+  second->losses = std::move(first.losses);
+  second->evidence.divergence = first.evidence.divergence;
+  second->evidence.growth = std::move(first.evidence.growth);
+  second->evidence.knows_weights = first.evidence.knows_weights;
+  second->evidence.backward_calls = first.evidence.backward_calls;
+  return std::move(*second);
+}
+
 }  // namespace torchblame::detail

@@ -94,4 +94,7 @@ struct Diagnosis {
   void relate(Relation relation, Place place, std::optional<Birth> birth = std::nullopt);
 };
 
+/// Joins what a step's first run, whose ops were not watched, and its second run have shown.
+Diagnosis after_rerun(Diagnosis first, std::optional<Diagnosis> second);
+
 }  // namespace torchblame::detail

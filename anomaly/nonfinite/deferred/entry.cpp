@@ -35,6 +35,13 @@ std::unique_ptr<Entry> entry_without_uses(const OpRecord& record) {
   entry->op = record.op;
   entry->is_excused = record.has(OpRecord::kIsExcused);
   entry->context = *record.detail().context;
+  const RunningNode& running = record.detail().running;
+  entry->context.node.trace = Trace::share(running.stack);
+  entry->context.node_sequence = running.sequence;
+  if (running.name != nullptr) {
+    entry->context.node_name = *running.name;
+    entry->context.scripted_op = {};
+  }
   entry->context.live = record.trace();
   entry->context.tick = record.tick;
   entry->is_in_optimizer = record.has(OpRecord::kIsUpdating) && !entry->context.in_backward;

@@ -9,6 +9,7 @@
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/shared_state.h"
+#include "anomaly/nonfinite/deferred/deferral.h"
 #include "anomaly/nonfinite/deferred/inbox.h"
 #include "anomaly/nonfinite/deferred/judge.h"
 #include "anomaly/nonfinite/deferred/readings.h"
@@ -183,30 +184,6 @@ struct Drawing {
   std::optional<at::Generator> generator;
 };
 
-bool is_written_down(const Call& call) {
-  const std::span<const Operand> operands = call.operands;
-  const std::span<const Operand> results = call.results;
-  if (call.touches_device()) {
-    const auto is_on_gpu = [](const Operand& each) { return each.tensor->is_cuda(); };
-    for (const auto tensors : {operands, results}) {
-      const auto found = std::ranges::find_if(tensors, is_on_gpu);
-      if (found == tensors.end()) continue;
-      const c10::Device device = found->tensor->device();
-      return accelerator().can_scan(device) && !accelerator().is_capturing(device);
-    }
-  }
-  const auto tensors = results.empty() ? operands : results;
-  return is_cpu_journaled() && !tensors.empty() && tensors[0].tensor->is_cpu();
-}
-
-// A NaN that is a number has its origin only now, and a Function's node may soon be gone.
-bool has_fleeting_origin(const Operand& operand) {
-  const at::Tensor& tensor = *operand.tensor;
-  if (!tensor.unsafeGetTensorImpl()->is_wrapped_number())
-    return operand.access == Access::Read && custom_function_behind(tensor) != nullptr;
-  return std::isnan(read_element(tensor.scalar_type(), data_of(*storage_of(tensor))));
-}
-
 std::vector<at::Tensor> living_results(const auto& in_order, const EntryTest& matches) {
   std::vector<at::Tensor> living;
   if (!has_entries()) return living;
@@ -235,22 +212,6 @@ void prepare_entry(const Call& call) {
   const Ticket gate = reading->uses[0].ticket;
   hand_in(std::move(reading));
   with_journal_locked([&](Journal& journal) { journal.scan_living_behind(gate, false); });
-}
-
-[[gnu::hot]] Deferral deferral_of(const Call& call, const Arguments& arguments) {
-  using c10::DispatchKey;
-  constexpr c10::DispatchKeySet kPlain({DispatchKey::CPU, DispatchKey::CUDA,
-                                        DispatchKey::AutogradCPU, DispatchKey::ADInplaceOrView,
-                                        DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
-  if (!is_written_down(call)) return Deferral::None;
-  const OpInfo& op = call.op;
-  const bool is_plain = !op.is_seeded && !op.custom && !op.is_pseudo &&
-                        !op.is(Special::Collective) && arguments.others.empty() &&
-                        kPlain.isSupersetOf(call.keys);
-  return is_plain && !may_scan_with_op(call) &&
-                 std::ranges::none_of(call.operands, has_fleeting_origin)
-             ? Deferral::InLog
-             : Deferral::AsEntry;
 }
 
 void add_entry(Call& call, const Arguments& arguments, std::span<const WeakView> unheld) {

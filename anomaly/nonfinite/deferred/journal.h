@@ -25,16 +25,6 @@ inline bool is_journaled(const at::Tensor& tensor) {
 /// This is called before an op that may draw random numbers, or that asserts its operand finite.
 void prepare_entry(const Call& call);
 
-/// How the journal learns of an op that has run.
-enum class Deferral : std::uint8_t {
-  None,
-  InLog,    ///< A full record in the log will do, which is read only if something turns out bad.
-  AsEntry,  ///< The op needs more than a plain record can hold, such as a scan or a generator.
-};
-
-/// The call is one whose results the observer does not scan.
-Deferral deferral_of(const Call& call, const Arguments& arguments);
-
 /// Makes the entry of an op at once. `unheld` are operands that the call has not kept alive.
 void add_entry(Call& call, const Arguments& arguments, std::span<const WeakView> unheld);
 

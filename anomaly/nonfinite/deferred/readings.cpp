@@ -119,15 +119,6 @@ std::unique_ptr<Entry> read_tensors(std::span<const at::Tensor> tensors, const O
   return entry;
 }
 
-bool may_scan_with_op(const Call& call) {
-  if (scans_each_result()) return true;
-  const ThreadState& thread = thread_state();
-  if (thread.is_updating && thread.backward_depth == 0)
-    return !call.results.empty() && call.results[0].tensor->scalar_type() == c10::kHalf;
-  return may_be_singular(call.op) &&
-         (thread.backward_depth > 0 || torch::autograd::get_current_graph_task_id() != -1);
-}
-
 void scan_with_op(Entry& entry, const Call& call) {
   const bool scans_all = scans_each_result();
   if (call.op.special == Special::Collective || !(scans_all || is_likely_culprit(entry))) return;

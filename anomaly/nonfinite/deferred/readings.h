@@ -15,9 +15,6 @@ namespace torchblame::detail {
 std::unique_ptr<Entry> read_tensors(std::span<const at::Tensor> tensors, const OpInfo& reader,
                                     Purpose purpose, Ticket gate = 0);
 
-/// False for an op that gets no scan as it runs.
-bool may_scan_with_op(const Call& call);
-
 /// Starts the scans that an op gets as it runs, if it gets any.
 void scan_with_op(Entry& entry, const Call& call);
 

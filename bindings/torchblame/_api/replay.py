@@ -59,8 +59,8 @@ class _Guarded:
         self._policy = policy
 
     @uncompiled
-    def _plan(self) -> tuple[C.Entry, None]:
-        return C.own_policy_entry(self._policy), None
+    def _plan(self) -> tuple[C.Guard, None]:
+        return C.own_policy_guard(self._policy), None
 
     __enter__ = C.enter_method(_plan)
     __exit__ = C.exit_method(None)
@@ -75,17 +75,11 @@ def _check_returned_loss(result: object, calls_before: int) -> None:
         C.check_returned_loss(result)
 
 
-def _without_birth(first: dict[str, Any]) -> dict[str, Any]:
-    """The first run has only the harm. Its ops were not watched, so its line is not the birth."""
-    blame = {name: first["blame"][name] for name in ("step", "rank")}
-    related = [place for place in first["related"] if place["relation"] == "harm"]
-    evidence = {**first["evidence"], "birth": None}
-    return {**first, "blame": blame, "phase": None, "related": related, "evidence": evidence}
-
-
 @uncompiled
-def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) -> dict[str, Any]:
-    """Runs the step again, and returns the diagnosis."""
+def _rerun(
+    call: Callable[[], object], steps_taken: int
+) -> tuple[dict[str, Any] | None, str | None]:
+    """Runs the step again. The result is the report of its alarm, or the type of another error."""
     eager: Any = contextlib.nullcontext()
     if "torch._dynamo" in sys.modules:
         eager = torch.compiler.set_stance("force_eager")
@@ -93,8 +87,6 @@ def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) 
         scope.current_options(), check_nan=True, on_anomaly="raise", max_skips=0, scan="every_op"
     )
     watching, guarded = detect_anomaly(**vars(strict)), _Guarded(C.Policy(strict))
-    diagnosis = _without_birth(first)
-    outcome: dict[str, object] = {"had_changed_weights": steps_taken > 0}
     try:
         with eager, watching, guarded, optimizer.stopping_after(steps_taken):
             calls_before = C.backward_calls()
@@ -102,14 +94,9 @@ def _rerun(call: Callable[[], object], first: dict[str, Any], steps_taken: int) 
     except Exception as error:
         second = stored_report(error) if isinstance(error, AnomalyError) else None
         if second is not None and second["kind"] == "non_finite":
-            outcome["has_reproduced"] = True
-            diagnosis = {**second, "losses": first["losses"]}
-            for history in ("divergence", "growth", "knows_weights", "backward_calls"):
-                diagnosis["evidence"][history] = first["evidence"][history]
-        else:
-            outcome["error"] = type(error).__name__
-    diagnosis["evidence"]["rerun"] = outcome
-    return diagnosis
+            return second, None
+        return None, type(error).__name__
+    return None, None
 
 
 def replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -140,7 +127,8 @@ def replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
         for restore, state in states:
             restore(state)
         steps_taken = optimizer.steps_taken() - steps_before
-        return C.raise_report(_rerun(lambda: function(*args, **kwargs), first, steps_taken))
+        second, other_error = _rerun(lambda: function(*args, **kwargs), steps_taken)
+        return C.raise_after_rerun(first, second, other_error, steps_taken > 0)
 
     # Patches that came and went with each call would cost more than the tests do.
     scope.keep_alarm_patches(run)

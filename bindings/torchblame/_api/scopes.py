@@ -5,27 +5,27 @@ from dataclasses import dataclass
 from typing import Self
 
 from torchblame._extension import C
-from torchblame._patches.scope import scope_entry
+from torchblame._patches.scope import scope_guard
 from torchblame._runtime.annotate import annotate
 from torchblame._util.decorate import Decorator
 from torchblame._util.options import Options, built_from
 from torchblame._util.uncompiled import uncompiled
 
-# The latest call of `set_detect_anomaly` as a function has opened this. An entry is listed before
+# The latest call of `set_detect_anomaly` as a function has opened this. An guard is listed before
 # it opens and until it has closed, so the next call closes whatever Ctrl-C has left open.
-_standing: list[C.ScopeEntry] = []
+_standing: list[C.ScopeGuard] = []
 
 
 @uncompiled
-def _leave(entry: C.ScopeEntry, error: BaseException | None) -> None:
+def _leave(guard: C.ScopeGuard, error: BaseException | None) -> None:
     if error is None:
-        C.settle(entry.policy)
+        C.settle(guard.policy)
         return
-    if entry.policy is not None:
-        annotate(error, entry.tick)
+    if guard.policy is not None:
+        annotate(error, guard.tick)
     # The extension counts its own errors. One of the program's handler must not replace this one.
     with contextlib.suppress(Exception):
-        C.log_queued(entry.policy)
+        C.log_queued(guard.policy)
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class detect_anomaly(Decorator):
         return type(self), tuple(vars(self._options).values())
 
     @uncompiled
-    def _plan(self) -> "tuple[C.Entry, detect_anomaly]":
-        return scope_entry(self._options, self._policy), self
+    def _plan(self) -> "tuple[C.Guard, detect_anomaly]":
+        return scope_guard(self._options, self._policy), self
 
     __enter__ = C.enter_method(_plan)
     __exit__ = C.exit_method(_leave)
@@ -89,27 +89,27 @@ class set_detect_anomaly:
         if not isinstance(chosen.mode, bool):
             raise TypeError(f"mode must be a bool, got {type(chosen.mode).__name__}")
         if not chosen.mode:
-            for entry in _standing:
-                C.settle(entry.policy)
+            for guard in _standing:
+                C.settle(guard.policy)
             C.deliver_queued(True)
         options = Options.taken_from(chosen)
-        self._entry = scope_entry(options, C.Policy(options) if chosen.mode else None)
+        self._guard = scope_guard(options, C.Policy(options) if chosen.mode else None)
         self._replaced = _standing[:]
-        _standing.append(self._entry)
-        self._entry.open()
-        for entry in self._replaced:
-            entry.close()
-        _standing[:] = [self._entry]
+        _standing.append(self._guard)
+        self._guard.open()
+        for guard in self._replaced:
+            guard.close()
+        _standing[:] = [self._guard]
 
     @uncompiled
-    def _plan(self) -> "tuple[C.Entry, set_detect_anomaly]":
+    def _plan(self) -> "tuple[C.Guard, set_detect_anomaly]":
         # It is a block after all, so what stood before stands again, beneath it.
-        if _standing == [self._entry]:
+        if _standing == [self._guard]:
             _standing.extend(self._replaced)
-            for entry in self._replaced:
-                entry.open()
+            for guard in self._replaced:
+                guard.open()
             del _standing[0]
-        return self._entry, self
+        return self._guard, self
 
     __enter__ = C.enter_method(_plan)
     __exit__ = C.exit_method(_leave)
@@ -121,8 +121,8 @@ class ignore(Decorator):
     __module__ = "torchblame"
 
     @uncompiled
-    def _plan(self) -> tuple[C.Entry, None]:
-        return C.ignore_entry(), None
+    def _plan(self) -> tuple[C.Guard, None]:
+        return C.ignore_guard(), None
 
     __enter__ = C.enter_method(_plan)
     __exit__ = C.exit_method(None)

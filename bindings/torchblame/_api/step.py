@@ -13,11 +13,11 @@ from torchblame._util.uncompiled import uncompiled
 
 
 @uncompiled
-def _leave(entry: C.Entry, error: BaseException | None) -> None:
+def _leave(guard: C.Guard, error: BaseException | None) -> None:
     if error is None:
         C.deliver_queued(False)
     else:
-        annotate(error, entry.tick)
+        annotate(error, guard.tick)
 
 
 class step(Decorator):
@@ -51,8 +51,8 @@ class step(Decorator):
         return step(self._model, index, self._batch)
 
     @uncompiled
-    def _plan(self) -> "tuple[C.Entry, step]":
-        return C.step_entry(self._index, StepContext(self._model, self._batch)), self
+    def _plan(self) -> "tuple[C.Guard, step]":
+        return C.step_guard(self._index, StepContext(self._model, self._batch)), self
 
     __enter__ = C.enter_method(_plan)
     __exit__ = C.exit_method(_leave)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from torchblame._compile import dynamo
-from torchblame._extension import C
 from torchblame._reports.attach import attach, stored_report
-from torchblame._runtime.annotate import diagnose
+from torchblame._runtime.annotate import report_of_error
 from torchblame._runtime.own_errors import without_failing
 
 PRINT = "print"
@@ -25,7 +24,6 @@ def print_tensor(location: str, tensor: torch.Tensor) -> None:
     print(f"{location}: {tuple(tensor.shape)}, {tensor.dtype}, {values}", file=sys.stdout)
 
 
-_FIELDS_OF_PLACE = ("file", "line", "function", "source", "column", "end_column")
 _registered: dict[str, tuple[Callable[..., object], Template]] = {
     PRINT: (print_tensor, ("tuple", (("tensors", 0),)))
 }
@@ -80,11 +78,8 @@ def register_traced() -> str:
     return register(dynamo.real_local(frame, "fn"), dynamo.real_local(frame, "template"))
 
 
-def _explain(error: Exception, blame: dict[str, Any]) -> None:
-    place = {name: blame.get(name) for name in _FIELDS_OF_PLACE}
-    diagnosis = diagnose(error, error.__traceback__)
-    diagnosis["related"].insert(0, {**place, "relation": "callback"})
-    attach(error, C.make_report(diagnosis))
+def _explain(error: Exception, site: dict[str, Any]) -> None:
+    attach(error, report_of_error(error, error.__traceback__, callback_site=site))
 
 
 def call(
@@ -95,7 +90,7 @@ def call(
         function(f"{place.get('file')}:{place.get('line')}", *arguments)
     except Exception as error:
         if stored_report(error) is None:
-            without_failing(_explain, error, place)
+            without_failing(_explain, error, site)
         raise
 
 

@@ -93,13 +93,8 @@ def _check_range(
 ) -> None:
     if (low is None or low <= value) and (high is None or value <= high):
         return
-    diagnosis = C.start_diagnosis()
-    diagnosis.update(kind="check", phase="forward")
-    traced = json.loads(site)["blame"]
-    diagnosis["blame"].update({name: each for name, each in traced.items() if each is not None})
     outside = {"subject": subject, "value": value, "low": low, "high": high}
-    diagnosis["evidence"]["check"] = {"message": message, "range": outside}
-    C.raise_report(diagnosis)
+    C.fail_range_check(outside, message, native_site(site))
 
 
 @_op(_RANGE)

@@ -118,14 +118,6 @@ def state_of(modules: Iterable[Module]) -> tuple[list[object], list[object]]:
     return parameters, buffers
 
 
-def count_trainable() -> dict[str, int]:
-    """Counts over all modules, for a model that has made no node and so has not been seen."""
-    heap.search()
-    parameters = {id(each): each for each in state_of(heap.found_so_far())[0]}
-    flags = [each.requires_grad for each in parameters.values() if isinstance(each, Tensor)]
-    return {"count": sum(flags), "total": len(flags)}
-
-
 def _plain_attributes(module: Module) -> list[tuple[str, Tensor]]:
     return [item for item in list(vars(module).items()) if issubclass(type(item[1]), Tensor)]
 

@@ -9,7 +9,7 @@ from torchblame._util.uncompiled import transparent
 def ignored(original: Function) -> Function:
     @transparent
     def call(*args: object, **kwargs: object) -> object:
-        ignoring = C.ignore_entry()
+        ignoring = C.ignore_guard()
         try:
             ignoring.open()
             return original(*args, **kwargs)

@@ -34,7 +34,7 @@ def _alarm_patches() -> C.PatchGroup:
     return _FOR_ALARMS.group()
 
 
-def scope_entry(options: Options, policy: C.Policy | None) -> C.ScopeEntry:
+def scope_guard(options: Options, policy: C.Policy | None) -> C.ScopeGuard:
     """A scope that is not open yet. One without a policy switches watching off."""
     outer = C.newest_options()
     if outer and (
@@ -44,7 +44,7 @@ def scope_entry(options: Options, policy: C.Policy | None) -> C.ScopeEntry:
     if policy is not None and options.on_finding != "off":
         findings.install_hooks()
     patches = [] if policy is None else [_alarm_patches(), _FOR_WATCHING.group()]
-    return C.ScopeEntry(policy, options, patches)
+    return C.ScopeGuard(policy, options, patches)
 
 
 def watch_for_good(options: Options, is_of_run: bool = False) -> None:
@@ -52,7 +52,7 @@ def watch_for_good(options: Options, is_of_run: bool = False) -> None:
     policy.is_of_run = is_of_run
     if is_of_run and options.check_nan:
         C.wrap_tensor_slots()
-    scope_entry(options, policy).open()
+    scope_guard(options, policy).open()
 
 
 def keep_alarm_patches(user: object) -> None:

@@ -4,12 +4,11 @@ import sys
 from types import TracebackType
 from typing import Any
 
-from torchblame._extension import C
 from torchblame._introspect.frames import OURS
 from torchblame._patches.patch import Function, Patch, wrapping
 from torchblame._reports.attach import attach, stored_report
 from torchblame._runtime import own_errors
-from torchblame._runtime.annotate import diagnose
+from torchblame._runtime.annotate import report_of_error
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
@@ -27,9 +26,7 @@ def _wrap_exception(original: Function) -> Function:
         caught: Any = exc_info or sys.exc_info()
         kind, error, traceback = caught
         try:
-            self._torchblame_report = stored_report(error) or C.make_report(
-                diagnose(error, traceback)
-            )
+            self._torchblame_report = stored_report(error) or report_of_error(error, traceback)
             traceback = _without_our_frames(traceback)
         except Exception as own:
             own_errors.count("the report of a worker's exception", own)

@@ -23,13 +23,13 @@ from torchblame._introspect.frames import (
     walk_traceback,
 )
 from torchblame._introspect.layer_call import LayerCall, layer_call, rejected_tensors
-from torchblame._introspect.modules import count_trainable, own_tensors
+from torchblame._introspect.modules import own_tensors
 from torchblame._introspect.native_frames import splice_native_frames
 from torchblame._introspect.optimizer_faults import bad_setting, unfit_state
 from torchblame._introspect.samples import failing_samples
 from torchblame._reports.attach import attach, stored_report
 from torchblame._runtime import own_errors
-from torchblame._runtime.out_of_memory import diagnose_shortage, type_name_of
+from torchblame._runtime.out_of_memory import report_shortage, type_name_of
 
 _MAX_FRAMES = 128
 _MAX_INPUTS = 8
@@ -102,10 +102,13 @@ def _read_call(
     return call, named
 
 
-def diagnose(
-    error: BaseException, traceback: TracebackType | None, backward_call: object = None
+def report_of_error(
+    error: BaseException,
+    traceback: TracebackType | None,
+    backward_call: object = None,
+    callback_site: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The typed fields of an exception's report."""
+    """Hands the extension all that Python's frames tell of an exception, and gets its report."""
     unwound = list(walk_traceback(traceback))
     if backward_call is None:
         outer = _callers_of(unwound[0][0] if unwound else None)
@@ -115,25 +118,23 @@ def diagnose(
     finished = [frame for frame, _ in unwound]
     message = _message_of(error)
     if _is_shortage(error):
-        return diagnose_shortage(error, message, finished, raw, backward_call is not None)
+        return report_shortage(error, message, finished, raw, backward_call is not None)
     frames = describe(raw)
-    data = C.explain_error(
+    data = C.report_error(
         type(error).__name__,
         message,
         frames,
         rejected_tensors(finished, message) if finished else [],
         *_read_call(unwound, frames, error),
+        {
+            "modules": list(_module_calls(raw, frames)),
+            "failed_call": _failed_call(finished),
+            "bad_setting": bad_setting(finished),
+            "samples": failing_samples(finished),
+        },
         backward_call,
+        callback_site,
     )
-    evidence = data["evidence"]
-    if data["kind"] == "exception" and not evidence["error"]["peer_has_stopped"]:
-        data["modules"] = list(_module_calls(raw, frames))
-        evidence["failed_call"] = _failed_call(finished)
-        evidence["error"]["bad_setting"] = bad_setting(finished)
-        if samples := failing_samples(finished):
-            data["samples"], evidence["sample_basis"] = samples, "loading"
-    if evidence["trainable"] and not evidence["trainable"]["total"]:
-        evidence["trainable"] = count_trainable()
     if traceback is not None:
         splice_native_frames(traceback, frames)
     return data
@@ -147,7 +148,7 @@ def _report(
         if is_lent := _is_shortage(error):  # Even the next line may need memory.
             C.lend_reserve()
         if stored_report(error, since) is None:
-            data = C.make_report(diagnose(error, error.__traceback__, backward_call))
+            data = report_of_error(error, error.__traceback__, backward_call)
             if is_attached:
                 attach(error, data)
     except Exception as own:  # Ours must never replace the program's own.

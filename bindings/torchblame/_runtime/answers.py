@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchblame._extension import C
-from torchblame._introspect import batch, frames, optimizers, samples
+from torchblame._introspect import batch, frames, heap, optimizers, samples
 from torchblame._introspect.current_step import current_batch, current_models
 from torchblame._introspect.modules import name_storage, state_of
 from torchblame._reports.attach import store_report
@@ -57,6 +57,12 @@ def state() -> tuple[list[object], ...]:
     parameters, buffers = state_of([*C.known_modules(), *models])
     parameters += optimizers.parameters()
     return parameters, buffers, [value for _, _, value in optimizers.state()]
+
+
+@uncompiled
+def search_for_state() -> tuple[list[object], ...]:
+    heap.search()
+    return *state_of(heap.found_so_far()), []
 
 
 @uncompiled

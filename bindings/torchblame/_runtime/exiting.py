@@ -35,5 +35,5 @@ def show_pending_failures() -> bool:
 def finish() -> None:
     if show_pending_failures():
         C.fail_at_exit()
-    C.ScopeEntry(None, None, []).open()  # Daemon threads may go on.
+    C.ScopeGuard(None, None, []).open()  # Daemon threads may go on.
     C.shut_down()

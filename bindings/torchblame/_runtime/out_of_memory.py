@@ -122,7 +122,7 @@ class Program:
         return stores.store_into(self._root(root), path, is_container, stacks, self._files)
 
 
-def diagnose_shortage(
+def report_shortage(
     error: BaseException,
     message: str,
     finished: Sequence[types.FrameType],
@@ -130,4 +130,4 @@ def diagnose_shortage(
     in_backward: bool,
 ) -> dict[str, Any]:
     program = Program(finished, raw)
-    return C.explain_out_of_memory(type_name_of(error), message, program, in_backward, SECONDS)
+    return C.report_out_of_memory(type_name_of(error), message, program, in_backward, SECONDS)

@@ -52,7 +52,7 @@ def test_a_stored_report_opens_whatever_a_later_release_keeps_as_evidence():
 
 
 def test_a_misspelt_field_of_a_diagnosis_is_an_error():
-    diagnosis = C.start_diagnosis()
+    diagnosis = without_prose(failure_of(lambda: torchblame.check(torch.tensor(False))))
     diagnosis["evidence"]["trainabel"] = {"count": 0, "total": 1}
     with pytest.raises(ValueError, match=r"report\.evidence\.trainabel must be a known field"):
         C.make_report(diagnosis)

@@ -118,7 +118,8 @@ TEST_F(Log, StaysShortAndStillKnowsWhatLives) {
   Lines::line = 2;
   churn(20000);
   std::size_t bytes = 0;
-  for (const auto& block : ThreadLocked<ThreadLog>::peek().blocks()) bytes += block->capacity();
+  const ThreadLocked<ThreadLog>::Own log;
+  for (const auto& chunk : log.peek().chunks()) bytes += chunk->capacity();
   EXPECT_LE(bytes, std::size_t{1} << 20);
   Graph graph;
   const Ancestry ancestry = ancestry_of(graph.read_of(seen_now(old)));
@@ -228,6 +229,18 @@ TEST_P(Budget, AnOpWalksTheStackAtMostOnce) {
   Lines::walks = 0;
   run_five_ops(weight, data);
   EXPECT_EQ(Lines::walks, 5);
+}
+
+TEST_P(Budget, AnOpTakesNoLockThatThreadsShare) {
+  const DetectAnomaly watching(quiet(GetParam()));
+  const at::Tensor data = at::ones({2});
+  const at::Tensor weight = at::ones({2}).requires_grad_();
+  warm_up(weight, data);
+  const std::int64_t before = shared_locks_taken();
+  ASSERT_GT(before, 0);
+  for (int i = 0; i < 400; ++i) run_five_ops(weight, data);
+  // The log takes one now and then as it grows, but 2,000 ops leave no room for one each.
+  EXPECT_LE(shared_locks_taken() - before, 100);
 }
 
 #ifndef __SANITIZE_ADDRESS__

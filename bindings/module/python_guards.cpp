@@ -27,9 +27,9 @@ namespace {
 using detail::Block;
 
 // Opening and closing run no Python, and do nothing if they have been done.
-class Entry {
+class Guard {
  public:
-  virtual ~Entry() = default;
+  virtual ~Guard() = default;
   virtual void open() = 0;
   virtual void close() = 0;
   /// True if the running task opened it, as far as that is known.
@@ -39,23 +39,23 @@ class Entry {
 };
 
 // The GIL guards this. Its keys are the addresses of objects that its values keep alive.
-struct OpenEntries {
+struct OpenGuards {
   struct OfOwner {
     py::object owner;
-    std::shared_ptr<Entry> entry;
+    std::shared_ptr<Guard> guard;
   };
   std::unordered_multimap<PyObject*, OfOwner> by_owner;
   std::map<std::uint64_t, py::object> options_by_tick;
   std::unordered_map<const Block*, py::object> step_contexts;
 };
 
-OpenEntries& open_entries() {
-  return detail::immortal<OpenEntries>();
+OpenGuards& open_guards() {
+  return detail::immortal<OpenGuards>();
 }
 
-class ScopeEntry final : public Entry {
+class ScopeGuard final : public Guard {
  public:
-  ScopeEntry(std::shared_ptr<detail::Policy> policy, py::object options,
+  ScopeGuard(std::shared_ptr<detail::Policy> policy, py::object options,
              std::vector<std::shared_ptr<PatchGroup>> patches)
       : policy(std::move(policy)), options_(std::move(options)), patches_(std::move(patches)) {}
 
@@ -66,14 +66,14 @@ class ScopeEntry final : public Entry {
     for (const auto& group : patches_) group->acquire();
     is_open_ = true;
     thread_ = std::this_thread::get_id();
-    if (policy) open_entries().options_by_tick[tick] = options_;
+    if (policy) open_guards().options_by_tick[tick] = options_;
     detail::open_scope(tick, policy);
   }
 
   void close() override {
     if (!std::exchange(is_open_, false)) return;
     detail::close_scope(tick);
-    open_entries().options_by_tick.erase(tick);
+    open_guards().options_by_tick.erase(tick);
     for (const auto& group : patches_) group->release();
   }
 
@@ -88,9 +88,9 @@ class ScopeEntry final : public Entry {
   bool is_open_ = false;
 };
 
-class BlockEntry final : public Entry {
+class BlockGuard final : public Guard {
  public:
-  BlockEntry(Block::Kind kind, std::optional<std::int64_t> index, py::object context)
+  BlockGuard(Block::Kind kind, std::optional<std::int64_t> index, py::object context)
       : kind_(kind), index_(index), context_(std::move(context)) {}
 
   void open() override {
@@ -98,13 +98,13 @@ class BlockEntry final : public Entry {
     auto block = std::make_shared<Block>(kind_, index_);
     add_task_block(block);
     block_ = std::move(block);
-    if (kind_ == Block::Kind::Step) open_entries().step_contexts[block_.get()] = context_;
+    if (kind_ == Block::Kind::Step) open_guards().step_contexts[block_.get()] = context_;
   }
 
   void close() override {
     if (!block_) return;
     block_->close();
-    open_entries().step_contexts.erase(std::exchange(block_, nullptr).get());
+    open_guards().step_contexts.erase(std::exchange(block_, nullptr).get());
   }
 
   bool is_here() const override {
@@ -120,9 +120,9 @@ class BlockEntry final : public Entry {
 };
 
 // A replayed step has a policy of its own, which overrides the scopes on its thread.
-class OwnPolicyEntry final : public Entry {
+class OwnPolicyGuard final : public Guard {
  public:
-  explicit OwnPolicyEntry(std::shared_ptr<detail::Policy> policy) : other_(std::move(policy)) {}
+  explicit OwnPolicyGuard(std::shared_ptr<detail::Policy> policy) : other_(std::move(policy)) {}
   void open() override { set_open(true); }
   void close() override { set_open(false); }
   bool is_here() const override { return true; }
@@ -139,14 +139,14 @@ class OwnPolicyEntry final : public Entry {
 
 // One object may be entered several times, by several tasks. A generator may leave it on any
 // thread.
-std::shared_ptr<Entry> take_entry_of(py::handle owner) {
-  auto& by_owner = open_entries().by_owner;
+std::shared_ptr<Guard> take_guard_of(py::handle owner) {
+  auto& by_owner = open_guards().by_owner;
   const auto [first, last] = by_owner.equal_range(owner.ptr());
   if (first == last) return nullptr;
   const auto chosen = std::ranges::max_element(first, last, {}, [](const auto& each) {
-    return std::pair(each.second.entry->is_here(), each.second.entry->tick);
+    return std::pair(each.second.guard->is_here(), each.second.guard->tick);
   });
-  return by_owner.extract(chosen).mapped().entry;
+  return by_owner.extract(chosen).mapped().guard;
 }
 
 py::object as_method(const py::cpp_function& function) {
@@ -157,9 +157,9 @@ py::object as_method(const py::cpp_function& function) {
 
 py::object enter_method(const py::object& plan) {
   const auto enter = [plan](const py::object& self) {
-    const auto [entry, result] = plan(self).cast<std::pair<std::shared_ptr<Entry>, py::object>>();
-    entry->open();
-    open_entries().by_owner.emplace(self.ptr(), OpenEntries::OfOwner{self, entry});
+    const auto [guard, result] = plan(self).cast<std::pair<std::shared_ptr<Guard>, py::object>>();
+    guard->open();
+    open_guards().by_owner.emplace(self.ptr(), OpenGuards::OfOwner{self, guard});
     return result;
   };
   return as_method(py::cpp_function(enter, py::name("__enter__")));
@@ -167,23 +167,23 @@ py::object enter_method(const py::object& plan) {
 
 py::object exit_method(const py::object& leave) {
   const auto exit = [leave](const py::object& self, const py::args& exception) {
-    const std::shared_ptr<Entry> entry = take_entry_of(self);
-    if (!entry) return;
+    const std::shared_ptr<Guard> guard = take_guard_of(self);
+    if (!guard) return;
     try {
       if (!leave.is_none())
-        leave(entry, exception.size() > 1 ? py::object(exception[1]) : py::none());
+        leave(guard, exception.size() > 1 ? py::object(exception[1]) : py::none());
     } catch (const std::exception&) {
-      entry->close();
+      guard->close();
       throw;
     }
-    entry->close();
+    guard->close();
   };
   return as_method(py::cpp_function(exit, py::name("__exit__")));
 }
 
 py::list open_steps() {
   std::vector<py::object> contexts;  // A Python list could start the collector, and so any code.
-  const auto& known = open_entries().step_contexts;
+  const auto& known = open_guards().step_contexts;
   if (const detail::Blocks* blocks = task_blocks()) {
     for (const auto& block : *blocks) {
       const auto found = known.find(block.get());
@@ -195,7 +195,7 @@ py::list open_steps() {
 
 }  // namespace
 
-void bind_entries(py::module_& module) {
+void bind_guards(py::module_& module) {
   py::class_<PatchGroup, std::shared_ptr<PatchGroup>>(module, "PatchGroup", py::module_local())
       .def(py::init<py::object>())
       .def("add", &PatchGroup::add)
@@ -205,31 +205,31 @@ void bind_entries(py::module_& module) {
              group.acquire();
            })
       .def("release", &PatchGroup::release);
-  py::class_<Entry, std::shared_ptr<Entry>>(module, "Entry", py::module_local())
-      .def("open", &Entry::open)
-      .def("close", &Entry::close)
-      .def_readonly("tick", &Entry::tick);
-  py::class_<ScopeEntry, Entry, std::shared_ptr<ScopeEntry>>(module, "ScopeEntry",
+  py::class_<Guard, std::shared_ptr<Guard>>(module, "Guard", py::module_local())
+      .def("open", &Guard::open)
+      .def("close", &Guard::close)
+      .def_readonly("tick", &Guard::tick);
+  py::class_<ScopeGuard, Guard, std::shared_ptr<ScopeGuard>>(module, "ScopeGuard",
                                                              py::module_local())
       .def(py::init<std::shared_ptr<detail::Policy>, py::object,
                     std::vector<std::shared_ptr<PatchGroup>>>())
-      .def_readonly("policy", &ScopeEntry::policy);
-  module.def("step_entry",
-             [](std::optional<std::int64_t> index, py::object context) -> std::shared_ptr<Entry> {
-               return std::make_shared<BlockEntry>(Block::Kind::Step, index, std::move(context));
+      .def_readonly("policy", &ScopeGuard::policy);
+  module.def("step_guard",
+             [](std::optional<std::int64_t> index, py::object context) -> std::shared_ptr<Guard> {
+               return std::make_shared<BlockGuard>(Block::Kind::Step, index, std::move(context));
              });
-  module.def("ignore_entry", []() -> std::shared_ptr<Entry> {
-    return std::make_shared<BlockEntry>(Block::Kind::Ignore, std::nullopt, py::none());
+  module.def("ignore_guard", []() -> std::shared_ptr<Guard> {
+    return std::make_shared<BlockGuard>(Block::Kind::Ignore, std::nullopt, py::none());
   });
-  module.def("own_policy_entry",
-             [](std::shared_ptr<detail::Policy> policy) -> std::shared_ptr<Entry> {
-               return std::make_shared<OwnPolicyEntry>(std::move(policy));
+  module.def("own_policy_guard",
+             [](std::shared_ptr<detail::Policy> policy) -> std::shared_ptr<Guard> {
+               return std::make_shared<OwnPolicyGuard>(std::move(policy));
              });
   module.def("enter_method", enter_method);
   module.def("exit_method", exit_method);
   module.def("open_steps", open_steps);
   module.def("newest_options", []() -> py::object {
-    const auto& options = open_entries().options_by_tick;
+    const auto& options = open_guards().options_by_tick;
     return options.empty() ? py::none() : options.rbegin()->second;
   });
 }
