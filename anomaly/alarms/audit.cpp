@@ -167,7 +167,9 @@ std::optional<Harm> audit_state(bool is_due) {
   if (is_known) return std::nullopt;
   mark_reported(inspection);
   std::unordered_set<const void*> damaged;
-  for (const BadTensor& bad : inspection.bad) damaged.insert(storage_of(bad.part));
+  for (const BadTensor& bad : inspection.bad) {
+    if (hits[bad.index].role == hits[worst.index].role) damaged.insert(storage_of(bad.part));
+  }
   return harm_of(hits[worst.index], worst, damaged.size());
 }
 

@@ -239,9 +239,10 @@ Harm BadStep::harm_with(Outcome outcome) const {
     now.weights.clear();
   } else if (is_of_backward()) {
     const std::vector<at::Tensor> gradients = lock_living(gradients_);
-    const std::vector<BadTensor> spoiled = inspect(gradients, backward_reader()).bad;
+    const Inspection inspection = inspect(gradients, backward_reader());
+    const std::vector<BadTensor>& spoiled = inspection.bad;
     if (!spoiled.empty())
-      now.facts.gradients = GradientsState{true, std::ssize(spoiled), std::ssize(gradients)};
+      now.facts.gradients = has_shards ? GradientsState() : count_gradients(gradients, inspection);
     now.facts.has_changed = now.facts.subject == Harmed::Gradient &&
                             std::ranges::count(spoiled, now.facts.kinds, &BadTensor::kinds) == 0;
   }

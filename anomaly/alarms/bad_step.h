@@ -58,8 +58,9 @@ class BadStep {
   ScalerStep scaler_step;
   /// The call had no loss of its own, as when it carries on a cached gradient.
   bool starts_from_gradients = false;
-  int calls = 1;          ///< This many bad calls have been held as this one.
-  int postponements = 0;  ///< Its pardon has been put off this often since the latest bad call.
+  bool has_shards = false;  ///< See `Gradients::has_shards`.
+  int calls = 1;            ///< This many bad calls have been held as this one.
+  int postponements = 0;    ///< Its pardon has been put off this often since the latest bad call.
   bool has_trained_on_bad_weights = false;
 
  private:

@@ -10,6 +10,7 @@
 #include "anomaly/graph/cuts.h"
 #include "anomaly/graph/nodes.h"
 #include "anomaly/graph/paths.h"
+#include "anomaly/record/freezes.h"
 #include "anomaly/record/writes.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/report/text.h"
@@ -89,16 +90,22 @@ Frames up_to_checkpoint(Frames stack) {
   return entry == stack.end() ? Frames() : Frames(stack.begin(), entry);
 }
 
-Trainable count_trainable(std::span<const StateTensor> state) {
-  Trainable trainable;
+std::vector<at::Tensor> parameters_in(std::vector<StateTensor> state) {
+  std::vector<at::Tensor> parameters;
   std::unordered_set<const void*> seen;
-  for (const auto& [tensor, role] : state) {
-    if (role != TensorRole::Parameter || !seen.insert(tensor.unsafeGetTensorImpl()).second)
-      continue;
-    ++trainable.total;
-    trainable.count += tensor.requires_grad() ? 1 : 0;
+  for (auto& [tensor, role] : state) {
+    if (role == TensorRole::Parameter && seen.insert(tensor.unsafeGetTensorImpl()).second)
+      parameters.push_back(std::move(tensor));
   }
-  return trainable;
+  return parameters;
+}
+
+void relate_freeze(Diagnosis& diagnosis, const Ancestry& ancestry) {
+  std::vector<FrozenUse> uses;
+  for (const Value* made : ancestry.values) {
+    for (const TensorRead& operand : made->reads) uses.push_back({operand.storage, made->tick});
+  }
+  diagnosis.relate(Relation::Freeze, place_of(latest_freeze(uses).resolve()));
 }
 
 // No graph was cut, so there never was one.
@@ -116,10 +123,12 @@ void explain_uncut(Diagnosis& diagnosis, const TensorRead& output) {
     diagnosis.evidence.is_loss_constant = is_constant;
     break;
   }
-  const Trainable known = count_trainable(frontend().state());
+  std::vector<at::Tensor> parameters = parameters_in(frontend().state());
   // A model that has made no node has not been seen.
-  diagnosis.evidence.trainable =
-      known.total > 0 ? known : count_trainable(frontend().search_for_state());
+  if (parameters.empty()) parameters = parameters_in(frontend().search_for_state());
+  diagnosis.evidence.trainable = {std::ranges::count_if(parameters, &at::Tensor::requires_grad),
+                                  std::ssize(parameters)};
+  relate_freeze(diagnosis, ancestry);
 }
 
 void explain_no_graph(Diagnosis& diagnosis, const at::Tensor& output) {

@@ -10,6 +10,7 @@
 #include "anomaly/explain/sites.h"
 #include "anomaly/graph/graph.h"
 #include "anomaly/graph/trail.h"
+#include "anomaly/nonfinite/collectives.h"
 #include "anomaly/record/node_trace.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/report/text.h"
@@ -53,6 +54,20 @@ void add_underflow(Diagnosis& diagnosis, const Origin& origin) {
   diagnosis.evidence.birth->underflow = {site_of(rounding->op, called_at_origin(stack)),
                                          name_of(rounding->form.type)};
   diagnosis.relate(Relation::Underflow, place_of(stack));
+}
+
+// An optimizer's step and a collective write what the log does not have.
+void add_unwritten(Diagnosis& diagnosis, const Origin& origin,
+                   std::span<const TensorFacts> tensors) {
+  if (origin.context.optimizer_steps > 0 || has_peers()) return;
+  Graph graph;
+  for (const TensorFacts& tensor : tensors) {
+    const Value* writer = last_seen_writer_of(read_at_birth(graph, tensor, origin));
+    if (writer == nullptr || writer->op->name != kToEmptyCall) continue;
+    TensorFacts& unwritten = diagnosis.evidence.birth->unwritten.emplace(tensor);
+    unwritten.name = name_of(tensor.storage);
+    return diagnosis.relate(Relation::Unwritten, place_of(writer->trace.resolve()));
+  }
 }
 
 // With deterministic algorithms on, torch fills new memory with NaN.
@@ -121,6 +136,7 @@ void add_computation(Diagnosis& diagnosis, const Origin& origin) {
   Birth& birth = *diagnosis.evidence.birth;
   birth.cause = cause_at(birth.site, origin, diagnosis.phase == Phase::Optimizer);
   if (birth.cause && is_at_zero(*birth.cause)) add_underflow(diagnosis, origin);
+  add_unwritten(diagnosis, origin, origin.facts.operands);
   if (origin.op->family == Family::CompiledGraph) {
     birth.compiled = Compiled::Fused;
   } else {
@@ -172,6 +188,7 @@ void blame_op(Diagnosis& diagnosis, const Origin& origin) {
   } else if (origin.how == HowBorn::Outside) {
     birth.way = is_scanning_ops() ? BirthWay::Outside : BirthWay::Unwatched;
     birth.facts.result.name = name_of(origin.holder);
+    add_unwritten(diagnosis, origin, {&origin.facts.result, 1});
   } else {
     birth.way = origin.kind == kNaN && leaves_memory_uninitialised(birth.site)
                     ? BirthWay::Uninitialised
@@ -182,7 +199,7 @@ void blame_op(Diagnosis& diagnosis, const Origin& origin) {
 // The bad rows of the result, if they are all listed and it has a row for each sample.
 const Rows* rows_of_samples(const Origin& birth, const Batch& batch) {
   const TensorFacts& result = birth.facts.result;
-  if (!result.census || result.shape.size() < 2 || result.shape[0] != std::ssize(batch.indices))
+  if (!result.census || result.shape.empty() || result.shape[0] != std::ssize(batch.indices))
     return nullptr;
   const Rows* rows = result.census->rows_with(birth.kind);
   return rows != nullptr && rows->count == std::ssize(rows->first) ? rows : nullptr;

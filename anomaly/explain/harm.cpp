@@ -1,6 +1,8 @@
 #include "anomaly/explain/harm.h"
 
 #include <algorithm>
+#include <map>
+#include <ranges>
 #include <unordered_set>
 
 #include "anomaly/base/progress.h"
@@ -16,34 +18,48 @@
 namespace torchblame::detail {
 namespace {
 
-// The leaves of a graph may be inputs, which no module or optimizer holds. A frozen parameter is no
-// leaf, and may be the very one that is bad.
-std::vector<at::Tensor> weights_around(std::vector<at::Tensor> leaves) {
-  std::unordered_set<const void*> known;
-  for (const at::Tensor& leaf : leaves) known.insert(storage_of(leaf));
-  bool has_parameter = false;
-  for (const StateTensor& state :
-       leaves.empty() ? std::vector<StateTensor>() : frontend().state()) {
-    if (state.role != TensorRole::Parameter) continue;
-    has_parameter = true;
-    for (at::Tensor& part :
-         state.tensor.requires_grad() ? std::vector<at::Tensor>() : unwrapped(state.tensor)) {
-      if (known.insert(storage_of(part)).second) leaves.push_back(std::move(part));
-    }
-  }
-  return has_parameter ? leaves : std::vector<at::Tensor>();
+// A deliberate Inf is no damage. One from outside is, if it is the very value that has done harm.
+bool is_damage(const BadTensor& bad, const Origin& harmful) {
+  const Origin& birth = bad.origins.best()->blamed();
+  return (bad.kinds & kNaN) != 0 || birth.how == HowBorn::Computed ||
+         (birth.how == HowBorn::Outside && &birth == &harmful.blamed());
 }
 
-WeightsState state_of(const std::vector<at::Tensor>& weights, std::int64_t unreadable) {
+// The leaves of a graph may be inputs, which no module or optimizer holds. A frozen parameter is no
+// leaf, and may be the very one that is bad.
+std::optional<WeightsState> state_of_weights(const Harm& harm) {
+  std::vector<at::Tensor> weights = lock_living(harm.weights);
+  std::unordered_set<const void*> listed;
+  std::unordered_set<const void*> parameters;
+  for (const at::Tensor& leaf : weights) listed.insert(storage_of(leaf));
+  for (const StateTensor& state :
+       weights.empty() ? std::vector<StateTensor>() : frontend().state()) {
+    if (state.role != TensorRole::Parameter) continue;
+    for (at::Tensor& part : unwrapped(state.tensor)) {
+      parameters.insert(storage_of(part));
+      if (!state.tensor.requires_grad() && listed.insert(storage_of(part)).second)
+        weights.push_back(std::move(part));
+    }
+  }
+  if (parameters.empty()) weights.clear();
+  if (weights.empty() && harm.unreadable_weights == 0) return std::nullopt;
   static const OpInfo& reader = pseudo_op("the report");
-  Inspection inspection = inspect(weights, reader);
-  std::erase_if(inspection.bad, [](const BadTensor& bad) {  // A deliberate Inf is no damage.
-    return (bad.kinds & kNaN) == 0 && bad.origins.best()->blamed().how != HowBorn::Computed;
-  });
-  WeightsState state{std::ssize(weights) + unreadable, std::ssize(inspection.bad), unreadable};
-  if (state.damaged == 0) state.largest = largest_in(weights);
-  if (state.damaged > 0)
-    state.first_damaged = name_of(weak_storage_of(inspection.bad.front().part));
+  WeightsState state{.total = std::ssize(weights) + harm.unreadable_weights,
+                     .unreadable = harm.unreadable_weights};
+  bool has_other_bad_leaf = false;
+  for (const BadTensor& bad : inspect(weights, reader).bad) {
+    if (!parameters.contains(storage_of(bad.part))) {
+      has_other_bad_leaf = true;
+    } else if (!is_damage(bad, *harm.origin)) {
+      state.infinite += bad.origins.best()->blamed().how == HowBorn::Literal ? 0 : 1;
+    } else if (++state.damaged == 1) {
+      state.first_damaged = name_of(weak_storage_of(bad.part));
+    }
+  }
+  if (state.damaged > 0) return state;
+  // Such a leaf may be a cached activation, or a weight that the program updates by hand.
+  if (has_other_bad_leaf) return std::nullopt;
+  state.largest = largest_in(weights);
   return state;
 }
 
@@ -76,6 +92,26 @@ Harm harm_of(const BadTensor& bad, Harmed subject, FoundAt found_at) {
           .where = current_context()};
 }
 
+GradientsState count_gradients(std::span<const at::Tensor> gradients, const Inspection& inspected) {
+  std::map<std::pair<const void*, std::int64_t>, bool> are_spoiled;
+  const auto state_of = [&](const at::Tensor& gradient) -> bool& {
+    const auto memory = memory_of(gradient);
+    return memory ? are_spoiled[{memory->region.storage, memory->region.begin}]
+                  : are_spoiled[{gradient.unsafeGetTensorImpl(), 0}];
+  };
+  for (const at::Tensor& gradient : gradients) {
+    if (gradient.defined()) state_of(gradient);
+  }
+  const std::size_t first = inspected.scalars.size() - gradients.size();
+  for (const BadTensor& bad : inspected.bad) {
+    if (bad.index >= first && gradients[bad.index - first].defined())
+      state_of(gradients[bad.index - first]) = true;
+  }
+  const std::int64_t spoiled = std::ranges::count(are_spoiled | std::views::values, true);
+  // The bad ones may have been freed since they were scanned.
+  return spoiled == 0 ? GradientsState() : GradientsState{true, spoiled, std::ssize(are_spoiled)};
+}
+
 Diagnosis explain_harm(const Harm& harm) {
   const Nested unobserved(thread_state().unobserved_depth);
   Diagnosis diagnosis =
@@ -101,10 +137,7 @@ Diagnosis explain_harm(const Harm& harm) {
   evidence.harm->has_stepped = harm.where.backward_calls > 0;
   if (harm.writer != nullptr) evidence.harm->writer = site_of(harm.writer, harm.where);
   evidence.batch = harm.batch;
-  const std::vector<at::Tensor> weights = weights_around(lock_living(harm.weights));
-  if (!weights.empty() || harm.unreadable_weights > 0) {
-    evidence.harm->weights = state_of(weights, harm.unreadable_weights);
-  }
+  evidence.harm->weights = state_of_weights(harm);
   return diagnosis;
 }
 

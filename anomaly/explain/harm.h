@@ -39,6 +39,10 @@ struct Harm {
 /// The harm that `bad` does here and now.
 Harm harm_of(const BadTensor& bad, Harmed subject, FoundAt found_at);
 
+/// Counts each gradient once, however often it is listed. The last of those that were `inspected`
+/// are the gradients.
+GradientsState count_gradients(std::span<const at::Tensor> gradients, const Inspection& inspected);
+
 Diagnosis explain_harm(const Harm& harm);
 
 }  // namespace torchblame::detail

@@ -133,9 +133,12 @@ class Bookkeeper {
     for (auto& [line, found] : by_line) add(std::move(found.first));
   }
 
-  void count_single_tensors(std::span<const Holding> holdings) {
+  // A leaf that is being optimised is no activation, although graphs hold it, so it goes first.
+  void count_single_tensors(std::span<const Holding> holdings, bool of_leaves) {
     for (std::size_t i = 0; i < holdings.size(); ++i) {
-      if (holdings[i].entries == 0) add(own_memory_of(holdings, i, HolderKind::Tensor));
+      if (holdings[i].entries == 0 &&
+          std::ranges::any_of(holdings[i].tensors, is_parameter) == of_leaves)
+        add(own_memory_of(holdings, i, HolderKind::Tensor));
     }
   }
 
@@ -240,10 +243,11 @@ Accounts draw_up_accounts(const std::string& device, std::span<const StateTensor
   Accounts result;
   try {
     bookkeeper.count_model(model);
+    bookkeeper.count_single_tensors(holdings, true);
     bookkeeper.count_containers(holdings);
     bookkeeper.count_chains(holdings);
     bookkeeper.count_activations();
-    bookkeeper.count_single_tensors(holdings);
+    bookkeeper.count_single_tensors(holdings, false);
   } catch (const std::bad_alloc&) {
     result.has_run_out_itself = true;
   }

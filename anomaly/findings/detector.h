@@ -90,8 +90,9 @@ struct OptimizerStep {
   std::shared_ptr<OptimizerRecord> optimizer;
   Trace call;
   std::uint64_t tick = 0;
-  bool is_torchs = false;     ///< The optimizer is one of torch's, and is certain to step.
-  bool has_gradient = false;  ///< This also counts weights whose values cannot be reached.
+  bool is_torchs = false;         ///< The optimizer is one of torch's, and is certain to step.
+  bool is_after_closure = false;  ///< One call of `step` may then count as several.
+  bool has_gradient = false;      ///< This also counts weights whose values cannot be reached.
   std::vector<SteppedWeight> weights;
 
   bool holds_any(std::span<const WeightPtr> wanted) const {

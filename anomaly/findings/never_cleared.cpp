@@ -54,8 +54,10 @@ class NeverCleared final : public Detector {
     for (const WeightPtr& weight : summed) weight->settle(FindingCode::NeverCleared);
     used_.end_step([](const WeightPtr&, const Used& used) { return used.steps == kFewSteps; });
     if (summed.empty()) return;
-    inquiry.findings.push_back(start_finding(
-        {.code = FindingCode::NeverCleared, .steps = kFewSteps}, step.call.resolve(), summed));
+    const FindingForm form = step.is_after_closure ? FindingForm::Closure : FindingForm::Usual;
+    inquiry.findings.push_back(
+        start_finding({.code = FindingCode::NeverCleared, .form = form, .steps = kFewSteps},
+                      step.call.resolve(), summed));
   }
 
   Surveying needs() const override {

@@ -4,6 +4,7 @@
 
 #include "anomaly/findings/describe.h"
 #include "anomaly/findings/stray_weights.h"
+#include "anomaly/record/freezes.h"
 
 namespace torchblame::detail {
 namespace {
@@ -14,6 +15,13 @@ bool has_twin_of_each(const std::vector<WeightPtr>& strays, const OptimizerStep&
       return stray->view.sizes() == own.weight->view.sizes();
     });
   });
+}
+
+Trace freeze_behind(const OptimizerStep& step) {
+  std::vector<FrozenUse> uses;
+  for (const SteppedWeight& each : step.weights)
+    uses.push_back({storage_of(*each.tensor), step.tick});
+  return latest_freeze(uses);
 }
 
 class StaleOptimizer final : public Detector {
@@ -78,16 +86,21 @@ class StaleOptimizer final : public Detector {
     if (strays.empty() || (has_any_learnt_ && !has_twin_of_each(strays, step))) return;
 
     const OptimizerRecord& optimizer = *step.optimizer;
+    const Trace& built = optimizer.construction ? optimizer.construction : step.call;
+    const auto is_frozen = [](const SteppedWeight& each) { return !each.tensor->requires_grad(); };
     const auto birth = birth_of(*strays.front());
-    if (birth && birth->tick > optimizer.constructed_at) {
+    if (!step.weights.empty() && std::ranges::all_of(step.weights, is_frozen)) {
+      const Trace freeze = freeze_behind(step);
+      report(freeze ? FindingForm::Frozen : FindingForm::FrozenUnseen, step.call,
+             lines_of(freeze ? freeze : built), strays, step);
+    } else if (birth && birth->tick > optimizer.constructed_at) {
       const Stack stack = lines_of(birth->trace);
       const auto is_roots = [&](const StackFrame& frame) {
         return is_method_of(frame, birth->root);
       };
       report(FindingForm::Weights, step.call, outside(stack, is_roots), strays, step);
     } else {
-      report(FindingForm::Construction, step.call,
-             lines_of(optimizer.construction ? optimizer.construction : step.call), strays, step);
+      report(FindingForm::Construction, step.call, lines_of(built), strays, step);
     }
   }
 
@@ -97,7 +110,8 @@ class StaleOptimizer final : public Detector {
     for (const WeightPtr& weight : weights) weight->settle(kCode);
     Diagnosis& finding = inquiry.findings.emplace_back(
         start_finding({.code = kCode, .form = form, .steps = kManySteps}, stack, weights));
-    if (form == FindingForm::Weights) relate_effect(finding, step.optimizer->construction);
+    if (form == FindingForm::Weights || form == FindingForm::Frozen)
+      relate_effect(finding, step.optimizer->construction);
   }
 
   StrayWeights strays_;

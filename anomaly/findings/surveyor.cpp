@@ -201,7 +201,7 @@ OptimizerStep Surveyor::describe(const Update& update, std::shared_ptr<Optimizer
   return step;
 }
 
-void Surveyor::before_update(const Update& update, bool is_torchs) {
+void Surveyor::before_update(const Update& update, bool is_torchs, bool is_after_closure) {
   if (update.weights.empty()) return;
   const std::shared_ptr<OptimizerRecord> record = record_of(update);
   // This is a subclass's call of `super().step()`, or a step with gradients from elsewhere.
@@ -216,6 +216,7 @@ void Surveyor::before_update(const Update& update, bool is_torchs) {
   if (is_open()) {
     OptimizerStep step = describe(update, record);
     step.is_torchs = is_torchs;
+    step.is_after_closure = is_after_closure;
     for (const auto& detector : detectors_) detector->see_step(step);
     thread_survey().weights.is_in_step = true;
     plan_next_step(update.optimizer);

@@ -43,7 +43,7 @@ class Surveyor {
   /// `gradients` has one for each of `weights`, and may have more.
   void after_pass(const BackwardRequest& request, const Trace& call,
                   std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients);
-  void before_update(const Update& update, bool is_torchs);
+  void before_update(const Update& update, bool is_torchs, bool is_after_closure);
   void after_update();
   /// A scope is about to close, so what was to show by then has not.
   void conclude();

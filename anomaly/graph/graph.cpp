@@ -168,7 +168,7 @@ TensorRead Graph::read_of(const SeenTensor& seen) {
   const auto slot = slots_.find(storages_.find(seen.storage, seen.tick));
   const Value* latest = slot == slots_.end() ? nullptr : slot->second.latest;
   while (latest != nullptr && latest->tick >= seen.tick) latest = latest->earlier;
-  return {&value, latest, seen.storage, seen.view, 0, seen.requires_grad};
+  return {&value, latest, seen.storage, seen.view, 0, seen.requires_grad, seen.is_shared};
 }
 
 void Graph::add(const OpRecord& record, StorageIdentities* storages) {
@@ -236,6 +236,7 @@ void Graph::add_result(const OpRecord& record, const TensorRecord& result, Slot&
   value.act = result.act;
   value.rounding = record.rounding;
   value.has_more_operands = record.has(OpRecord::kHasMoreOperands);
+  value.is_shared = result.has(TensorRecord::kIsShared);
   value.view = result.view;
   value.storage = result.storage;
   value.earlier = std::exchange(slot.latest, &value);
@@ -244,7 +245,8 @@ void Graph::add_result(const OpRecord& record, const TensorRecord& result, Slot&
     value.has_more_operands |= operand->storage == nullptr;
     if (operand->storage != nullptr)
       value.reads.push_back({input, latest, operand->storage, operand->view, operand->argument,
-                             operand->has(TensorRecord::kRequiresGrad)});
+                             operand->has(TensorRecord::kRequiresGrad),
+                             operand->has(TensorRecord::kIsShared)});
   }
   if (keeps_its_value(record, result, slot.writer)) return;
   for (const Feed& feed : feeds) {

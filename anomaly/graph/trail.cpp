@@ -27,6 +27,13 @@ bool passes_values_on(const Value& made) {
   return made.op->has(kSelects) && !made.reads.empty() && made.act != Act::WritesPart;
 }
 
+// The tensor that an array has become is the origin of that array's values, whenever they were set.
+bool may_be_written_elsewhere(const TensorRead& read, const Value& writer) {
+  const Value* root = read.is_shared ? root_of(read) : nullptr;
+  return root != nullptr && root->act != Act::Adopts && !(root == &writer && root->is_shared) &&
+         (root->act == Act::Makes || !root->is_shared);
+}
+
 std::optional<TrailEnd> follow_through_joins(TensorRead read, int joins);
 
 // The parts of a batch are mostly made on one line, which is then the line of the whole.
@@ -46,6 +53,7 @@ std::optional<TrailEnd> follow_through_joins(TensorRead read, int joins) {
   for (const Value* last = nullptr;;) {
     const Value* writer = writer_of(read);
     if (writer == nullptr) return lost_after(last);
+    if (may_be_written_elsewhere(read, *writer)) return TrailEnd{writer, Reach::Shared};
     if (writer->act == Act::WritesPart) return TrailEnd{writer, Reach::LastWritten};
     if (is_joining(*writer->op)) return follow_parts(*writer, joins);
     if (!passes_values_on(*writer)) {

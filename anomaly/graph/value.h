@@ -35,6 +35,7 @@ struct TensorRead {
   ViewId view;
   std::uint8_t argument = 0;
   bool requires_grad = false;
+  bool is_shared = false;  ///< See `may_be_shared`.
 };
 
 /// One tensor or number of a forward pass.
@@ -84,6 +85,7 @@ struct Value {
   Act act = Act::Makes;
   Rounding rounding = Rounding::Unknown;
   bool has_more_operands = false;  ///< Some tensors that the op has read are not among `reads`.
+  bool is_shared = false;          ///< See `may_be_shared`.
   ViewId view;
   const void* storage = nullptr;
   const Value* earlier = nullptr;  ///< This is the previous result in the same storage.

@@ -138,6 +138,7 @@ inline constexpr Traits kReadsOnlyForm = 1 << 16;
 /// These are logged like ops, although they are no calls of the dispatcher.
 inline constexpr const char* kCompiledGraph = "compiled code";
 inline constexpr const char* kBackwardCall = "a backward call";
+inline constexpr const char* kToEmptyCall = "to_empty";
 inline constexpr const char* kNumPyCall = "a call of numpy";
 inline constexpr const char* kListCall = "a call of tolist";
 

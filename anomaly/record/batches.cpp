@@ -18,7 +18,7 @@ AddressFilter batch_filter;
 
 std::int64_t row_bytes_of(const at::Tensor& tensor, const Batch& batch) {
   const auto memory = memory_of(tensor);
-  if (!memory || !covers_storage(*memory) || !memory->impl->is_contiguous() ||
+  if (!batch.is_stacked || !memory || !covers_storage(*memory) || !memory->impl->is_contiguous() ||
       memory->layout.sizes.empty() || memory->layout.sizes[0] != std::ssize(batch.indices))
     return 0;
   return memory->region.end / memory->layout.sizes[0];

@@ -91,14 +91,15 @@ struct TensorRecord {
     kIsView = 1 << 3,
     kIsScalar = 1 << 4,     ///< This is set only where the sizes are not known.
     kHasLazySign = 1 << 5,  ///< The tensor is a conjugated or a negated view.
-    kIsFull = 1 << 6,       ///< The flags below are set only in a full record.
-    kIsNumber = 1 << 7,
-    kIsDense = 1 << 8,
-    kViewsVector = 1 << 9,
-    kViewsLeaf = 1 << 10,
-    kViewsTransposed = 1 << 11,
-    kViewsOtherwise = 1 << 12,
-    kHasBytes = 1 << 13,
+    kIsShared = 1 << 6,     ///< See `may_be_shared`.
+    kIsFull = 1 << 7,       ///< The flags below are set only in a full record.
+    kIsNumber = 1 << 8,
+    kIsDense = 1 << 9,
+    kViewsVector = 1 << 10,
+    kViewsLeaf = 1 << 11,
+    kViewsTransposed = 1 << 12,
+    kViewsOtherwise = 1 << 13,
+    kHasBytes = 1 << 14,
   };
   static constexpr std::uint32_t kStillPinned = std::numeric_limits<std::uint32_t>::max();
 

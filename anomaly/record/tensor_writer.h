@@ -106,6 +106,8 @@ template <bool kInFull>
     return record;
   }
   const c10::impl::SizesAndStrides& shape = sizes_and_strides_of(impl);
+  if (may_be_shared(*storage)) [[unlikely]]
+    flags |= TensorRecord::kIsShared;
   record.type = impl.dtype().toScalarType();
   record.device_type = storage->device().type();
   record.device_index = storage->device().index();

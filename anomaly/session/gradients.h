@@ -27,6 +27,9 @@ std::vector<LeafGradient> take_nested_leaves();
 
 /// The gradients that a backward pass has left, wherever they have gone.
 struct Gradients {
+  /// After `backward`, true if some are FSDP's flat shards, each with the gradients of many
+  /// weights.
+  bool has_shards() const { return values.size() > weights.size(); }
   std::vector<at::Tensor> values;
   /// The weight of each of the first values. Results of `grad` and reduced shards have none.
   std::vector<at::Tensor> weights;

@@ -70,8 +70,10 @@ void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind) {
   sound_alarm(*policy, harm);
 }
 
-void survey_update(const Update& update, OptimizerKind kind) {
-  survey([&](Surveyor& surveyor) { surveyor.before_update(update, kind == OptimizerKind::Plain); });
+void survey_update(const Update& update, OptimizerKind kind, bool is_after_closure) {
+  survey([&](Surveyor& surveyor) {
+    surveyor.before_update(update, kind == OptimizerKind::Plain, is_after_closure);
+  });
   deliver_surveyed();
 }
 
@@ -79,14 +81,14 @@ void survey_update(const Update& update, OptimizerKind kind) {
 
 void after_closure(const Update& update, OptimizerKind kind) {
   before_update(update.weights, kind);
-  survey_update(update, kind);
+  survey_update(update, kind, true);
 }
 
 void before_optimizer_step(const Update& update, OptimizerKind kind, bool has_closure) {
   const std::span<const at::Tensor> parameters = update.weights;
   deliver_failed_checks(false);
   if (const auto policy = active_policy()) deliver_damage(*policy);
-  if (!has_closure) survey_update(update, kind);
+  if (!has_closure) survey_update(update, kind, false);
   ThreadState& thread = thread_state();
   if (!has_closure && kind == OptimizerKind::Plain && count_put_off() > 0 &&
       !is_inside_backward()) {

@@ -148,6 +148,7 @@ void Verdict::conclude() {
   if (!to_hold_) return;
   to_hold_->starts_from_gradients = starts_from_gradients_;
   to_hold_->scaler_step = scaler_step_;
+  to_hold_->has_shards = accumulates_ && gradients_.has_shards();
   to_hold_->add_gradients(gradients_.values, inspection, left_at_);
   if (!to_hold_->had_bad_gradients() && has_empty_batch(to_hold_->harm)) {
     log_once(*policy_, to_hold_->harm_with(Outcome::EmptyBatch), Channel::LogWarning);
@@ -229,8 +230,8 @@ void Verdict::judge_gradients(const Inspection& inspection, std::size_t first) {
     harm.named = weak_storage_of(unwrapped(gradients_.weights[weight]).front());
   }
   if (accumulates_) {
-    const auto total = std::ranges::count_if(gradients_.values, &at::Tensor::defined);
-    harm.facts.gradients = GradientsState{true, std::ssize(inspection.bad), total};
+    harm.facts.gradients =
+        gradients_.has_shards() ? GradientsState() : count_gradients(gradients_.values, inspection);
   }
   if (scale_.defined()) {
     is_bad_ = true;

@@ -56,6 +56,12 @@ struct ViewId {
   std::uint32_t version = 0;
 };
 
+/// True if NumPy or another process may write to a storage, which no version counts. torch gives up
+/// resizing a storage, or its allocator, as it shares it. One that was loaded looks the same.
+inline bool may_be_shared(const c10::StorageImpl& storage) {
+  return !storage.resizable() || storage.allocator() == nullptr;
+}
+
 /// A tensor at one moment, by which it can later be looked up in the log. This refers to nothing.
 struct SeenTensor {
   const void* storage = nullptr;  ///< This is null unless the tensor is ordinary.
@@ -63,6 +69,7 @@ struct SeenTensor {
   ViewId view;
   Form form;
   bool requires_grad = false;
+  bool is_shared = false;
 };
 
 inline SeenTensor seen_now(const at::Tensor& tensor) {
@@ -73,7 +80,8 @@ inline SeenTensor seen_now(const at::Tensor& tensor) {
           next_tick(),
           ViewId(impl),
           {c10::DimVector(impl.sizes()), tensor.scalar_type(), storage->device()},
-          tensor.requires_grad()};
+          tensor.requires_grad(),
+          may_be_shared(*storage)};
 }
 
 }  // namespace torchblame::detail

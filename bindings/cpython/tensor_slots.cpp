@@ -9,6 +9,7 @@
 #include "anomaly/graph/survey.h"
 #include "anomaly/nonfinite/escapes.h"
 #include "anomaly/nonfinite/marks.h"
+#include "anomaly/record/freezes.h"
 #include "bindings/cpython/convert.h"
 
 namespace torchblame::python {
@@ -18,6 +19,8 @@ using detail::FindingForm;
 
 PyCFunctionWithKeywords torchs_numpy = nullptr;
 PyCFunction torchs_tolist = nullptr;
+PyCFunctionWithKeywords torchs_require_grad = nullptr;
+setter torchs_set_requires_grad = nullptr;
 setter torchs_set_grad = nullptr;
 setter torchs_set_data = nullptr;
 
@@ -69,7 +72,40 @@ int set_grad(PyObject* self, PyObject* gradient, void* closure) {
   return torchs_set_grad(self, gradient, closure);
 }
 
+// A parameter counts even if it is frozen already, as this line would still keep it so.
+bool is_watched_weight(PyObject* self) {
+  return detail::is_scanning_ops() && detail::thread_state().unobserved_depth == 0 &&
+         (!Py_IS_TYPE(self, reinterpret_cast<PyTypeObject*>(THPVariableClass)) ||
+          detail::is_parameter(THPVariable_Unpack(self)));
+}
+
+void note_if_frozen(PyObject* self) {
+  without_failing("the setter of requires_grad", [&] {
+    if (const at::Tensor& weight = THPVariable_Unpack(self); !weight.requires_grad())
+      detail::note_freeze(weight);
+  });
+}
+
+PyObject* require_grad(PyObject* self, PyObject* args, PyObject* kwargs) {
+  const bool is_weight = is_watched_weight(self);
+  PyObject* result = torchs_require_grad(self, args, kwargs);
+  if (result != nullptr && is_weight) note_if_frozen(self);
+  return result;
+}
+
+int set_requires_grad(PyObject* self, PyObject* flag, void* closure) {
+  const bool is_weight = is_watched_weight(self);
+  const int status = torchs_set_requires_grad(self, flag, closure);
+  if (status == 0 && is_weight) note_if_frozen(self);
+  return status;
+}
+
 int set_data(PyObject* self, PyObject* data, void* closure) {
+  if (data != nullptr && is_watched_weight(self) && THPVariable_CheckExact(data)) {
+    without_failing("the setter of data", [&] {
+      detail::carry_freeze_over(THPVariable_Unpack(self), THPVariable_Unpack(data));
+    });
+  }
   const int status = torchs_set_data(self, data, closure);
   if (status != 0 || !detail::is_scanning_ops()) return status;
   without_failing("the setter of data", [&] {
@@ -119,6 +155,8 @@ void wrap_tensor_slots() {
   if (std::exchange(is_done, true)) return;
   wrap_method("numpy", METH_VARARGS | METH_KEYWORDS, &numpy, torchs_numpy);
   wrap_method("tolist", METH_NOARGS, &tolist, torchs_tolist);
+  wrap_method("requires_grad_", METH_VARARGS | METH_KEYWORDS, &require_grad, torchs_require_grad);
+  wrap_setter("requires_grad", set_requires_grad, torchs_set_requires_grad);
   wrap_setter("grad", set_grad, torchs_set_grad);
   wrap_setter("data", set_data, torchs_set_data);
 }

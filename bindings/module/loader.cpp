@@ -46,16 +46,17 @@ std::vector<at::Tensor> watched_tensors(py::handle batch) {
 }
 
 // This is for a batch that stays in its process.
-void note_batch(py::handle values, py::handle index) {
+void note_batch(py::handle values, py::handle index, bool is_stacked) {
   const std::vector<at::Tensor> tensors = watched_tensors(values);
   if (tensors.empty()) return;
   detail::Batch batch = batch_at(index);
+  batch.is_stacked = is_stacked;
   auto flaws = detail::examine_batch(tensors, batch, false);
   detail::adopt_batch(tensors, std::move(batch), std::move(flaws));
 }
 
 // The result travels from a worker to `adopt_batch`.
-py::object examine_batch(py::handle values, py::handle index) {
+py::object examine_batch(py::handle values, py::handle index, bool is_stacked) {
   const std::vector<at::Tensor> tensors = watched_tensors(values);
   if (tensors.empty()) return py::none();
   const detail::Batch batch = batch_at(index);
@@ -66,7 +67,7 @@ py::object examine_batch(py::handle values, py::handle index) {
                                 flaw.looks_like_mask, flaw.note.samples,
                                 birth ? py::object(to_dict(*birth)) : py::none()));
   }
-  return py::make_tuple(batch.indices, flaws);
+  return py::make_tuple(batch.indices, flaws, is_stacked);
 }
 
 void adopt_batch(py::handle values, const py::tuple& examined) {
@@ -83,8 +84,9 @@ void adopt_batch(py::handle values, const py::tuple& examined) {
          {flaw[4].cast<std::vector<std::string>>(),
           flaw[5].is_none() ? std::nullopt : std::optional(diagnosis_from_dict(flaw[5]))}});
   }
-  detail::adopt_batch(tensors, {examined[0].cast<detail::RecordVector<std::string>>()},
-                      std::move(flaws));
+  detail::adopt_batch(
+      tensors, {examined[0].cast<detail::RecordVector<std::string>>(), examined[2].cast<bool>()},
+      std::move(flaws));
 }
 
 }  // namespace

@@ -240,6 +240,11 @@ void bind_training(py::module_& module) {
     for (const at::Tensor& tensor : tensors_in(tensors))
       detail::log_source(op, tensor, detail::Act::Makes);
   });
+  module.def("note_unwritten", [](py::handle tensors) {
+    static const detail::OpInfo& op = detail::pseudo_op(detail::kToEmptyCall);
+    for (const at::Tensor& tensor : tensors_in(tensors))
+      detail::log_source(op, tensor, detail::Act::Makes);
+  });
   module.def("note_scaled_losses", note_scaled_losses);
 }
 

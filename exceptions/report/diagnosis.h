@@ -53,6 +53,8 @@ enum class Relation : std::uint8_t {
   Effect,       ///< The fault of a finding takes effect here.
   Request,      ///< An allocation has failed here.
   HeldTensors,  ///< The tensors of a container were made here.
+  Freeze,       ///< This was the last line to set `requires_grad` to False on the weights.
+  Unwritten,    ///< An operand got memory here that no op was seen to write.
 };
 
 struct Related : Place {

@@ -72,8 +72,10 @@ struct Birth {
   std::optional<Moment> moment;
   std::optional<Candidates> candidates;
   std::optional<Underflow> underflow;
+  /// This operand has come from `to_empty`, and no op was seen to write it.
+  std::optional<TensorFacts> unwritten;
   TORCHBLAME_FIELDS(way, kind, site, facts, cause, mask, became_nan, compiled, in_unselected_branch,
-                    in_worker, moment, candidates, underflow)
+                    in_worker, moment, candidates, underflow, unwritten)
 };
 
 enum class Harmed : std::uint8_t {
@@ -104,7 +106,9 @@ struct WeightsState {
   std::int64_t unreadable = 0;
   std::optional<Name> first_damaged;
   double largest = 0;  ///< No finite weight has a larger magnitude.
-  TORCHBLAME_FIELDS(total, damaged, unreadable, first_damaged, largest)
+  /// This many others hold an Inf that has come from outside, and may be meant as a mask.
+  std::int64_t infinite = 0;
+  TORCHBLAME_FIELDS(total, damaged, unreadable, first_damaged, largest, infinite)
 };
 
 struct GradientsState {

@@ -52,6 +52,10 @@ enum class FindingForm : std::uint8_t {
   // A rate was set by a scheduler that has been stepped, or by one that has not.
   Scheduled,
   Unstepped,
+  Closure,  ///< The optimizer calls a closure for its gradients.
+  // An optimizer holds only frozen weights, and the line that has frozen them is known or is not.
+  Frozen,
+  FrozenUnseen,
 };
 
 /// A fault that raises nothing.

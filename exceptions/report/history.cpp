@@ -36,8 +36,8 @@ std::span<const double> without_bad_tail(std::span<const double> losses) {
 
 std::optional<Divergence> find_divergence(std::span<const double> losses) {
   const auto run = without_bad_tail(losses);
-  // One large loss is a spike, so the growth must hold for two steps.
-  for (std::size_t onset = 1; onset + 2 <= run.size(); ++onset) {
+  // One large loss is a spike, so the growth must hold for two steps. The second may be a NaN.
+  for (std::size_t onset = 1; onset < run.size() && onset + 2 <= losses.size(); ++onset) {
     const double baseline = typical_size(run.first(onset));
     const auto stays_high = [&](double loss) {
       return !is_finite(loss) || std::abs(loss) > kOnsetFactor * baseline;
@@ -49,6 +49,12 @@ std::optional<Divergence> find_divergence(std::span<const double> losses) {
     }
   }
   return std::nullopt;
+}
+
+bool was_steady_to_the_end(std::span<const double> losses) {
+  const auto run = without_bad_tail(losses);
+  return run.size() < 2 ||
+         std::abs(run.back()) <= kOnsetFactor * typical_size(run.first(run.size() - 1));
 }
 
 }  // namespace torchblame::detail

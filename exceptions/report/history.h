@@ -23,4 +23,7 @@ std::optional<Divergence> find_divergence(std::span<const double> losses);
 /// The losses up to the last one that is finite.
 std::span<const double> without_bad_tail(std::span<const double> losses);
 
+/// True if the last finite loss was not far larger than those before it.
+bool was_steady_to_the_end(std::span<const double> losses);
+
 }  // namespace torchblame::detail

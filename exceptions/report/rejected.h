@@ -77,6 +77,7 @@ enum class Reach : std::uint8_t {
   LastWritten,  ///< The op wrote to the tensor's memory last, perhaps to another part of it.
   Joined,       ///< The op took the values from several tensors.
   Earliest,     ///< What its operands were made from is not known.
+  Shared,       ///< The op was the last to write to memory that others can write to as well.
 };
 
 struct Introduction {

@@ -177,6 +177,11 @@ void word_birth(Draft& draft, const Diagnosis& diagnosis) {
       draft.help.emplace_back("run the step without the graph to find the line");
       break;
   }
+  if (birth.unwritten) {
+    draft.help = {
+        "to_empty() leaves whatever the memory held; give each parameter and buffer its values "
+        "afterwards, with reset_parameters() or load_state_dict()"};
+  }
   if (birth.compiled != Compiled::No) {
     draft.help.emplace_back(
         "fused kernels hide their ops; put @torchblame.replay on the step to get the exact line");

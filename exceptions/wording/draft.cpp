@@ -7,6 +7,8 @@
 #include <array>
 #include <span>
 
+#include "exceptions/report/text.h"
+
 namespace torchblame::detail {
 namespace {
 
@@ -19,6 +21,14 @@ std::string position_text(const Blame& blame) {
   if (blame.rank) parts.push_back(fmt::format("rank {}", *blame.rank));
   if (blame.step) parts.push_back(fmt::format("step {}", *blame.step));
   return parts.empty() ? "" : fmt::format(" ({})", fmt::join(parts, ", "));
+}
+
+// A program may update its weights without any optimizer of torch's, so no step seen is not none.
+std::string moment_text(const Moment& moment) {
+  const std::string call = fmt::format("{} backward call {}", moment.in_backward ? "in" : "after",
+                                       moment.backward_calls);
+  if (moment.optimizer_steps == 0) return call;
+  return fmt::format("{}, with {} done", call, counted(moment.optimizer_steps, "optimizer step"));
 }
 
 void word_missing_trace(Draft& draft) {

@@ -20,6 +20,9 @@ struct Draft {
 std::string position_text(const Blame& blame);
 
 /// Says that the node at fault has no trace, and how to get one.
+/// An example is "after backward call 3, with 2 optimizer steps done".
+std::string moment_text(const Moment& moment);
+
 void word_missing_trace(Draft& draft);
 
 /// Says which samples of the dataset are involved.

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "exceptions/report/text.h"
 #include "exceptions/wording/birth_text.h"
 #include "exceptions/wording/call_text.h"
@@ -108,11 +110,7 @@ void word_circumstances(Draft& draft, const Diagnosis& diagnosis) {
       draft.help = {refusal_help(*error.refusal)};
   }
   word_samples(draft, diagnosis);
-  if (error.moment) {
-    draft.notes.push_back(fmt::format(
-        "Raised {} backward call {}, with {} done.", error.moment->in_backward ? "in" : "after",
-        error.moment->backward_calls, counted(error.moment->optimizer_steps, "optimizer step")));
-  }
+  if (error.moment) draft.notes.push_back(fmt::format("Raised {}.", moment_text(*error.moment)));
   word_growth(draft, evidence);
 }
 
@@ -181,13 +179,12 @@ std::string bad_index_text(const BadIndex& index) {
 
 void word_module_calls(Draft& draft, const Diagnosis& diagnosis) {
   const auto& native = diagnosis.evidence.native_calls;
-  if ((native && native->empty()) || (diagnosis.modules && diagnosis.modules->empty())) {
-    if (!diagnosis.evidence.failed_op && !diagnosis.evidence.birth &&
-        diagnosis.evidence.offenders.empty())
-      draft.notes.emplace_back("No module was being called.");
-  } else if (native) {
+  const auto is_torchs = [](const ModuleCall& call) {
+    return path_in_package(call.file).value_or("").starts_with("torch/");
+  };
+  if (native && !native->empty()) {
     draft.notes.push_back(fmt::format("modules: {}", fmt::join(*native, " > ")));
-  } else if (diagnosis.modules) {
+  } else if (diagnosis.modules && !std::ranges::all_of(*diagnosis.modules, is_torchs)) {
     word_module_stack(draft, *diagnosis.modules);
   }
   const auto& call = diagnosis.evidence.failed_call;

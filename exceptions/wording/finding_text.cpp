@@ -152,7 +152,19 @@ void word_unregistered(Draft& draft, const FindingFacts& finding) {
                   finding.holder, finding.holder_type == "dict" ? "Dict" : "List"));
 }
 
+void word_frozen(Draft& draft, const FindingFacts& finding) {
+  draft.message = not_learning(finding) + ": the optimizer holds only frozen weights";
+  draft.label =
+      finding.form == Frozen
+          ? "this was the last line to set requires_grad to False on the optimizer's weights"
+          : "no weight of this optimizer requires grad";
+  note_steps(draft, finding, "had gradients, but no optimizer");
+  draft.help.emplace_back(
+      "unfreeze the weights that are to be trained, and give those to the optimizer");
+}
+
 void word_stale(Draft& draft, const FindingFacts& finding) {
+  if (finding.form == Frozen || finding.form == FrozenUnseen) return word_frozen(draft, finding);
   draft.message = not_learning(finding) + ": the optimizer holds other tensors";
   if (finding.form == Assignment) {
     draft.label = "this replaced weights that the optimizer had been given";
@@ -180,6 +192,13 @@ void word_never_cleared(Draft& draft, const FindingFacts& finding) {
   draft.message =
       fmt::format("the {} of {} {} never cleared", by_number(finding, "gradient", "gradients"),
                   weights_phrase(finding), by_number(finding, "is", "are"));
+  if (finding.form == Closure) {
+    draft.label = "each call of the closure adds to the gradients of the call before";
+    draft.notes.push_back(fmt::format("That was seen in {} of the closure in a row.",
+                                      counted(finding.steps, "call")));
+    draft.help.emplace_back("call zero_grad() inside the closure, before backward()");
+    return;
+  }
   draft.label = "each step uses the sum of all earlier gradients";
   draft.notes.push_back(
       fmt::format("In {} in a row, backward() added to a gradient that the step before had used.",

@@ -57,6 +57,9 @@ void word_growth(Draft& draft, const Evidence& evidence) {
                 evidence.offenders[0].tensor.largest > 0;
   if (is_about_values)
     draft.help = {"the weights grew before this line failed; " + growth_help(*evidence.growth)};
+  // No op is at fault, as when `math.exp(loss)` overflows, so the growth is all there is to mend.
+  if (evidence.error && !evidence.birth && !evidence.failed_op && draft.help.empty())
+    draft.help.push_back(growth_help(*evidence.growth));
 }
 
 }  // namespace torchblame::detail

@@ -39,14 +39,6 @@ void word_lost_fault(Draft& draft, const HarmFacts& harm, const Rerun& rerun) {
       "generator of your own; run under torchblame.detect_anomaly() to catch it as it happens");
 }
 
-void word_moment(Draft& draft, const Birth& birth) {
-  if (const auto& moment = birth.moment) {
-    draft.notes.push_back(fmt::format("Born {} backward call {}, with {} done.",
-                                      moment->in_backward ? "in" : "after", moment->backward_calls,
-                                      counted(moment->optimizer_steps, "optimizer step")));
-  }
-}
-
 std::string weights_text(const WeightsState& weights, bool have_grown) {
   // No training leaves a weight this large.
   constexpr double kAbsurdSize = 1e6;
@@ -54,6 +46,10 @@ std::string weights_text(const WeightsState& weights, bool have_grown) {
     return fmt::format("The weights are damaged: {} of {} tensors, {} {}.", weights.damaged,
                        weights.total, weights.damaged == 1 ? "namely" : "among them",
                        name_or(weights.first_damaged, "one with no name"));
+  }
+  if (weights.infinite > 0) {
+    return fmt::format("No weight is NaN, but {} of {} tensors {} an Inf that no watched op made.",
+                       weights.infinite, weights.total, weights.infinite == 1 ? "holds" : "hold");
   }
   if (have_grown || weights.largest > kAbsurdSize) {
     return fmt::format("The weights are finite, but as large as {}{}.",
@@ -120,13 +116,6 @@ void word_ways_on(Draft& draft, const HarmFacts& harm) {
     draft.help.emplace_back(
         "if your loop deals with bad steps itself, pass max_skips=\"auto\" (--max-skips auto)");
   }
-  const bool is_using_it = harm.outcome == Outcome::ReachedOptimizer && harm.gradients;
-  if (is_using_it ||
-      (harm.damaged_tensors > 0 && harm.subject != Harmed::Buffer && harm.has_stepped)) {
-    draft.help.emplace_back(
-        "if your program rolls back or drops its model and its optimizer after a bad step, pass "
-        "--on-anomaly warn (on_anomaly=\"warn\")");
-  }
   if (harm.subject == Harmed::Buffer && harm.writer.family == Family::ChannelNorm) {
     draft.help.emplace_back(
         "the layer's mean and variance come from the same values; reset_running_stats() resets "
@@ -187,7 +176,8 @@ void word_non_finite(Draft& draft, const Diagnosis& diagnosis) {
     if (diagnosis.is_remote()) return;  // One line will do, since the rank at fault has the rest.
     word_birth(draft, diagnosis);
     word_samples(draft, diagnosis);
-    word_moment(draft, *evidence.birth);
+    if (const auto& moment = evidence.birth->moment)
+      draft.notes.push_back(fmt::format("Born {}.", moment_text(*moment)));
     word_growth(draft, evidence);
     word_aftermath(draft, harm, evidence.growth.has_value());
     if (evidence.rerun)

@@ -50,11 +50,14 @@ std::string trend_text(std::span<const double> losses, const Evidence& evidence)
                        counted(rise->steps, "step"));
   }
   const auto since = static_cast<std::int64_t>(losses.size() - run.size());
+  // A loss that has behaved says nothing about an error that is not about values.
+  if (since == 0 && evidence.error && !evidence.birth && !evidence.growth) return {};
   if (since == 0) return fmt::format("the latest is {}", number_text(run.back()));
   if (since > 1) return fmt::format("{} steps earlier it was {}", since, number_text(run.back()));
-  return fmt::format("{}it was {} one step earlier",
-                     evidence.knows_weights && !evidence.growth ? "sudden: " : "",
-                     number_text(run.back()));
+  return fmt::format(
+      "{}it was {} one step earlier",
+      evidence.knows_weights && !evidence.growth && was_steady_to_the_end(losses) ? "sudden: " : "",
+      number_text(run.back()));
 }
 
 std::string stored_trend_text(std::span<const double> losses) {

@@ -170,6 +170,11 @@ std::string origin_label(const Related& place, const Evidence& evidence) {
       return fmt::format("the memory behind {} was last written to here", subject);
     case Reach::Joined:
       return fmt::format("the values of {} were put together here", subject);
+    case Reach::Shared:
+      return fmt::format(
+          "torch last wrote the values of {} here, but NumPy or another process may have changed "
+          "them",
+          subject);
     case Reach::Earliest:
       break;
   }

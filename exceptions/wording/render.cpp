@@ -256,8 +256,10 @@ class Renderer {
 
   std::string closing_lines() const {
     std::string text = callers();
-    const std::string trend = report_.trend.empty() ? detail::stored_trend_text(report_.losses)
-                                                    : printable(report_.trend);
+    // The first stored reports have no trend, and have losses only if they are about a NaN.
+    const std::string trend = report_.trend.empty() && report_.kind == "non_finite"
+                                  ? detail::stored_trend_text(report_.losses)
+                                  : printable(report_.trend);
     if (!trend.empty()) {
       text += row(fmt::format("loss {} {}", detail::sparkline(report_.losses), trend));
     }

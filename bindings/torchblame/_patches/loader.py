@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 
 from torchblame._extension import C
 from torchblame._patches.patch import Function, Patch
@@ -33,10 +33,11 @@ def _fetch(has_indices: bool, original: Function) -> Function:
     def fetch(self: object, possibly_batched_index: object) -> object:
         batch = original(self, possibly_batched_index)
         index = possibly_batched_index if has_indices else None
+        is_stacked = getattr(self, "collate_fn", None) is default_collate
         try:  # `without_failing` would cost a call of Python for each batch.
             if get_worker_info() is None or sys._getframe(1).f_code.co_name != "_worker_loop":
-                C.note_batch(batch, index)
-            elif examined := C.examine_batch(batch, index):
+                C.note_batch(batch, index, is_stacked)
+            elif examined := C.examine_batch(batch, index, is_stacked):
                 return _Parcel(batch, examined)
         except Exception as error:
             swallow("a loader", error)

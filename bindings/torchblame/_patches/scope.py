@@ -13,6 +13,7 @@ from torchblame._patches import (
     profiler,
     scaler,
     switch,
+    to_empty,
     trial_runs,
     worker_errors,
     workers,
@@ -41,6 +42,8 @@ def scope_guard(options: Options, policy: C.Policy | None) -> C.ScopeGuard:
         policy is None or (outer.scan, outer.check_nan) != (options.scan, options.check_nan)
     ):
         C.end_journal()  # The next ops may not be written down.
+    if policy is not None and options.check_nan:
+        C.wrap_tensor_slots()
     if policy is not None and options.on_finding != "off":
         findings.install_hooks()
     patches = [] if policy is None else [_alarm_patches(), _FOR_WATCHING.group()]
@@ -50,8 +53,6 @@ def scope_guard(options: Options, policy: C.Policy | None) -> C.ScopeGuard:
 def watch_for_good(options: Options, is_of_run: bool = False) -> None:
     policy = C.Policy(options)
     policy.is_of_run = is_of_run
-    if is_of_run and options.check_nan:
-        C.wrap_tensor_slots()
     scope_guard(options, policy).open()
 
 
@@ -71,6 +72,7 @@ _FOR_WATCHING = Patches(
         *loader.PATCHES,
         *optimizer.PATCHES,
         *switch.PATCHES,
+        *to_empty.PATCHES,
         *trial_runs.PATCHES,
         *worker_errors.PATCHES,
         workers.patch(current_options, watch_for_good),

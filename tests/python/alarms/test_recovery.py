@@ -195,7 +195,6 @@ def test_it_is_raised_before_one_of_torchs_optimizers_uses_it(program, fault, ca
     assert loop.reached == 2 and loop.is_finite() and not caplog.records
     assert "step" in related_marks(report) and "The weights are intact." in report["notes"][-1]
     assert report["message"].startswith("the gradient" if fault == "gradient" else "the loss")
-    assert any("--on-anomaly warn" in line for line in report["help"]) == (fault != "loss")
 
 
 @pytest.mark.parametrize(
@@ -205,7 +204,6 @@ def test_it_is_raised_before_one_of_torchs_optimizers_uses_it(program, fault, ca
 def test_it_is_raised_once_other_code_has_written_it_to_a_weight(program, options):
     loop, report = raised_by(program, options)
     assert loop.reached <= 3 and "The weights are damaged" in report["notes"][-1]
-    assert "--on-anomaly warn" in report["help"][-1]
 
 
 def test_a_step_on_a_bad_loss_is_not_forgiven_because_the_loss_was_tested():

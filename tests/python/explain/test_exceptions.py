@@ -84,7 +84,7 @@ def test_an_exception_keeps_all_that_it_had_and_gains_one_note(error):
     except Exception as caught:
         assert caught is error
     assert (error.args, str(error)) == before
-    assert len(error.__notes__) == 1 and "No module was being called" in error.__notes__[0]
+    assert len(error.__notes__) == 1 and "(step 2)" in error.__notes__[0]
     assert (mark_at(report_of(error)["blame"]), report_of(error)["blame"]["step"]) == ("blame", 2)
 
 

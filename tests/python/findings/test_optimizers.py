@@ -23,6 +23,21 @@ programs = Programs()
 fault, look_alike = programs.fault, programs.look_alike
 
 
+@fault("never-cleared", "inside the closure")
+def closure_that_never_clears():
+    model = mlp()
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=8)
+
+    def closure():
+        loss = model(torch.ones(6)).square().sum()
+        loss.backward()
+        return loss
+
+    for _ in range(STEPS):
+        optimizer.step(closure)  # <- blame
+        optimizer.zero_grad()
+
+
 def clear_early(clear):
     model = mlp()
     optimizer = adam(model)

@@ -77,6 +77,13 @@ def head_replaced_and_then_cast():
     train(optimizer, lambda: fit(lambda x: model(x.double())))
 
 
+@fault("stale-optimizer", "0.weight", "holds only frozen weights")
+def optimizer_of_a_frozen_head():
+    model = mlp()
+    model[2].requires_grad_(False)  # <- blame
+    train(adam(model[2]), lambda: fit(model))
+
+
 @fault("stale-optimizer", "bias")
 def wrapped_anew_late_in_the_run():
     model = nn.Linear(6, 3)

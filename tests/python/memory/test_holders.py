@@ -331,6 +331,17 @@ def test_in_backward_the_forward_line_of_the_node_is_blamed():
     assert mark_at(report["blame"]) == "blame"
 
 
+def test_a_leaf_that_is_being_optimised_is_no_activation():
+    def program():
+        volume = torch.ones(16 * MIB, requires_grad=True)
+        loss = volume.sin().sum()
+        run_out()
+        return loss
+
+    memory = failure_of(program)["evidence"]["memory"]
+    assert (memory["holders"][0]["name"], memory["activations"]) == ("volume", 0)
+
+
 def test_each_storage_is_counted_once():
     def program():
         model = nn.Linear(1024, 1024, bias=False)

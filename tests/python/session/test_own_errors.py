@@ -59,7 +59,7 @@ def test_an_error_in_an_answer_to_a_detector(monkeypatch, own_errors):
 
 
 def test_an_error_in_the_report_of_an_exception(monkeypatch, own_errors):
-    monkeypatch.setattr(annotate, "diagnose", broken)
+    monkeypatch.setattr(annotate, "report_of_error", broken)
     with pytest.raises(IndexError), torchblame.detect_anomaly():
         torch.ones(2)[2]
     assert "ZeroDivisionError" in own_errors()[0]
