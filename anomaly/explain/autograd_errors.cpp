@@ -1,6 +1,7 @@
 #include "anomaly/explain/autograd_errors.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -105,7 +106,11 @@ void relate_freeze(Diagnosis& diagnosis, const Ancestry& ancestry) {
   for (const Value* made : ancestry.values) {
     for (const TensorRead& operand : made->reads) uses.push_back({operand.storage, made->tick});
   }
-  diagnosis.relate(Relation::Freeze, place_of(latest_freeze(uses).resolve()));
+  // A teacher is frozen on purpose, and perhaps after the student that was not meant to be.
+  constexpr std::size_t kMaxLines = 3;
+  const std::vector<Trace> lines = freezing_lines(uses);
+  for (const Trace& line : lines | std::views::take(kMaxLines))
+    diagnosis.relate(Relation::Freeze, place_of(line.resolve()));
 }
 
 // No graph was cut, so there never was one.

@@ -1,6 +1,7 @@
 #include "anomaly/explain/births.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -56,12 +57,20 @@ void add_underflow(Diagnosis& diagnosis, const Origin& origin) {
   diagnosis.relate(Relation::Underflow, place_of(stack));
 }
 
+// A write from outside torch is not seen, so ordinary values may well be meant.
+bool looks_like_stale_memory(const TensorFacts& tensor) {
+  constexpr double kAbsurdSize = 1e6;
+  return tensor.census &&
+         (tensor.census->kinds() != 0 ||
+          std::max(-tensor.census->min.value_or(0), tensor.census->max.value_or(0)) > kAbsurdSize);
+}
+
 // An optimizer's step and a collective write what the log does not have.
 void add_unwritten(Diagnosis& diagnosis, const Origin& origin,
                    std::span<const TensorFacts> tensors) {
   if (origin.context.optimizer_steps > 0 || has_peers()) return;
   Graph graph;
-  for (const TensorFacts& tensor : tensors) {
+  for (const TensorFacts& tensor : tensors | std::views::filter(looks_like_stale_memory)) {
     const Value* writer = last_seen_writer_of(read_at_birth(graph, tensor, origin));
     if (writer == nullptr || writer->op->name != kToEmptyCall) continue;
     TensorFacts& unwritten = diagnosis.evidence.birth->unwritten.emplace(tensor);
@@ -216,9 +225,15 @@ void add_samples(Diagnosis& diagnosis, const Origin& origin) {
     return;
   } else if (const Rows* rows =
                  birth.context.in_backward ? nullptr : rows_of_samples(birth, *batch)) {
-    diagnosis.evidence.sample_basis = SampleBasis::Rows;
     for (const auto row : rows->first) {
       diagnosis.samples.push_back(batch->indices[static_cast<std::size_t>(row)]);
+    }
+    // A vector may as well have a value for each feature, so its rows only come first in the batch.
+    const bool is_vector = birth.facts.result.shape.size() == 1;
+    diagnosis.evidence.sample_basis = is_vector ? SampleBasis::Batch : SampleBasis::Rows;
+    for (std::int64_t row = 0; is_vector && row < std::ssize(batch->indices); ++row) {
+      if (std::ranges::count(rows->first, row) == 0)
+        diagnosis.samples.push_back(batch->indices[static_cast<std::size_t>(row)]);
     }
   } else {
     diagnosis.evidence.sample_basis = SampleBasis::Batch;

@@ -51,7 +51,7 @@ std::optional<WeightsState> state_of_weights(const Harm& harm) {
     if (!parameters.contains(storage_of(bad.part))) {
       has_other_bad_leaf = true;
     } else if (!is_damage(bad, *harm.origin)) {
-      state.infinite += bad.origins.best()->blamed().how == HowBorn::Literal ? 0 : 1;
+      state.infinite += bad.origins.best()->blamed().how == HowBorn::Outside ? 1 : 0;
     } else if (++state.damaged == 1) {
       state.first_damaged = name_of(weak_storage_of(bad.part));
     }

@@ -21,7 +21,8 @@ Trace freeze_behind(const OptimizerStep& step) {
   std::vector<FrozenUse> uses;
   for (const SteppedWeight& each : step.weights)
     uses.push_back({storage_of(*each.tensor), step.tick});
-  return latest_freeze(uses);
+  const std::vector<Trace> lines = freezing_lines(uses);
+  return lines.empty() ? Trace() : lines.front();
 }
 
 class StaleOptimizer final : public Detector {
@@ -89,11 +90,12 @@ class StaleOptimizer final : public Detector {
     const Trace& built = optimizer.construction ? optimizer.construction : step.call;
     const auto is_frozen = [](const SteppedWeight& each) { return !each.tensor->requires_grad(); };
     const auto birth = birth_of(*strays.front());
-    if (!step.weights.empty() && std::ranges::all_of(step.weights, is_frozen)) {
+    const bool is_younger = birth && birth->tick > optimizer.constructed_at;
+    if (!is_younger && !step.weights.empty() && std::ranges::all_of(step.weights, is_frozen)) {
       const Trace freeze = freeze_behind(step);
       report(freeze ? FindingForm::Frozen : FindingForm::FrozenUnseen, step.call,
              lines_of(freeze ? freeze : built), strays, step);
-    } else if (birth && birth->tick > optimizer.constructed_at) {
+    } else if (is_younger) {
       const Stack stack = lines_of(birth->trace);
       const auto is_roots = [&](const StackFrame& frame) {
         return is_method_of(frame, birth->root);

@@ -1,5 +1,6 @@
 #include "anomaly/record/freezes.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "anomaly/base/progress.h"
@@ -32,21 +33,29 @@ void keep_freeze(const at::Tensor& weight, Freeze freeze) {
 
 }  // namespace
 
-void note_freeze(const at::Tensor& weight) {
-  keep_freeze(weight, {Trace::capture(), next_tick()});
+void note_requires_grad(const at::Tensor& weight) {
+  if (!weight.requires_grad()) return keep_freeze(weight, {Trace::capture(), next_tick()});
+  const StorageId id = id_of(storage_of(weight));
+  const Locked<Freezes> freezes;
+  if (Freeze* undone = freezes->find(id)) *undone = {};
 }
 
 void carry_freeze_over(const at::Tensor& weight, const at::Tensor& values) {
   if (!weight.requires_grad()) keep_freeze(values, freeze_of(storage_of(weight)));
 }
 
-Trace latest_freeze(std::span<const FrozenUse> uses) {
-  Freeze latest;
+std::vector<Trace> freezing_lines(std::span<const FrozenUse> uses) {
+  std::vector<Freeze> freezes;
   for (const auto [storage, tick] : uses) {
-    Freeze freeze = freeze_of(storage);
-    if (latest.tick < freeze.tick && freeze.tick < tick) latest = std::move(freeze);
+    if (Freeze freeze = freeze_of(storage); freeze.line && freeze.tick < tick)
+      freezes.push_back(std::move(freeze));
   }
-  return latest.line;
+  std::ranges::sort(freezes, std::greater<>(), &Freeze::tick);
+  std::vector<Trace> lines;
+  for (const Freeze& each : freezes) {
+    if (std::ranges::count(lines, each.line) == 0) lines.push_back(each.line);
+  }
+  return lines;
 }
 
 }  // namespace torchblame::detail

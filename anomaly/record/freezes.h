@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <span>
+#include <vector>
 
 #include "anomaly/stacks/trace.h"
 
@@ -10,7 +11,8 @@
 
 namespace torchblame::detail {
 
-void note_freeze(const at::Tensor& weight);
+/// The running line has set `requires_grad` on a weight, to either value.
+void note_requires_grad(const at::Tensor& weight);
 
 /// A frozen weight is about to get the storage of `values`, as it does in `.to()`.
 void carry_freeze_over(const at::Tensor& weight, const at::Tensor& values);
@@ -21,7 +23,7 @@ struct FrozenUse {
   std::uint64_t tick;
 };
 
-/// The latest of the lines that had frozen these storages by then. It is empty if none was seen.
-Trace latest_freeze(std::span<const FrozenUse> uses);
+/// The lines that had frozen these storages by then, the latest first.
+std::vector<Trace> freezing_lines(std::span<const FrozenUse> uses);
 
 }  // namespace torchblame::detail

@@ -88,8 +88,11 @@ class ThreadLog {
   /// again.
   TraceNode* keep(const Trace& stack) {
     TraceNode* node = stack.node();
-    if (std::exchange(kept_for_chunk_[hash_address<kRememberedStackBits>(node)], node) != node)
-      newest_->keep(stack);
+    const TraceNode*& kept = kept_for_chunk_[hash_address<kRememberedStackBits>(node)];
+    if (kept != node) {
+      newest_->keep(stack);  // This can throw, and the stack must then not count as kept.
+      kept = node;
+    }
     return node;
   }
 

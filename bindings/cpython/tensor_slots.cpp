@@ -79,24 +79,22 @@ bool is_watched_weight(PyObject* self) {
           detail::is_parameter(THPVariable_Unpack(self)));
 }
 
-void note_if_frozen(PyObject* self) {
-  without_failing("the setter of requires_grad", [&] {
-    if (const at::Tensor& weight = THPVariable_Unpack(self); !weight.requires_grad())
-      detail::note_freeze(weight);
-  });
+void note_flag_of(PyObject* self) {
+  without_failing("the setter of requires_grad",
+                  [&] { detail::note_requires_grad(THPVariable_Unpack(self)); });
 }
 
 PyObject* require_grad(PyObject* self, PyObject* args, PyObject* kwargs) {
   const bool is_weight = is_watched_weight(self);
   PyObject* result = torchs_require_grad(self, args, kwargs);
-  if (result != nullptr && is_weight) note_if_frozen(self);
+  if (result != nullptr && is_weight) note_flag_of(self);
   return result;
 }
 
 int set_requires_grad(PyObject* self, PyObject* flag, void* closure) {
   const bool is_weight = is_watched_weight(self);
   const int status = torchs_set_requires_grad(self, flag, closure);
-  if (status == 0 && is_weight) note_if_frozen(self);
+  if (status == 0 && is_weight) note_flag_of(self);
   return status;
 }
 

@@ -104,7 +104,7 @@ def report_error(
     rejected: Iterable[object],
     layer_call: tuple[str, Mapping[str, object], str | None] | None,
     variables: dict[str, Tensor],
-    frame_facts: dict[str, object],
+    frame_facts: dict[str, object] | None,
     backward_call: object,
     callback_site: _Report | None,
     /,

@@ -53,7 +53,7 @@ enum class Relation : std::uint8_t {
   Effect,       ///< The fault of a finding takes effect here.
   Request,      ///< An allocation has failed here.
   HeldTensors,  ///< The tensors of a container were made here.
-  Freeze,       ///< This was the last line to set `requires_grad` to False on the weights.
+  Freeze,       ///< This line has set `requires_grad` to False on some of the weights.
   Unwritten,    ///< An operand got memory here that no op was seen to write.
 };
 

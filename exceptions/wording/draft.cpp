@@ -25,8 +25,8 @@ std::string position_text(const Blame& blame) {
 
 // A program may update its weights without any optimizer of torch's, so no step seen is not none.
 std::string moment_text(const Moment& moment) {
-  const std::string call = fmt::format("{} backward call {}", moment.in_backward ? "in" : "after",
-                                       moment.backward_calls);
+  std::string call = fmt::format("{} backward call {}", moment.in_backward ? "in" : "after",
+                                 moment.backward_calls);
   if (moment.optimizer_steps == 0) return call;
   return fmt::format("{}, with {} done", call, counted(moment.optimizer_steps, "optimizer step"));
 }

@@ -19,10 +19,10 @@ struct Draft {
 /// " (step 41)", " (rank 1, step 41)" or nothing.
 std::string position_text(const Blame& blame);
 
-/// Says that the node at fault has no trace, and how to get one.
 /// An example is "after backward call 3, with 2 optimizer steps done".
 std::string moment_text(const Moment& moment);
 
+/// Says that the node at fault has no trace, and how to get one.
 void word_missing_trace(Draft& draft);
 
 /// Says which samples of the dataset are involved.

@@ -102,7 +102,7 @@ std::string label_of(const Related& place, const Evidence& evidence) {
     case Relation::HeldTensors:
       return "its tensors are made here";
     case Relation::Freeze:
-      return "this was the last line to set requires_grad to False on its weights";
+      return "this set requires_grad to False on weights that the loss is computed from";
     case Relation::Unwritten:
       return fmt::format("{} got its memory here, and no op was seen to write it since",
                          name_or(evidence.birth.value().unwritten.value().name, "a tensor"));

@@ -139,6 +139,8 @@ x = x + (F.one_hot(x.argmax(1), N).float() @ codes - x).detach()
 x = x - x.max().detach()
 x = x / (1 + y.detach().abs().max().item())
 x = x + torch.zeros(N, N, device=y.device, requires_grad=True)
+t = torch.nn.Parameter(y.detach().tanh()); t.requires_grad = False; t.data = t.data * 2; x = x + t
+t = torch.nn.utils.skip_init(torch.nn.LayerNorm, N); t.reset_parameters(); x = x + t(y).detach()
 """)
 
 # torch has no second derivative for the lines that have these words.

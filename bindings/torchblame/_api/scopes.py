@@ -11,7 +11,7 @@ from torchblame._util.decorate import Decorator
 from torchblame._util.options import Options, built_from
 from torchblame._util.uncompiled import uncompiled
 
-# The latest call of `set_detect_anomaly` as a function has opened this. An guard is listed before
+# The latest call of `set_detect_anomaly` as a function has opened this. A guard is listed before
 # it opens and until it has closed, so the next call closes whatever Ctrl-C has left open.
 _standing: list[C.ScopeGuard] = []
 

@@ -69,6 +69,18 @@ def _failed_call(finished: Sequence[FrameType]) -> dict[str, Any] | None:
     }
 
 
+def _frame_facts(
+    raw: Sequence[RawFrame], frames: Sequence[Frame], finished: Sequence[FrameType]
+) -> dict[str, object]:
+    """The fields of `FrameFacts` in anomaly/explain/raised.h."""
+    return {
+        "modules": list(_module_calls(raw, frames)),
+        "failed_call": _failed_call(finished),
+        "bad_setting": bad_setting(finished),
+        "samples": failing_samples(finished),
+    }
+
+
 def _message_of(error: BaseException) -> str:
     first = error.args[0] if error.args else None
     return first[:100_000] if type(first) is str else ""  # `str(error)` could run any code.
@@ -126,12 +138,7 @@ def report_of_error(
         frames,
         rejected_tensors(finished, message) if finished else [],
         *_read_call(unwound, frames, error),
-        {
-            "modules": list(_module_calls(raw, frames)),
-            "failed_call": _failed_call(finished),
-            "bad_setting": bad_setting(finished),
-            "samples": failing_samples(finished),
-        },
+        own_errors.without_failing(_frame_facts, raw, frames, finished),
         backward_call,
         callback_site,
     )

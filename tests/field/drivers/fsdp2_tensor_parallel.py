@@ -23,12 +23,17 @@ class Block(nn.Module):
 
 def main():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    model = nn.Sequential(Block(), Block())
+    with torch.device("meta"):
+        model = nn.Sequential(Block(), Block())
     for block in model:
         plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
         parallelize_module(block, mesh["tensor"], plan)
         fully_shard(block, mesh=mesh["data"])
     fully_shard(model, mesh=mesh["data"])
+    model.to_empty(device="cpu")
+    for weight in model.parameters():
+        nn.init.normal_(weight.detach().to_local(), std=0.05)
+    model[0].up.bias.requires_grad_(False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     # The ranks that split a layer between them must see the same batches.
     generator = torch.Generator().manual_seed(mesh["data"].get_local_rank())

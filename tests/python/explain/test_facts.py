@@ -192,7 +192,8 @@ def test_the_bad_row_of_a_vector_has_its_sample():
         for size in DataLoader(sizes, batch_size=16):
             (weight / size).sum().backward()
 
-    assert failure_of(train)["samples"] == ["27"]
+    samples = failure_of(train)["samples"]
+    assert samples[0] == "27" and sorted(map(int, samples)) == list(range(16, 32))
 
 
 def write_through_numpy(ids):

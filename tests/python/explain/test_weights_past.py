@@ -8,7 +8,7 @@ from support import failure_of, marks_of, run_watched, text_of, write_script
 
 
 def by_attribute(model):
-    model[0].requires_grad_(False)
+    model[0].requires_grad_(False)  # <- earlier
     for weight in model[1].parameters():
         weight.requires_grad = False  # <- freeze
 
@@ -36,7 +36,16 @@ def test_a_loss_without_a_graph_leads_to_the_line_that_froze_its_weights(freeze)
         model(torch.ones(2)).sum().backward()
 
     report = failure_of(train)
-    assert report["related"][0]["relation"] == "freeze" and marks_of(report, "freeze") == ["freeze"]
+    assert report["related"][0]["relation"] == "freeze"
+    assert marks_of(report, "freeze") == ["freeze", "earlier"][: 1 + (freeze is by_attribute)]
+
+
+def test_a_freeze_that_was_undone_gets_no_line():
+    def train():
+        model = nn.Linear(2, 1).requires_grad_(False).requires_grad_(True)
+        (model.weight.data @ torch.ones(2)).sum().backward()
+
+    assert marks_of(failure_of(train), "freeze") == []
 
 
 def test_a_freeze_that_was_not_seen_gets_no_line():
@@ -65,6 +74,11 @@ def test_memory_that_no_op_has_written_is_called_that(byte, tmp_path):
     _, report = run_watched(write_script(tmp_path, source))
     assert marks_of(report, "unwritten") == ["empty"]
     assert "reset_parameters()" in report["help"][0] and "scale the" not in text_of(report)
+
+
+def test_ordinary_values_from_outside_torch_are_not(tmp_path):
+    _, report = run_watched(write_script(tmp_path, FROM_EMPTY.format(byte=0, initialise="")))
+    assert "the log of zero" in report["message"] and marks_of(report, "unwritten") == []
 
 
 def test_memory_that_an_op_has_filled_is_not(tmp_path):

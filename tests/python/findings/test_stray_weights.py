@@ -84,6 +84,15 @@ def optimizer_of_a_frozen_head():
     train(adam(model[2]), lambda: fit(model))
 
 
+@fault("stale-optimizer", "after the optimizer")
+def frozen_model_replaced():
+    model = mlp()
+    optimizer = adam(model)
+    model.requires_grad_(False)
+    model = Hider([torch.ones(6)])  # <- blame
+    train(optimizer, lambda: fit(model))
+
+
 @fault("stale-optimizer", "bias")
 def wrapped_anew_late_in_the_run():
     model = nn.Linear(6, 3)
