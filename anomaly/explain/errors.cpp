@@ -222,7 +222,9 @@ void add_frame_facts(Diagnosis& diagnosis, const Raised& raised) {
   if (!raised.frames) return;
   diagnosis.modules = raised.frames->modules;
   diagnosis.evidence.failed_call = raised.frames->failed_call;
-  diagnosis.evidence.error.value().bad_setting = raised.frames->bad_setting;
+  ErrorFacts& error = diagnosis.evidence.error.value();
+  error.bad_setting = raised.frames->bad_setting;
+  error.wrapped_keys = raised.frames->wrapped_keys;
   if (raised.frames->samples.empty()) return;
   diagnosis.samples = raised.frames->samples;
   diagnosis.evidence.sample_basis = SampleBasis::Loading;

@@ -16,8 +16,9 @@ struct FrameFacts {
   std::vector<ModuleCall> modules;
   std::optional<FailedCall> failed_call;
   std::optional<BadSetting> bad_setting;
+  std::optional<WrappedKeys> wrapped_keys;
   std::vector<std::string> samples;  ///< A loader was fetching these.
-  TORCHBLAME_FIELDS(modules, failed_call, bad_setting, samples)
+  TORCHBLAME_FIELDS(modules, failed_call, bad_setting, wrapped_keys, samples)
 };
 
 /// An exception that torch or the program has raised.

@@ -188,9 +188,10 @@ struct ErrorFacts {
   bool is_torchs = true;             ///< If not, a library or the program has refused the value.
   std::optional<Refusal> refusal;
   std::optional<BadSetting> bad_setting;
+  std::optional<WrappedKeys> wrapped_keys;
   std::optional<Moment> moment;  ///< This is set in a run that has called `backward`.
   TORCHBLAME_FIELDS(type, rejected, peer_has_stopped, node, is_in_programs_code, is_torchs, refusal,
-                    bad_setting, moment)
+                    bad_setting, wrapped_keys, moment)
 };
 
 /// The innermost module call that an exception left. Its texts summarise the program's values.

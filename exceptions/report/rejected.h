@@ -107,6 +107,13 @@ struct BadSetting {
   TORCHBLAME_FIELDS(name, type, value)
 };
 
+/// The keys of a checkpoint and those of its model differ only in one name, such as "module".
+struct WrappedKeys {
+  std::string part;
+  bool is_in_saved = true;  ///< If not, the model's keys have it.
+  TORCHBLAME_FIELDS(part, is_in_saved)
+};
+
 /// Why torch has refused, where its message tells and a remedy is known.
 enum class Refusal : std::uint8_t {
   NotPositiveDefinite,

@@ -97,11 +97,29 @@ void word_setting(Draft& draft, const BadSetting& setting) {
   }
 }
 
+void word_wrapped_keys(Draft& draft, const WrappedKeys& keys) {
+  draft.label = fmt::format("the keys of the {} would match without \"{}.\"",
+                            keys.is_in_saved ? "checkpoint" : "model", keys.part);
+  if (keys.part == "module" || keys.part == "_orig_mod") {
+    draft.notes.push_back(fmt::format(
+        "{} adds that to the keys of the model that it wraps.",
+        keys.part == "module" ? "DataParallel or DistributedDataParallel" : "torch.compile"));
+  }
+  draft.help.push_back(
+      keys.is_in_saved
+          ? fmt::format(
+                "take \"{0}.\" out of the saved keys, or save the model that is inside .{0}",
+                keys.part)
+          : fmt::format("load into the model that is inside .{}, or before you wrap it",
+                        keys.part));
+}
+
 // These hold whatever the exception is about.
 void word_circumstances(Draft& draft, const Diagnosis& diagnosis) {
   const Evidence& evidence = diagnosis.evidence;
   const ErrorFacts& error = evidence.error.value();
   if (error.bad_setting) word_setting(draft, *error.bad_setting);
+  if (error.wrapped_keys) word_wrapped_keys(draft, *error.wrapped_keys);
   if (!evidence.birth) {
     word_offenders(draft, evidence);
     const bool is_of_setup =

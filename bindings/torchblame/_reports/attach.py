@@ -51,7 +51,7 @@ def adds_to_traceback(data: dict[str, Any]) -> bool:
     error = evidence["error"] or {}
     findings = (
         *(evidence[name] for name in ("failed_op", "birth", "batch")),
-        *(error.get(name) for name in ("moment", "bad_setting", "refusal")),
+        *(error.get(name) for name in ("moment", "bad_setting", "wrapped_keys", "refusal")),
         *(data[name] for name in ("modules", "samples", "remote")),
         [place for place in data["related"] if place["relation"] != "own_code"],
         evidence["offenders"],

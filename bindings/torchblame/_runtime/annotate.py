@@ -23,6 +23,7 @@ from torchblame._introspect.frames import (
     walk_traceback,
 )
 from torchblame._introspect.layer_call import LayerCall, layer_call, rejected_tensors
+from torchblame._introspect.loading import unfit_weight, wrapped_keys
 from torchblame._introspect.modules import own_tensors
 from torchblame._introspect.native_frames import splice_native_frames
 from torchblame._introspect.optimizer_faults import bad_setting, unfit_state
@@ -77,6 +78,7 @@ def _frame_facts(
         "modules": list(_module_calls(raw, frames)),
         "failed_call": _failed_call(finished),
         "bad_setting": bad_setting(finished),
+        "wrapped_keys": wrapped_keys(finished),
         "samples": failing_samples(finished),
     }
 
@@ -100,7 +102,11 @@ def _read_call(
         return None, {}
     message = _message_of(error)
     finished = [frame for frame, _ in unwound]
-    call = unfit_state(finished, message) or layer_call(finished[-1], message)
+    call = (
+        unfit_state(finished, message)
+        or unfit_weight(finished, message)
+        or layer_call(finished[-1], message)
+    )
     pairs = zip(reversed(unwound), reversed(frames), strict=False)
     stop, line = next((pair for pair in pairs if pair[1].owner != Owner.FRAMEWORK), (None, None))
     if stop is None or line is None or line.callee is None:
