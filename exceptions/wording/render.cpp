@@ -256,8 +256,9 @@ class Renderer {
 
   std::string closing_lines() const {
     std::string text = callers();
-    // The first stored reports have no trend, and have losses only if they are about a NaN.
-    const std::string trend = report_.trend.empty() && report_.kind == "non_finite"
+    // The first stored reports have no trend. An error has none if its losses do not bear on it.
+    const bool is_error = report_.kind == "exception" || report_.kind == "backward_error";
+    const std::string trend = report_.trend.empty() && !is_error
                                   ? detail::stored_trend_text(report_.losses)
                                   : printable(report_.trend);
     if (!trend.empty()) {

@@ -60,7 +60,8 @@ TEST(Render, EscapesWhatCouldSteerATerminal) {
 TEST(History, TellsDivergenceFromSpikesAndFromLossesThatCrossZero) {
   const auto growth = find_divergence(std::vector{1.0, 0.9, 0.8, 9.0, 400.0, 1e9, kNan});
   EXPECT_EQ(growth.value_or(Divergence{}).steps_ago, 3);
-  EXPECT_FALSE(find_divergence(std::vector{1.0, 0.9, 0.8, 1e9, kNan}));
+  EXPECT_FALSE(find_divergence(std::vector{1.0, 0.9, 0.8, 1e9}));
+  EXPECT_TRUE(find_divergence(std::vector{1.0, 0.9, 0.8, 1e9, kNan}));
   EXPECT_FALSE(find_divergence(std::vector{1.0, 1e4, 1e4, 0.8, kNan}));
   EXPECT_FALSE(find_divergence(std::vector{0.5, -0.4, 1e-5, 0.6, -0.7, kNan}));
 }
