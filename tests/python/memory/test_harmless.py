@@ -85,7 +85,7 @@ def test_it_runs_no_op_and_none_of_the_programs_code():
 
 
 def test_a_failure_of_the_analysis_leaves_the_error_alone(monkeypatch, own_errors):
-    monkeypatch.setattr(C, "explain_out_of_memory", lambda *_: bytes(2**60))
+    monkeypatch.setattr(C, "report_out_of_memory", lambda *_: bytes(2**60))
     with pytest.raises(RuntimeError, match="allocate") as caught, torchblame.detect_anomaly():
         ask_too_much()
     assert torchblame.report_of(caught.value) is None and caught.value.__context__ is None
