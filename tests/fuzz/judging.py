@@ -53,6 +53,8 @@ def is_alarm_due(program, unwatched):
         return False
     if harmed == {"state"}:
         return None  # An Inf in a buffer is no harm, and an optimizer's state is not always read.
+    if "returned" in harmed and program.max_skips == 0:
+        return True  # A bad result of `grad` is harm before the program can test its loss.
     if has_recovered(unwatched):
         is_overflow = program.has_scaler and "loss" not in harmed
         return program.max_skips == 0 and not is_overflow

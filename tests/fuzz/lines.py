@@ -129,7 +129,7 @@ x = checkpoint(lambda a: net.batch(a).sin(), x, use_reentrant=False)
 x = checkpoint(lambda a: F.dropout(net.linear(a), 0.25), x, use_reentrant=True)
 with torch.autocast("cpu"): x = net.linear(x).float()
 x = torch.vmap(torch.sin)(x)
-x = x + torch.func.grad(lambda a: a.sin().sum())(y.detach())
+t = torch.func.grad(lambda a: a.sin().sum())(y.detach()); take_note("returned", t); x = x + t
 x = x + torch.linalg.solve(torch.eye(N) * N + y.detach().tanh() / 2, x)
 x = x + (x.round() - x).detach()
 x = x + ((x > 0).float() - x).detach()

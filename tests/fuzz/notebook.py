@@ -9,7 +9,7 @@ import hashlib
 import numpy
 import torch
 
-CAN_BE_HARMED = ("loss", "gradient", "weight", "state")
+CAN_BE_HARMED = ("loss", "gradient", "weight", "state", "returned")
 
 
 class Notebook:

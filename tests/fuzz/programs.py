@@ -416,4 +416,9 @@ def loop_of(plan):
 
 def train_of(plan):
     call = "pool.submit(loop, note, pool).result()" if plan.trains_in_thread else "loop(note, pool)"
-    return block("def train(note):", block("with ThreadPoolExecutor(2) as pool:", call))
+    return block(
+        "def train(note):",
+        "global take_note",
+        "take_note = note",
+        block("with ThreadPoolExecutor(2) as pool:", call),
+    )
