@@ -1,11 +1,11 @@
 """Work that could cost far more than an ordinary step, at a usual size and at ten times that."""
 
+import ctypes
 import threading
 from collections.abc import Callable
 
 import torch
 from measure import median_ratio, seconds
-from scaling import heap_bytes
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -82,6 +82,20 @@ def time_ratio(work: Work) -> float:
         return seconds(work, 5)
 
     return median_ratio(torchblame.detect_anomaly()(unwatched), unwatched, 1)
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 7),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def heap_bytes() -> int:
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = _Mallinfo
+    return int(mallinfo2().in_use)
 
 
 def bytes_for_a_thread(count: int = 50) -> float:

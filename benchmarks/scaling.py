@@ -1,7 +1,8 @@
 """Whether time and memory stay flat in long runs, large graphs and deep stacks."""
 
-import ctypes
+import contextlib
 import functools
+import multiprocessing
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,20 +13,6 @@ from torch import Tensor
 import torchblame
 
 weight = torch.ones(4, requires_grad=True)
-
-
-class _Mallinfo(ctypes.Structure):
-    _fields_ = (
-        ("before", ctypes.c_size_t * 7),
-        ("in_use", ctypes.c_size_t),
-        ("after", ctypes.c_size_t * 2),
-    )
-
-
-def heap_bytes() -> int:
-    mallinfo2 = ctypes.CDLL(None).mallinfo2
-    mallinfo2.restype = _Mallinfo
-    return int(mallinfo2().in_use)
 
 
 def resident_megabytes() -> float:
@@ -59,33 +46,32 @@ def time_ratio(build: Callable[[], Tensor]) -> float:
     return median_ratio(torchblame.detect_anomaly()(unwatched), unwatched, 3)
 
 
-def added_bytes(build: Callable[[], Tensor]) -> int:
-    def held() -> int:
-        graphs = [chain(10_000, 0)]  # Takes up the spare records, which would hide the cost.
-        before = heap_bytes()
-        graphs.append(build())
-        return heap_bytes() - before
+def bytes_of_a_node(is_watched: bool, nodes: int = 200_000) -> float:
+    with torchblame.detect_anomaly() if is_watched else contextlib.nullcontext():
+        # The first graph fills the log and the archive, whose sizes are bounded.
+        graphs = [chain(nodes, 0)]
+        before = resident_megabytes()
+        graphs.append(chain(nodes, 0))
+        return (resident_megabytes() - before) * 1e6 / nodes
 
-    with torchblame.detect_anomaly():
-        watched = [held() for _ in range(2)][-1]
-    return watched - held()
+
+def added_bytes_of_a_node() -> float:
+    """Each side gets a new process, as memory that was freed earlier would hide the cost."""
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
+        watched, unwatched = processes.map(bytes_of_a_node, (True, False), chunksize=1)
+    return watched - unwatched
 
 
 def print_row(nodes: int, depth: int, nans: int) -> None:
     with torchblame.detect_anomaly():
         living = [torch.zeros(2) / 0 for _ in range(nans)]
     build = functools.partial(chain, nodes, depth)
-    cost = f"{time_ratio(build):.2f} | {added_bytes(build) / nodes:.0f}"
-    print(f"| {nodes} | {depth} | {len(living)} | {cost} |")
+    print(f"| {nodes} | {depth} | {len(living)} | {time_ratio(build):.2f} |")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print(
-        "| nodes | stack depth | living NaN tensors | time | added bytes a node |",
-        "|---" * 5 + "|",
-        sep="\n",
-    )
+    print("| nodes | stack depth | living NaN tensors | time |", "|---" * 4 + "|", sep="\n")
     for row in (
         (1000, 20, 100),
         (10_000, 20, 100),
@@ -94,4 +80,5 @@ if __name__ == "__main__":
         (1000, 20, 10_000),
     ):
         print_row(*row)
+    print(f"added for each node: {added_bytes_of_a_node():.0f} bytes")
     print(f"growth over 100,000 steps of generated code: {growth(100_000):.1f} MB")
