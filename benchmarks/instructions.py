@@ -23,7 +23,7 @@ _PHASES = {
     "closed": "control",
 }
 
-# CI fails above these ratios for the LSTM load, which leave 0.01 for the state of the heap.
+# CI fails above these ratios for the LSTM load, which leave a little for the state of the heap.
 _CEILINGS = {"full": 1.08, "at_backward": 1.137}
 
 

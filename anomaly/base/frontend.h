@@ -23,6 +23,9 @@ struct StateTensor {
   TensorRole role;
 };
 
+/// Each parameter once, although a module and an optimizer may both list it.
+std::vector<at::Tensor> parameters_in(std::vector<StateTensor> state);
+
 enum class LogLevel : std::uint8_t { Info, Warning };
 
 /// What only the language of the program can answer or do. It is C++ or Python.

@@ -91,16 +91,6 @@ Frames up_to_checkpoint(Frames stack) {
   return entry == stack.end() ? Frames() : Frames(stack.begin(), entry);
 }
 
-std::vector<at::Tensor> parameters_in(std::vector<StateTensor> state) {
-  std::vector<at::Tensor> parameters;
-  std::unordered_set<const void*> seen;
-  for (auto& [tensor, role] : state) {
-    if (role == TensorRole::Parameter && seen.insert(tensor.unsafeGetTensorImpl()).second)
-      parameters.push_back(std::move(tensor));
-  }
-  return parameters;
-}
-
 void relate_freeze(Diagnosis& diagnosis, const Ancestry& ancestry) {
   std::vector<FrozenUse> uses;
   for (const Value* made : ancestry.values) {

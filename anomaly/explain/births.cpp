@@ -59,7 +59,6 @@ void add_underflow(Diagnosis& diagnosis, const Origin& origin) {
 
 // A write from outside torch is not seen, so ordinary values may well be meant.
 bool looks_like_stale_memory(const TensorFacts& tensor) {
-  constexpr double kAbsurdSize = 1e6;
   return tensor.census &&
          (tensor.census->kinds() != 0 ||
           std::max(-tensor.census->min.value_or(0), tensor.census->max.value_or(0)) > kAbsurdSize);

@@ -90,17 +90,16 @@ class StaleOptimizer final : public Detector {
     const Trace& built = optimizer.construction ? optimizer.construction : step.call;
     const auto is_frozen = [](const SteppedWeight& each) { return !each.tensor->requires_grad(); };
     const auto birth = birth_of(*strays.front());
-    const bool is_younger = birth && birth->tick > optimizer.constructed_at;
-    if (!is_younger && !step.weights.empty() && std::ranges::all_of(step.weights, is_frozen)) {
-      const Trace freeze = freeze_behind(step);
-      report(freeze ? FindingForm::Frozen : FindingForm::FrozenUnseen, step.call,
-             lines_of(freeze ? freeze : built), strays, step);
-    } else if (is_younger) {
+    if (birth && birth->tick > optimizer.constructed_at) {
       const Stack stack = lines_of(birth->trace);
       const auto is_roots = [&](const StackFrame& frame) {
         return is_method_of(frame, birth->root);
       };
       report(FindingForm::Weights, step.call, outside(stack, is_roots), strays, step);
+    } else if (!step.weights.empty() && std::ranges::all_of(step.weights, is_frozen)) {
+      const Trace freeze = freeze_behind(step);
+      report(freeze ? FindingForm::Frozen : FindingForm::FrozenUnseen, step.call,
+             lines_of(freeze ? freeze : built), strays, step);
     } else {
       report(FindingForm::Construction, step.call, lines_of(built), strays, step);
     }

@@ -1,7 +1,6 @@
 #include "anomaly/session/gradients.h"
 
 #include <algorithm>
-#include <unordered_set>
 #include <utility>
 
 #include "anomaly/base/frontend.h"
@@ -25,14 +24,10 @@ struct EngineThreadLeaves : WeakLeaves {};
 // FSDP moves gradients from the graph's leaves to its sharded parameters, which are of a tensor
 // subclass. With one rank, no collective shows where they have gone.
 void add_sharded_parameters(Gradients& gradients) {
-  std::unordered_set<const void*> seen;  // A module and an optimizer each list a parameter.
-  for (StateTensor& state : frontend().state()) {
-    if (state.role != TensorRole::Parameter ||
-        !state.tensor.key_set().has(c10::DispatchKey::Python) ||
-        !seen.insert(state.tensor.unsafeGetTensorImpl()).second)
-      continue;
-    gradients.values.push_back(state.tensor.grad());
-    gradients.weights.push_back(std::move(state.tensor));
+  for (at::Tensor& parameter : parameters_in(frontend().state())) {
+    if (!parameter.key_set().has(c10::DispatchKey::Python)) continue;
+    gradients.values.push_back(parameter.grad());
+    gradients.weights.push_back(std::move(parameter));
   }
 }
 

@@ -220,6 +220,11 @@ void note_scaled_losses(py::handle outputs, py::handle scaled, py::handle scale)
   }
 }
 
+void log_as_made_by(const detail::OpInfo& op, py::handle tensors) {
+  for (const at::Tensor& tensor : tensors_in(tensors))
+    detail::log_source(op, tensor, detail::Act::Makes);
+}
+
 }  // namespace
 
 void bind_training(py::module_& module) {
@@ -236,14 +241,10 @@ void bind_training(py::module_& module) {
         [&] { detail::shielded("a CUDA graph", [&] { detail::deliver_from_replays(*policy); }); });
   });
   module.def("note_loaded_state", [](py::handle tensors) {
-    static const detail::OpInfo& op = detail::pseudo_op("load_state_dict");
-    for (const at::Tensor& tensor : tensors_in(tensors))
-      detail::log_source(op, tensor, detail::Act::Makes);
+    log_as_made_by(detail::pseudo_op("load_state_dict"), tensors);
   });
   module.def("note_unwritten", [](py::handle tensors) {
-    static const detail::OpInfo& op = detail::pseudo_op(detail::kToEmptyCall);
-    for (const at::Tensor& tensor : tensors_in(tensors))
-      detail::log_source(op, tensor, detail::Act::Makes);
+    log_as_made_by(detail::pseudo_op(detail::kToEmptyCall), tensors);
   });
   module.def("note_scaled_losses", note_scaled_losses);
 }

@@ -11,7 +11,7 @@ _Guard = TypeVar("_Guard", bound=Guard)
 _Report: TypeAlias = dict[str, Any]
 _Diagnosis: TypeAlias = dict[str, Any]  # The typed fields of a report. A whole report is one too.
 _Flaw: TypeAlias = tuple[int, int, bool, bool, list[str], _Diagnosis | None]
-_Examined: TypeAlias = tuple[list[str], list[_Flaw]]
+_Examined: TypeAlias = tuple[list[str], list[_Flaw], bool]
 
 def install(answers: ModuleType, module_call: CodeType, /) -> None: ...
 def set_known_folders(torch: str, ours: str, standard_library: str, scripts: str, /) -> None: ...

@@ -100,6 +100,9 @@ enum class FoundAt : std::uint8_t {
   Write
 };
 
+/// No training leaves a weight this large.
+inline constexpr double kAbsurdSize = 1e6;
+
 struct WeightsState {
   std::int64_t total = 0;
   std::int64_t damaged = 0;

@@ -40,8 +40,6 @@ void word_lost_fault(Draft& draft, const HarmFacts& harm, const Rerun& rerun) {
 }
 
 std::string weights_text(const WeightsState& weights, bool have_grown) {
-  // No training leaves a weight this large.
-  constexpr double kAbsurdSize = 1e6;
   if (weights.damaged > 0) {
     return fmt::format("The weights are damaged: {} of {} tensors, {} {}.", weights.damaged,
                        weights.total, weights.damaged == 1 ? "namely" : "among them",

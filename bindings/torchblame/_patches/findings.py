@@ -89,6 +89,5 @@ PATCHES = [
 @functools.cache
 def install_hooks() -> None:
     """These stay for good, as another thread may be going through torch's tables of hooks."""
-    C.wrap_tensor_slots()
     register_module_parameter_registration_hook(_before_registration)
     register_module_module_registration_hook(_before_registration)

@@ -42,7 +42,7 @@ def scope_guard(options: Options, policy: C.Policy | None) -> C.ScopeGuard:
         policy is None or (outer.scan, outer.check_nan) != (options.scan, options.check_nan)
     ):
         C.end_journal()  # The next ops may not be written down.
-    if policy is not None and options.check_nan:
+    if policy is not None and (options.check_nan or options.on_finding != "off"):
         C.wrap_tensor_slots()
     if policy is not None and options.on_finding != "off":
         findings.install_hooks()
