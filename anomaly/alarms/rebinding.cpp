@@ -5,7 +5,7 @@
 #include <unordered_set>
 
 #include "anomaly/graph/graph.h"
-#include "anomaly/nonfinite/deferred/journal.h"
+#include "anomaly/nonfinite/inspect.h"
 #include "anomaly/tensors/storages.h"
 
 namespace torchblame::detail {
@@ -77,7 +77,6 @@ std::unordered_map<const void*, WeightUpdate> Rebinding::follow_ops() const {
 std::span<const UpdatedWeight> Rebinding::find(
     const std::function<bool(const LivingValue&)>& is_sought) {
   if (gradients_.empty()) return {};
-  end_journal();
   std::vector<LivingValue> values = living_values();
   std::erase_if(values, std::not_fn(is_sought));
   const auto id_of_value = [](const LivingValue& value) { return value.storage.id(); };

@@ -66,11 +66,14 @@ void free_record(void* record, std::size_t bytes) noexcept {
 
 // The peak that `getrusage` gives may be that of the process which has started this one.
 std::size_t RecordBudget::renew() {
-  std::size_t mapped = 0;
-  std::size_t resident = 0;
-  std::ifstream("/proc/self/statm") >> mapped >> resident;
-  const std::size_t share = resident * static_cast<std::size_t>(getpagesize()) / kShareOfProcess;
+  const std::size_t share = static_cast<std::size_t>(process_size().resident) / kShareOfProcess;
   return limit_ = std::max(limit_, std::min(kLeastBudget + share, kGreatestBudget));
+}
+
+ProcessSize process_size() {
+  ProcessSize pages;
+  std::ifstream("/proc/self/statm") >> pages.mapped >> pages.resident;
+  return {pages.mapped * getpagesize(), pages.resident * getpagesize()};
 }
 
 }  // namespace torchblame::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -20,6 +21,14 @@ void free_record(void* record, std::size_t bytes) noexcept;
 
 void* allocate_pages(std::size_t bytes);
 void free_pages(void* pages, std::size_t bytes) noexcept;
+
+/// Both are in bytes, and are 0 if the system does not tell them.
+struct ProcessSize {
+  std::int64_t mapped = 0;
+  std::int64_t resident = 0;
+};
+
+ProcessSize process_size();
 
 /// Says whether a list of records may grow. It may take a few megabytes, and a small share of what
 /// the process has needed so far.

@@ -48,12 +48,12 @@ void add_underflow(Diagnosis& diagnosis, const Origin& origin) {
   const auto& operands = origin.facts.operands;
   if (operands.empty() || (divides && operands.size() < 2)) return;
   Graph graph;
-  const Value* rounding =
+  const auto [rounding, is_at_one] =
       find_underflow(read_at_birth(graph, divides ? operands.back() : operands.front(), origin));
   const Stack stack = rounding == nullptr ? Stack() : rounding->trace.resolve(Naming::CallOnly);
   if (!has_blamable_frame(stack)) return;
   diagnosis.evidence.birth->underflow = {site_of(rounding->op, called_at_origin(stack)),
-                                         name_of(rounding->form.type)};
+                                         name_of(rounding->form.type), is_at_one};
   diagnosis.relate(Relation::Underflow, place_of(stack));
 }
 
@@ -204,13 +204,15 @@ void blame_op(Diagnosis& diagnosis, const Origin& origin) {
   }
 }
 
-// The bad rows of the result, if they are all listed and it has a row for each sample.
+// The bad rows of the result, if it has a row for each sample and only a few are bad.
 const Rows* rows_of_samples(const Origin& birth, const Batch& batch) {
   const TensorFacts& result = birth.facts.result;
   if (!result.census || result.shape.empty() || result.shape[0] != std::ssize(batch.indices))
     return nullptr;
   const Rows* rows = result.census->rows_with(birth.kind);
-  return rows != nullptr && rows->count == std::ssize(rows->first) ? rows : nullptr;
+  const bool tells_rows_apart = rows != nullptr && rows->count == std::ssize(rows->first) &&
+                                (rows->count < result.shape[0] || rows->count == 1);
+  return tells_rows_apart ? rows : nullptr;
 }
 
 void add_samples(Diagnosis& diagnosis, const Origin& origin) {
@@ -274,6 +276,11 @@ Diagnosis explain_birth(const Origin& origin, const GraphClues& clues) {
   }
   Birth& birth = *diagnosis.evidence.birth;
   birth.in_unselected_branch = clues.in_unselected_branch;
+  birth.has_left_worker = blamed.loader && blamed.loader->has_left_worker;
+  if (const auto source = blamed.loader ? blamed.loader->source : nullptr;
+      source && source->sample_line && birth.way == BirthWay::Outside &&
+      (birth.has_left_worker || is_loaders_own(blamed.context.live.resolve(Naming::LinesOnly))))
+    diagnosis.relate(Relation::Sample, *source->sample_line);
   if (birth.in_worker) {
     birth.moment
         .reset();  // A worker runs ahead of the loop, and does not know how far that has come.

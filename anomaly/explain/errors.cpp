@@ -82,6 +82,20 @@ const OpFailure* failure_behind(const Raised& raised) {
   return raised.reconstructed ? &*raised.reconstructed : nullptr;
 }
 
+// Some libraries take their own frames out of a traceback, which then ends at their `raise`.
+void restore_hidden_frames(Raised& raised) {
+  const auto& last = last_op_failure();
+  const auto own_line = own_line_behind(raised.stack);
+  if (!last || !own_line || last->message.empty() || !contains(raised.message, last->message) ||
+      !contains(place_of(raised.stack).source.value_or(""), "raise "))
+    return;
+  Stack stack = last->trace.resolve();
+  const bool has_own_line = std::ranges::any_of(stack, [&](const StackFrame& frame) {
+    return frame.file == own_line->file && frame.line == own_line->line;
+  });
+  if (has_own_line) raised.stack = std::move(stack);
+}
+
 // A mask in an operand does not explain a mismatch of shapes, so the error must be about values.
 bool rejects_values(const OpFailure& failure, std::string_view message) {
   return is_about_values(message) || failure.op->family == Family::Assertion;
@@ -183,8 +197,8 @@ void add_failed_op(Diagnosis& diagnosis, const Raised& raised, const OpFailure& 
   add_samples(diagnosis, failure);
 }
 
-void relate_living_nans(Diagnosis& diagnosis) {
-  const std::vector<OriginPtr> origins = living_nans();
+void relate_living_nans(Diagnosis& diagnosis, bool may_wait) {
+  const std::vector<OriginPtr> origins = living_nans(may_wait);
   for (const OriginPtr& origin :
        std::span(origins).first(std::min(origins.size(), kMaxLivingNans))) {
     const Diagnosis living = explain_birth(*origin);
@@ -218,22 +232,39 @@ void explain_node_error(Diagnosis& diagnosis, const Raised& raised,
   }
 }
 
+// The samples that do not fit each other come first, as a long list is cut.
+void put_unfit_samples_first(Diagnosis& diagnosis) {
+  const auto& failed = diagnosis.evidence.failed_op;
+  std::vector<std::string>& samples = diagnosis.samples;
+  if (!failed || !failed->mismatch || failed->site.family != Family::Stack ||
+      failed->mismatch->right >= samples.size())
+    return;
+  const auto unfit = samples.begin() + static_cast<std::ptrdiff_t>(failed->mismatch->right);
+  std::rotate(samples.begin(), unfit, unfit + 1);
+}
+
 void add_frame_facts(Diagnosis& diagnosis, const Raised& raised) {
   if (!raised.frames) return;
-  diagnosis.modules = raised.frames->modules;
-  diagnosis.evidence.failed_call = raised.frames->failed_call;
+  const FrameFacts& facts = *raised.frames;
+  diagnosis.modules = facts.modules;
+  diagnosis.evidence.failed_call = facts.failed_call;
   ErrorFacts& error = diagnosis.evidence.error.value();
-  error.bad_setting = raised.frames->bad_setting;
-  error.wrapped_keys = raised.frames->wrapped_keys;
-  if (raised.frames->samples.empty()) return;
-  diagnosis.samples = raised.frames->samples;
+  error.message = facts.message;
+  error.bad_setting = facts.bad_setting;
+  error.wrapped_keys = facts.wrapped_keys;
+  error.empty_loader = facts.empty_loader;
+  for (const Related& place : facts.related) diagnosis.relate(place.relation, place);
+  if (facts.samples.empty()) return;
+  diagnosis.samples = facts.samples;
   diagnosis.evidence.sample_basis = SampleBasis::Loading;
+  put_unfit_samples_first(diagnosis);
 }
 
 }  // namespace
 
-Diagnosis explain_error(const Raised& raised) {
+Diagnosis explain_error(Raised raised) {
   const Nested unobserved(thread_state().unobserved_depth);
+  restore_hidden_frames(raised);
   if (auto remote = explain_remote_cause(raised)) return *remote;
   const bool may_wait = accelerator().wait_briefly();
   const OpFailure* failure = failure_behind(raised);
@@ -243,12 +274,11 @@ Diagnosis explain_error(const Raised& raised) {
     add_frame_facts(diagnosis, raised);
     return diagnosis;
   }
-  if (may_wait) end_journal();
   Diagnosis diagnosis = start_on(raised, ReportKind::Exception);
   diagnosis.blame_stack(raised.stack);
   diagnosis.phase = phase_of(raised.stack);
   if (failure != nullptr) add_failed_op(diagnosis, raised, *failure);
-  relate_living_nans(diagnosis);
+  relate_living_nans(diagnosis, may_wait);
   add_run_state(diagnosis, false, may_wait);
   add_frame_facts(diagnosis, raised);
   return diagnosis;
@@ -272,8 +302,9 @@ Diagnosis explain_backward_error(const Raised& raised, const BackwardRequest& re
       return diagnosis;
     }
     explain_node_error(diagnosis, raised, node);
-    relate_living_nans(diagnosis);
-    add_run_state(diagnosis, true, accelerator().wait_briefly());
+    const bool may_wait = accelerator().wait_briefly();
+    relate_living_nans(diagnosis, may_wait);
+    add_run_state(diagnosis, true, may_wait);
   }
   diagnosis.evidence.lacks_forward_trace =
       diagnosis.kind != ReportKind::NoGraph && (!node || !node->lineage.trace);

@@ -7,7 +7,7 @@
 
 namespace torchblame::detail {
 
-Diagnosis explain_error(const Raised& raised);
+Diagnosis explain_error(Raised raised);
 
 Diagnosis explain_backward_error(const Raised& raised, const BackwardRequest& request,
                                  const Trace& call);

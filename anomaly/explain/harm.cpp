@@ -1,6 +1,7 @@
 #include "anomaly/explain/harm.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <ranges>
 #include <unordered_set>
@@ -26,29 +27,38 @@ bool is_damage(const BadTensor& bad, const Origin& harmful) {
 }
 
 // The leaves of a graph may be inputs, which no module or optimizer holds. A frozen parameter is no
-// leaf, and may be the very one that is bad.
+// leaf, and may be the very one that is bad. Under FSDP the leaves are copies of the shards.
 std::optional<WeightsState> state_of_weights(const Harm& harm) {
   std::vector<at::Tensor> weights = lock_living(harm.weights);
+  const std::vector<at::Tensor> known =
+      harm.weights.empty() ? std::vector<at::Tensor>() : parameters_in(frontend().state());
+  const auto is_wrapped = [](const at::Tensor& each) {
+    return !memory_of(each) && each.requires_grad();
+  };
   std::unordered_set<const void*> listed;
   std::unordered_set<const void*> parameters;
   for (const at::Tensor& leaf : weights) listed.insert(storage_of(leaf));
-  for (const StateTensor& state :
-       weights.empty() ? std::vector<StateTensor>() : frontend().state()) {
-    if (state.role != TensorRole::Parameter) continue;
-    for (at::Tensor& part : unwrapped(state.tensor)) {
+  std::vector<at::Tensor> others;
+  for (const at::Tensor& parameter : known) {
+    for (at::Tensor& part : unwrapped(parameter)) {
       parameters.insert(storage_of(part));
-      if (!state.tensor.requires_grad() && listed.insert(storage_of(part)).second)
-        weights.push_back(std::move(part));
+      if ((!parameter.requires_grad() || is_wrapped(parameter)) &&
+          listed.insert(storage_of(part)).second)
+        others.push_back(std::move(part));
     }
   }
   if (parameters.empty()) weights.clear();
+  std::ranges::move(others, std::back_inserter(weights));
   if (weights.empty() && harm.unreadable_weights == 0) return std::nullopt;
   static const OpInfo& reader = pseudo_op("the report");
-  WeightsState state{.total = std::ssize(weights) + harm.unreadable_weights,
+  const auto is_known = [&](const at::Tensor& each) {
+    return parameters.contains(storage_of(each));
+  };
+  WeightsState state{.total = std::ranges::count_if(weights, is_known) + harm.unreadable_weights,
                      .unreadable = harm.unreadable_weights};
   bool has_other_bad_leaf = false;
   for (const BadTensor& bad : inspect(weights, reader).bad) {
-    if (!parameters.contains(storage_of(bad.part))) {
+    if (!is_known(bad.part)) {
       has_other_bad_leaf = true;
     } else if (!is_damage(bad, *harm.origin)) {
       state.infinite += bad.origins.best()->blamed().how == HowBorn::Outside ? 1 : 0;
@@ -59,8 +69,19 @@ std::optional<WeightsState> state_of_weights(const Harm& harm) {
   if (state.damaged > 0) return state;
   // Such a leaf may be a cached activation, or a weight that the program updates by hand.
   if (has_other_bad_leaf) return std::nullopt;
+  std::erase_if(weights, std::not_fn(is_known));
   state.largest = largest_in(weights);
   return state;
+}
+
+// An audit finds what is new, and a weight may have been bad as it was loaded.
+std::int64_t count_damaged_weights(const Origin& harmful) {
+  static const OpInfo& reader = pseudo_op("the report");
+  std::unordered_set<const void*> damaged;
+  for (const BadTensor& bad : inspect(parameters_in(frontend().state()), reader).bad) {
+    if (is_damage(bad, harmful)) damaged.insert(storage_of(bad.part));
+  }
+  return std::ssize(damaged);
 }
 
 Diagnosis explain_hidden_birth(const Harm& harm) {
@@ -107,6 +128,16 @@ GradientsState count_gradients(std::span<const at::Tensor> gradients, const Insp
     if (bad.index >= first && gradients[bad.index - first].defined())
       state_of(gradients[bad.index - first]) = true;
   }
+  // The gradient of an input is none that `zero_grad` clears.
+  std::unordered_set<const void*> of_parameters;
+  for (const at::Tensor& parameter : parameters_in(frontend().state())) {
+    of_parameters.insert(parameter.grad().unsafeGetTensorImpl());
+    for (const at::Tensor& part : unwrapped(parameter.grad()))
+      of_parameters.insert(storage_of(part));
+  }
+  if (!of_parameters.empty())
+    std::erase_if(are_spoiled,
+                  [&](const auto& each) { return !of_parameters.contains(each.first.first); });
   const std::int64_t spoiled = std::ranges::count(are_spoiled | std::views::values, true);
   // The bad ones may have been freed since they were scanned.
   return spoiled == 0 ? GradientsState() : GradientsState{true, spoiled, std::ssize(are_spoiled)};
@@ -137,6 +168,9 @@ Diagnosis explain_harm(const Harm& harm) {
   evidence.harm->has_stepped = harm.where.backward_calls > 0;
   if (harm.writer != nullptr) evidence.harm->writer = site_of(harm.writer, harm.where);
   evidence.batch = harm.batch;
+  if (std::int64_t& count = evidence.harm->damaged_tensors;
+      count > 0 && harm.facts.subject == Harmed::Parameter && !harm.facts.is_first_write)
+    count = std::max(count, count_damaged_weights(*harm.origin));
   evidence.harm->weights = state_of_weights(harm);
   return diagnosis;
 }

@@ -237,6 +237,13 @@ class Bookkeeper {
 
 }  // namespace
 
+void Accounts::insert(Account account) {
+  const std::int64_t bytes = account.holder.bytes;
+  const auto smaller = std::ranges::find_if(
+      largest_first, [&](const Account& each) { return each.holder.bytes < bytes; });
+  if (bytes > 0) largest_first.insert(smaller, std::move(account));
+}
+
 Accounts draw_up_accounts(const std::string& device, std::span<const StateTensor> model,
                           std::span<const Holding> holdings, TimeLimit& limit) {
   Bookkeeper bookkeeper(device, limit);

@@ -56,10 +56,13 @@ struct Holding {
 struct Account {
   Holder holder;  ///< The holder has no name or line yet.
   std::size_t holding = 0;
-  Trace saver;  ///< For activations, this is the line that has saved them.
+  Trace saver;  ///< This line has saved the activations, or made most of what has been freed.
 };
 
 struct Accounts {
+  /// Puts an account in its place, unless it is empty.
+  void insert(Account account);
+
   std::vector<Account> largest_first;
   bool has_run_out_itself = false;
 };

@@ -2,11 +2,10 @@
 
 #include <malloc.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 
+#include "anomaly/base/record_memory.h"
 #include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
@@ -50,12 +49,6 @@ void restore_reserve() {
   if (--reserve->loans > 0) return;
   malloc_trim(0);
   reserve->map(std::min(reserve->size_before_loan - process_size().mapped, kReserveBytes));
-}
-
-ProcessSize process_size() {
-  ProcessSize pages;
-  std::ifstream("/proc/self/statm") >> pages.mapped >> pages.resident;
-  return {pages.mapped * getpagesize(), pages.resident * getpagesize()};
 }
 
 }  // namespace torchblame::detail

@@ -1,5 +1,4 @@
 #pragma once
-#include <cstdint>
 
 // Address space that is set aside for the report, since there may be none left when it is needed.
 // The reserve is never touched, and so takes no physical memory.
@@ -12,13 +11,5 @@ void lend_reserve();
 
 /// Takes back what is left of it, so that the program has the room that it had before.
 void restore_reserve();
-
-/// Both are in bytes, and are 0 if the system does not tell them.
-struct ProcessSize {
-  std::int64_t mapped = 0;
-  std::int64_t resident = 0;
-};
-
-ProcessSize process_size();
 
 }  // namespace torchblame::detail

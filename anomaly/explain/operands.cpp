@@ -5,9 +5,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "anomaly/explain/introductions.h"
 #include "anomaly/explain/make_report.h"
-#include "anomaly/explain/sites.h"
-#include "anomaly/graph/forms.h"
 #include "anomaly/graph/graph.h"
 #include "anomaly/graph/nodes.h"
 #include "anomaly/graph/paths.h"
@@ -22,6 +21,7 @@ constexpr std::size_t kMaxUnusedInputs = 2;
 int suspicion_of_operand(const Rejected& rejected) {
   const Offender& offender = rejected.offender;
   const TensorFacts& tensor = offender.tensor;
+  if (offender.is_limit) return -1;
   const bool is_moved =
       offender.property == Property::Dtype || offender.property == Property::Device;
   if (tensor.name && (tensor.name->role == TensorRole::OptimizerState ||
@@ -34,13 +34,8 @@ int suspicion_of_operand(const Rejected& rejected) {
   return (is_unusual ? 2 : 0) + (tensor.is_parameter ? 0 : 1);
 }
 
-// A layer makes its weights with `empty`, which is not seen, and fills them in the same call.
-Reach reach_of(const TrailEnd& end, const Offender& offender, Frames stack) {
-  if (offender.property == Property::Graph) return end.reach;
-  const bool is_in_constructor = std::ranges::any_of(stack, [](const StackFrame& frame) {
-    return frame.owner == Owner::Framework && frame.function.ends_with(".__init__");
-  });
-  return end.reach == Reach::FirstFilled && is_in_constructor ? Reach::Introduced : end.reach;
+bool is_same_place(const Place& first, const Place& second) {
+  return first.file == second.file && first.line == second.line;
 }
 
 void relate_to_offender(Diagnosis& diagnosis, Relation relation, Place place) {
@@ -50,23 +45,27 @@ void relate_to_offender(Diagnosis& diagnosis, Relation relation, Place place) {
     diagnosis.related.back().offender = diagnosis.evidence.offenders.size() - 1;
 }
 
-void add_offender(Diagnosis& diagnosis, Offender offender, const std::optional<TrailEnd>& end) {
-  const Stack stack = end ? end->value->trace.resolve(Naming::CallOnly) : Stack();
+void add_offender(Diagnosis& diagnosis, Offender offender, Trail trail) {
+  if (offender.is_limit && (!trail.origin || trail.origin->introduction.reach != Reach::Introduced))
+    return;
   Offender& added = diagnosis.evidence.offenders.emplace_back(std::move(offender));
-  if (!end || !has_blamable_frame(stack)) return;
-  const Called called = called_at_origin(stack);
-  added.introduction = {reach_of(*end, added, stack), called, end->value->op->stem, std::nullopt,
-                        facts_of(end->after)};
-  if (end->before) added.introduction->before = facts_of(*end->before);
-  relate_to_offender(diagnosis, Relation::OperandOrigin, place_of(stack));
+  if (!trail.origin) return;
+  if (trail.promotion && !is_same_place(trail.promotion->place, trail.origin->place) &&
+      !is_same_place(trail.promotion->place, diagnosis.blame)) {
+    added.promotion = std::move(trail.promotion->introduction);
+    relate_to_offender(diagnosis, Relation::Promotion, std::move(trail.promotion->place));
+  }
+  added.introduction = std::move(trail.origin->introduction);
+  relate_to_offender(diagnosis, Relation::OperandOrigin, std::move(trail.origin->place));
 }
 
 void relate_maker(Diagnosis& diagnosis, const Value* maker) {
   if (maker == nullptr || maker->act == Act::Fills || maker->act == Act::Adopts) return;
-  Place place = place_of(maker->trace.resolve(Naming::CallOnly));
-  const auto is_there = [&](const Place& other) {
-    return other.file == place.file && other.line == place.line;
-  };
+  const Stack stack = maker->trace.resolve(Naming::CallOnly);
+  // Neither a library's last conversion nor the loop over a loader is a line to look at.
+  if (!package_at(stack).empty() || is_loaders_own(stack)) return;
+  Place place = place_of(stack);
+  const auto is_there = [&](const Place& other) { return is_same_place(other, place); };
   if (!is_there(diagnosis.blame) && std::ranges::none_of(diagnosis.related, is_there))
     relate_to_offender(diagnosis, Relation::OperandMaker, std::move(place));
 }
@@ -80,10 +79,10 @@ void add_offenders(Diagnosis& diagnosis, std::vector<Rejected> rejected) {
   const auto first_origin = std::ssize(diagnosis.related);
   for (auto& [offender, seen] : rejected) {
     const TensorRead read = graph.read_of(seen);
-    const auto end =
-        offender.property == Property::Value ? follow_values(read) : follow_form(read, offender);
-    add_offender(diagnosis, std::move(offender), end);
-    if (diagnosis.evidence.offenders.size() == 1) relate_maker(diagnosis, shaper_of(read));
+    const bool is_first = diagnosis.evidence.offenders.empty();
+    Trail trail = follow_operand(read, offender);
+    add_offender(diagnosis, std::move(offender), std::move(trail));
+    if (is_first) relate_maker(diagnosis, shaper_of(read));
   }
   std::rotate(diagnosis.related.begin(), diagnosis.related.begin() + first_origin,
               diagnosis.related.end());
@@ -107,7 +106,8 @@ void add_unused_inputs(Diagnosis& diagnosis, const BackwardRequest& request) {
         cut = why_unreached(graph.read_of(seen_now(request.inputs[i])),
                             graph.read_of(seen_now(output)));
     }
-    add_offender(diagnosis, {std::move(input), Property::Graph}, cut);
+    add_offender(diagnosis, {std::move(input), Property::Graph},
+                 {cut ? describe_end(*cut, Property::Graph) : std::nullopt});
   }
 }
 

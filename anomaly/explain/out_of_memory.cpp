@@ -4,12 +4,14 @@
 #include <cctype>
 #include <map>
 #include <ranges>
+#include <set>
 #include <utility>
 
 #include "anomaly/explain/locate.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/graph/graph.h"
 #include "anomaly/graph/trail.h"
+#include "anomaly/observer/op_failure.h"
 #include "anomaly/record/node_trace.h"
 #include "exceptions/report/text.h"
 
@@ -48,7 +50,7 @@ std::vector<Account> rows_of(std::span<const Account> accounts, HoldingNames& na
     Holder& holder = account.holder;
     if (holder.bytes < accounts[0].holder.bytes / kSmallestRowShare && !holder.is_model()) continue;
     std::string key;
-    if (holder.kind == HolderKind::Activations) {
+    if (holder.kind == HolderKind::Activations || holder.kind == HolderKind::Freed) {
       const Place place = place_of(account.saver.resolve(Naming::LinesOnly));
       holder.file = place.file.value_or("");
       holder.line = place.line.value_or(0);
@@ -98,6 +100,33 @@ std::vector<MadeAt> origins_in(const Holding& holding, std::int64_t graph_share)
   return origins;
 }
 
+// The op that has raised this very error, or null.
+const OpFailure* failed_op_of(const OutOfMemory& error) {
+  const auto& last = last_op_failure();
+  if (!last || last->resident == 0 || !contains(error.message, last->message)) return nullptr;
+  const Place there = place_of(last->trace.resolve(Naming::LinesOnly));
+  const Place here = place_of(error.stack);
+  return there.file == here.file && there.line == here.line ? &*last : nullptr;
+}
+
+Account freed_since(const OpFailure& failure, c10::Device device) {
+  Account account{.holder = {HolderKind::Freed}};
+  std::map<std::uint64_t, std::int64_t> by_line;
+  std::set<StorageId> seen;
+  std::int64_t most = 0;
+  for (const LargeResult& result : failure.large_results) {
+    if (result.device.type() != device.type() || (device.has_index() && result.device != device) ||
+        is_alive(result.storage) || !seen.insert(result.storage.id()).second)
+      continue;
+    ++account.holder.tensors;
+    account.holder.bytes += result.bytes;
+    if (result.has_graph) account.holder.graph_bytes += result.bytes;
+    const std::int64_t of_line = by_line[result.trace.hash_of_lines()] += result.bytes;
+    if (of_line > std::exchange(most, std::max(most, of_line))) account.saver = result.trace;
+  }
+  return account;
+}
+
 void blame_request(Diagnosis& diagnosis, const OutOfMemory& error) {
   const std::optional<NodeFailure> node = error.in_backward ? take_node_failure() : std::nullopt;
   if (node) {
@@ -119,12 +148,20 @@ void move_blame(Diagnosis& diagnosis, Frames stack, MemoryLine line) {
 }
 
 void blame_culprit(Diagnosis& diagnosis, const Account& culprit, std::span<const Holding> holdings,
-                   HoldingNames& names) {
+                   HoldingNames& names, Frames failing) {
   const Holder& holder = culprit.holder;
   if (holder.kind == HolderKind::Activations)
     return move_blame(diagnosis, culprit.saver.resolve(), MemoryLine::Saver);
+  if (holder.kind == HolderKind::Freed) {
+    const std::size_t frames = names.frames_to_comprehension();
+    return frames > 0 ? move_blame(diagnosis, failing.first(frames), MemoryLine::Gatherer)
+                      : move_blame(diagnosis, culprit.saver.resolve(), MemoryLine::Maker);
+  }
   const std::vector<MadeAt> origins = origins_in(
       holdings[culprit.holding], holder.graph_bytes / std::max<std::int64_t>(holder.tensors, 1));
+  const std::size_t frames =
+      holder.kind == HolderKind::Chain ? 0 : names.frames_to_assignment(culprit.holding);
+  if (frames > 0) return move_blame(diagnosis, failing.first(frames), MemoryLine::Replacer);
   const auto store = holder.kind == HolderKind::Tensor && !origins.empty()
                          ? std::nullopt
                          : names.store_into(culprit.holding, origins);
@@ -151,7 +188,11 @@ Diagnosis explain_out_of_memory(const OutOfMemory& error, std::span<const StateT
   MemoryFacts& facts = diagnosis.evidence.memory.emplace(MemoryFacts{error.shortage});
   blame_request(diagnosis, error);
 
-  const Accounts accounts = draw_up_accounts(facts.shortage.device, model, holdings, limit);
+  Accounts accounts = draw_up_accounts(facts.shortage.device, model, holdings, limit);
+  if (const OpFailure* failure = failed_op_of(error)) {
+    if (facts.shortage.resident) facts.shortage.resident = failure->resident;
+    accounts.insert(freed_since(*failure, facts.shortage.device));
+  }
   if (limit.has_run_out()) facts.cut_off_after = limit.seconds;
   facts.has_run_out_itself = accounts.has_run_out_itself || error.is_search_short;
   for (const Account& account : accounts.largest_first) {
@@ -162,11 +203,11 @@ Diagnosis explain_out_of_memory(const OutOfMemory& error, std::span<const StateT
   std::vector<Account> rows = rows_of(accounts.largest_first, names);
   for (const Account& row : rows) facts.holders.push_back(row.holder);
   find_memory_cause(facts);
-  if (facts.culprit) blame_culprit(diagnosis, rows[*facts.culprit], holdings, names);
+  if (facts.culprit) blame_culprit(diagnosis, rows[*facts.culprit], holdings, names, error.stack);
 
   facts.holders.resize(std::min(rows.size(), std::max(kMaxRows, facts.culprit.value_or(0) + 1)));
   for (std::size_t i = 0; i < facts.holders.size(); ++i) {
-    if (rows[i].saver)
+    if (rows[i].holder.kind == HolderKind::Activations && rows[i].saver)
       facts.holders[i].name = place_of(rows[i].saver.resolve()).module.value_or("");
   }
   return diagnosis;

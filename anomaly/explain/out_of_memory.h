@@ -30,11 +30,17 @@ class HoldingNames {
   };
   /// The line that stores into a holding. The `origins` of its tensors decide among several.
   virtual std::optional<Store> store_into(std::size_t holding, std::span<const MadeAt> origins) = 0;
+
+  /// These two count the frames of the failing stack as far as a line, and give 0 if there is none.
+  /// The first line is about to assign to a holding, and the second is in a comprehension.
+  virtual std::size_t frames_to_assignment(std::size_t holding) = 0;
+  virtual std::size_t frames_to_comprehension() = 0;
 };
 
 struct OutOfMemory {
   std::string type;
   Shortage shortage;
+  std::string message;
   Stack stack;
   bool in_backward = false;
   bool is_search_short = false;  ///< The search for holdings has run out of memory itself.

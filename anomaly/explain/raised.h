@@ -18,7 +18,11 @@ struct FrameFacts {
   std::optional<BadSetting> bad_setting;
   std::optional<WrappedKeys> wrapped_keys;
   std::vector<std::string> samples;  ///< A loader was fetching these.
-  TORCHBLAME_FIELDS(modules, failed_call, bad_setting, wrapped_keys, samples)
+  std::optional<EmptyLoader> empty_loader;
+  std::vector<Related> related;  ///< No op has run on these lines.
+  std::string message;           ///< This is the start of the exception's own.
+  TORCHBLAME_FIELDS(modules, failed_call, bad_setting, wrapped_keys, samples, empty_loader, related,
+                    message)
 };
 
 /// An exception that torch or the program has raised.

@@ -1,5 +1,7 @@
 #include "anomaly/explain/run_state.h"
 
+#include <algorithm>
+
 #include "anomaly/base/progress.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/nonfinite/weight_sizes.h"
@@ -12,7 +14,12 @@ void add_growth(Diagnosis& diagnosis, bool may_wait) {
   evidence.divergence = find_divergence(diagnosis.losses);
   evidence.knows_weights = sizes.has_each_step;
   evidence.growth = find_growth(sizes.histories, diagnosis.losses);
-  if (evidence.growth) evidence.growth->name = name_of(sizes.weights[evidence.growth->leader]);
+  if (!evidence.growth) return;
+  const WeakView& leader = sizes.weights[evidence.growth->leader];
+  evidence.growth->name = name_of(leader.storage());
+  // The history has only a few of its values.
+  const at::Tensor weight = leader.device().is_cpu() ? leader.lock() : at::Tensor();
+  evidence.growth->to = std::max(evidence.growth->to, largest_in({&weight, 1}));
 }
 
 void add_run_state(Diagnosis& diagnosis, bool in_backward, bool may_wait) {

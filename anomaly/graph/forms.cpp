@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <tuple>
 #include <vector>
 
 namespace torchblame::detail {
@@ -31,23 +32,49 @@ std::optional<TrailEnd> end_of_form(const Value& made) {
   return end_at(made);
 }
 
+// A weight requires grad, and no op has given it a graph.
+bool is_weight(const TensorRead& read) {
+  const Value* root = root_of(read);
+  return read.requires_grad && (root == nullptr || !root->has_graph);
+}
+
+// The data that an op has widened to the dtype of a constant. A wide batch that meets a narrow
+// weight or a narrow constant was wrong before.
+const TensorRead* promoted_by(const Value& made, const TensorRead& wide) {
+  const auto found = std::ranges::find_if(made.reads, [&](const TensorRead& each) {
+    return each.form().type != wide.form().type && encoding_of(each.form().type) != nullptr &&
+           each.value->numel >= wide.value->numel && each.requires_grad >= wide.requires_grad &&
+           !is_weight(each);
+  });
+  return found == made.reads.end() ? nullptr : &*found;
+}
+
 std::optional<TrailEnd> follow_storage(TensorRead read, Property property) {
   const Form wanted = read.form();
+  const Value* promoter = nullptr;
+  const TensorRead* promoted = nullptr;
+  const auto with_promotion = [&](std::optional<TrailEnd> end) {
+    if (end) std::tie(end->promoter, end->promoted) = std::pair(promoter, promoted);
+    return end;
+  };
   for (const Value* last = nullptr;;) {
     const Value* root = root_of(read);
-    if (root == nullptr) return lost_after(last);
-    if (root->act != Act::Makes || property == Property::Inference) return end_of_form(*root);
+    if (root == nullptr) return with_promotion(lost_after(last));
+    if (root->act != Act::Makes || property == Property::Inference)
+      return with_promotion(end_of_form(*root));
     Reads carriers = operands_of(*root);
     if (root->op->has(kSelects) && carriers.size() > 1) carriers.resize(1);
     std::erase_if(carriers, [&](const TensorRead& each) {
       const Form& form = each.form();
       return property == Property::Dtype ? form.type != wanted.type : form.device != wanted.device;
     });
-    if (carriers.empty()) return end_at(*root);
+    if (carriers.empty()) return with_promotion(end_at(*root));
     // A tensor with no dimensions gives way to the others in type promotion.
     read = *std::ranges::max_element(carriers, {}, [&](const TensorRead& each) {
       return std::pair(each.form().rank() > 0, root_of(each) != nullptr);
     });
+    const TensorRead* narrow = property == Property::Dtype ? promoted_by(*root, read) : nullptr;
+    if (narrow != nullptr) std::tie(promoter, promoted) = std::pair(root, narrow);
     last = root;
   }
 }
@@ -64,10 +91,16 @@ class ShapeFollower {
 
   std::optional<TrailEnd> follow(Carrier carrier) const {
     Form left_call = carrier.read.form();
+    std::size_t dim = carrier.dim;
+    const auto in_dim = [&](std::optional<TrailEnd> end) {
+      if (end) end->dim = dim;
+      return end;
+    };
     for (const Value* last = nullptr;;) {
       const Value* made = shaper_of(carrier.read);
-      if (made == nullptr) return lost_after(last);
-      if (made->act == Act::Fills || made->act == Act::Adopts) return end_of_form(*made);
+      if (made == nullptr) return in_dim(lost_after(last));
+      dim = carrier.dim;
+      if (made->act == Act::Fills || made->act == Act::Adopts) return in_dim(end_of_form(*made));
       if (last == nullptr || call_of(*last) != call_of(*made)) left_call = made->form;
       std::optional<Carrier> source = among_operands(*made, carrier.dim);
       const Reads inputs = source ? Reads() : inputs_of_call(*made);
@@ -77,7 +110,7 @@ class ShapeFollower {
         TrailEnd end = end_at(*made);
         end.before = inputs.empty() ? std::nullopt : std::optional(inputs.front().form());
         end.after = std::move(left_call);
-        return end;
+        return in_dim(end);
       }
       carrier = *source;
       last = made;
@@ -113,12 +146,6 @@ class ShapeFollower {
     }
     std::ranges::stable_partition(inputs, [&](const TensorRead& each) { return !is_weight(each); });
     return inputs;
-  }
-
-  // A weight requires grad, and no op has given it a graph.
-  static bool is_weight(const TensorRead& read) {
-    const Value* root = root_of(read);
-    return read.requires_grad && (root == nullptr || !root->has_graph);
   }
 
   // `addmm` and its kin take the bias first.

@@ -127,22 +127,29 @@ std::optional<TrailEnd> follow_values(TensorRead read) {
   return follow_through_joins(read, kMaxJoins);
 }
 
-const Value* find_underflow(TensorRead read) {
+RoundedAt find_underflow(TensorRead read) {
   bool has_been_summed = false;
   for (const Value* writer = last_seen_writer_of(read); writer != nullptr;
        writer = writer_of(read)) {
-    if (writer->act == Act::WritesPart || writer->reads.empty()) return nullptr;
+    if (writer->act == Act::WritesPart || writer->reads.empty()) return {};
+    if (writer->rounding == Rounding::FromOne) {
+      const auto end = follow_values(writer->reads.front());
+      const bool is_squashed =
+          end && end->reach == Reach::Introduced && end->value->is(Math::Sigmoid, Math::Softmax);
+      return {is_squashed ? end->value : nullptr, true};
+    }
     const bool is_cast = writer->op->family == Family::Copy;
     // Values of either sign can also sum to 0.
-    if (writer->rounding == Rounding::ToZero) return is_cast && has_been_summed ? nullptr : writer;
+    if (writer->rounding == Rounding::ToZero)
+      return {is_cast && has_been_summed ? nullptr : writer};
     has_been_summed |= writer->op->has(kKeepsZeros);
     if (!writer->op->has(kSelects | kKeepsZeros) ||
         (is_cast &&
          (writer->rounding == Rounding::Unknown || encoding_of(writer->form.type) == nullptr)))
-      return nullptr;
+      return {};
     read = writer->reads.front();
   }
-  return nullptr;
+  return {};
 }
 
 }  // namespace torchblame::detail

@@ -28,6 +28,10 @@ struct TrailEnd {
   Reach reach;
   std::optional<Form> before;  ///< The main operand of its call had this form.
   Form after = value->form;
+  std::size_t dim = 0;  ///< A size that was followed is in this dimension of `value`.
+  /// A dtype has spread to this operand of this op, on its way from `value`.
+  const Value* promoter = nullptr;
+  const TensorRead* promoted = nullptr;
 };
 
 /// The end at an op whose operands do not have what is followed.
@@ -41,7 +45,12 @@ inline std::optional<TrailEnd> lost_after(const Value* value) {
 /// Follows a tensor's values back through copies and selections, to the op that computed them.
 std::optional<TrailEnd> follow_values(TensorRead read);
 
-/// The op that has rounded a small value to 0, if the zeros of a tensor can come from no other.
-const Value* find_underflow(TensorRead read);
+struct RoundedAt {
+  const Value* value = nullptr;
+  bool is_at_one = false;  ///< The op has rounded to 1, and its result was then taken from 1.
+};
+
+/// The op whose rounding has made the zeros of a tensor, if those can come from no other.
+RoundedAt find_underflow(TensorRead read);
 
 }  // namespace torchblame::detail

@@ -1,5 +1,7 @@
 #include "anomaly/nonfinite/inspect.h"
 
+#include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "anomaly/nonfinite/call_probe.h"
@@ -106,6 +108,25 @@ Inspection PendingInspection::finish() {
   // If the context has died, torch raises its own error here.
   scan_elsewhere(unanswered, indices);
   return std::move(inspection_);
+}
+
+std::vector<LivingValue> living_values(bool may_wait) {
+  if (may_wait) end_journal();
+  return marked_values();
+}
+
+std::vector<OriginPtr> living_nans(bool may_wait) {
+  std::vector<OriginPtr> origins;
+  std::unordered_set<const Origin*> seen;
+  for (const LivingValue& value : living_values(may_wait)) {
+    const Origin& blamed = value.origin->blamed();
+    if (value.kind == kNaN && blamed.how == HowBorn::Computed && is_of_this_run(blamed) &&
+        seen.insert(&blamed).second) {
+      origins.push_back(value.origin);
+    }
+  }
+  std::ranges::sort(origins, [](const auto& a, const auto& b) { return is_likelier(*a, *b); });
+  return origins;
 }
 
 }  // namespace torchblame::detail

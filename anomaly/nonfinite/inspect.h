@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "anomaly/nonfinite/deferred/entry.h"
-#include "anomaly/nonfinite/origin.h"
+#include "anomaly/nonfinite/marks.h"
 
 namespace torchblame::detail {
 
@@ -58,5 +58,12 @@ class PendingInspection {
 inline Inspection inspect(std::span<const at::Tensor> tensors, const OpInfo& reader) {
   return PendingInspection(tensors, reader).finish();
 }
+
+/// The bad values that living storages hold, whenever the ops that made them are scanned. Unless
+/// this `may_wait` for a GPU, it has only those that are known already.
+std::vector<LivingValue> living_values(bool may_wait = true);
+
+/// The origins of the computed NaNs among those, likeliest first.
+std::vector<OriginPtr> living_nans(bool may_wait);
 
 }  // namespace torchblame::detail

@@ -3,19 +3,17 @@
 #include <algorithm>
 #include <atomic>
 #include <span>
-#include <unordered_set>
 #include <utility>
 
-#include "anomaly/base/addresses.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/record_memory.h"
 #include "anomaly/base/shared_state.h"
+#include "anomaly/tensors/storage_map.h"
 
 namespace torchblame::detail {
 namespace {
 
 constexpr std::size_t kMaxMarksPerStorage = 24;
-constexpr std::size_t kSpareStorages = 16;
 constexpr std::size_t kCheapToPrune = 256;
 constexpr std::int64_t kCheapToRecheck = 16384;  // The limit counts bytes.
 
@@ -40,7 +38,6 @@ struct Mark {
 };
 
 struct MarkedStorage {
-  WeakStorage storage;
   RecordVector<Mark> marks;
   Origins from_collective;
   std::int64_t collective_began = 0;  // The process had begun this many backward calls by then.
@@ -59,16 +56,10 @@ AddressFilter filter;
 std::atomic<bool> any_doubtful{false};
 
 struct Marks {
-  using Records = RecordMap<StorageId, MarkedStorage>;
-  Records records;
-  std::unordered_set<StorageId> with_suspects;
-  std::size_t limit = kSpareStorages;
-  bool is_pinned = false;
+  StorageMap<MarkedStorage> records{filter};
+  StorageMap<bool> with_suspects;
 
-  MarkedStorage* find(const Region& region) {
-    const auto found = records.find(region.id());
-    return found == records.end() ? nullptr : &found->second;
-  }
+  MarkedStorage* find(const Region& region) { return records.find(region.id()); }
 
   std::span<Mark> marks_of(const Region& region) {
     MarkedStorage* record = find(region);
@@ -77,34 +68,26 @@ struct Marks {
 
   MarkedStorage& obtain(const Region& region) {
     if (MarkedStorage* record = find(region)) return *record;
-    if (records.size() >= limit) prune();
-    filter.add(region.storage);
-    WeakStorage storage = region.weak_storage();
-    MarkedStorage& record = records[storage.id()];
-    record.storage = std::move(storage);
+    MarkedStorage& record = records.obtain(region.weak_storage());
+    if (records.size() == 1) any_doubtful = false;
     return record;
   }
 
-  Records::iterator erase(Records::iterator entry) {
-    with_suspects.erase(entry->first);
-    filter.remove(entry->second.storage.last_address());
-    return records.erase(entry);
-  }
-
-  void prune() {
-    if (is_pinned) return;
-    for (auto entry = records.begin(); entry != records.end();) {
-      entry = is_alive(entry->second.storage) ? std::next(entry) : erase(entry);
-    }
-    limit = (2 * records.size()) + kSpareStorages;
-    if (records.empty()) any_doubtful = false;
+  template <class Visit>
+  void each_suspect(Visit visit) {
+    with_suspects.each([&](const WeakStorage& storage, bool) {
+      MarkedStorage* record = is_alive(storage) ? records.find(storage.id()) : nullptr;
+      for (Mark& mark : record == nullptr ? std::span<Mark>() : record->marks) {
+        if (mark.suspect) visit(storage, mark);
+      }
+    });
   }
 };
 
 // The filter also has the addresses of dead storages, which are the likeliest to be used again.
 [[gnu::noinline]] bool has_record_at(const void* storage) {
   const Locked<Marks> all;
-  return all->records.contains(id_of(storage));
+  return all->records.find(id_of(storage)) != nullptr;
 }
 
 }  // namespace
@@ -144,10 +127,8 @@ void replace_marks(const Region& region, const Origins& origins, const NewSuspec
     record.add({region.begin, region.end, region.count, kind, (suspects.kinds & kind) != 0,
                 origins[kind], suspects.write, suspects.line});
   }
-  if ((suspects.kinds & missing) != 0) all->with_suspects.insert(record.storage.id());
-  if (record.marks.empty() && record.from_collective.kinds() == 0) {
-    all->erase(all->records.find(record.storage.id()));
-  }
+  if ((suspects.kinds & missing) != 0) all->with_suspects.obtain(region.weak_storage());
+  if (record.marks.empty() && record.from_collective.kinds() == 0) all->records.erase(region.id());
 }
 
 void add_mark(const Region& region, NonFinite kind, const OriginPtr& origin) {
@@ -224,81 +205,55 @@ Origins expected_from_collective(const Region& region) {
 
 std::vector<std::uint64_t> lines_of_suspects() {
   std::vector<std::uint64_t> lines;
-  const Locked<Marks> all;
-  for (const StorageId storage : all->with_suspects) {
-    const MarkedStorage& record = all->records.at(storage);
-    if (!is_alive(record.storage)) continue;
-    for (const Mark& mark : record.marks) {
-      if (mark.suspect) lines.push_back(mark.line);
-    }
-  }
+  Locked<Marks>()->each_suspect(
+      [&](const WeakStorage&, Mark& mark) { lines.push_back(mark.line); });
   return lines;
 }
 
 std::vector<Suspect> take_suspects() {
   std::vector<Suspect> suspects;
   const Locked<Marks> all;
-  if (all->with_suspects.empty()) return suspects;
-  for (const StorageId storage : std::exchange(all->with_suspects, {})) {
-    MarkedStorage& record = all->records.at(storage);
-    if (!is_alive(record.storage)) continue;
-    for (Mark& mark : record.marks) {
-      if (std::exchange(mark.suspect, false)) {
-        suspects.push_back(
-            {record.storage, mark.kind, mark.origin, std::move(mark.write), mark.line});
-      }
-    }
-  }
+  if (all->with_suspects.size() == 0) return suspects;
+  all->each_suspect([&](const WeakStorage& storage, Mark& mark) {
+    mark.suspect = false;
+    suspects.push_back({storage, mark.kind, mark.origin, std::move(mark.write), mark.line});
+  });
+  all->with_suspects = {};
   return suspects;
 }
 
 std::optional<Suspect> suspect_nan_in(const void* storage) {
   const StorageId id = id_of(storage);
   const Locked<Marks> all;
-  if (!all->with_suspects.contains(id)) return std::nullopt;
-  const MarkedStorage& record = all->records.at(id);
-  for (const Mark& mark : record.marks) {
+  MarkedStorage* record = all->records.find(id);
+  for (const Mark& mark : record == nullptr ? std::span<Mark>() : record->marks) {
     if (mark.suspect && mark.kind == kNaN)
-      return Suspect{record.storage, mark.kind, mark.origin, mark.write, mark.line};
+      return Suspect{WeakStorage(id), mark.kind, mark.origin, mark.write, mark.line};
   }
   return std::nullopt;
 }
 
-std::vector<LivingValue> living_values() {
+std::vector<LivingValue> marked_values() {
   std::vector<LivingValue> values;
-  const Locked<Marks> all;
-  for (const auto& [storage, record] : all->records) {
-    if (!is_alive(record.storage)) continue;
+  Locked<Marks>()->records.each([&](const WeakStorage& storage, const MarkedStorage& record) {
+    if (!is_alive(storage)) return;
     for (const Mark& mark : record.marks) {
-      if (!mark.is_doubtful) values.push_back({record.storage, mark.kind, mark.origin});
+      if (!mark.is_doubtful) values.push_back({storage, mark.kind, mark.origin});
     }
-  }
+  });
   return values;
-}
-
-std::vector<OriginPtr> living_nans() {
-  std::vector<OriginPtr> origins;
-  std::unordered_set<const Origin*> seen;
-  for (const LivingValue& value : living_values()) {
-    const Origin& blamed = value.origin->blamed();
-    if (value.kind == kNaN && blamed.how == HowBorn::Computed && is_of_this_run(blamed) &&
-        seen.insert(&blamed).second) {
-      origins.push_back(value.origin);
-    }
-  }
-  std::ranges::sort(origins, [](const auto& a, const auto& b) { return is_likelier(*a, *b); });
-  return origins;
 }
 
 void pin_marks(bool on) {
   const Locked<Marks> all;
-  all->is_pinned = on;
-  if (all->records.size() >= all->limit) all->prune();
+  all->records.keeps_dead = on;
+  all->records.count_newcomer();
 }
 
 void prune_marks() {
   const Locked<Marks> all;
-  if (all->records.size() <= kCheapToPrune) all->prune();
+  if (all->records.size() <= kCheapToPrune) all->records.prune();
+  if (all->records.size() == 0) any_doubtful = false;
 }
 
 }  // namespace torchblame::detail

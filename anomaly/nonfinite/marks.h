@@ -87,10 +87,8 @@ struct LivingValue {
   NonFinite kind;
   OriginPtr origin;
 };
-std::vector<LivingValue> living_values();
-
-/// The blamed origins of the computed NaNs in living storages, likeliest first.
-std::vector<OriginPtr> living_nans();
+/// The result lacks what ops have made that are yet to be scanned. `living_values` has that too.
+std::vector<LivingValue> marked_values();
 
 /// While they are pinned, marks outlive their storages, for ops that are judged late.
 void pin_marks(bool on);

@@ -50,6 +50,8 @@ struct Look {
 struct LoaderNote {
   std::vector<std::string> samples;
   std::optional<Diagnosis> from_worker;  ///< The birth, if that was in another process.
+  bool has_left_worker = false;
+  std::shared_ptr<const BatchSource> source;
 };
 
 /// What stands against a birth that is only the likeliest one.

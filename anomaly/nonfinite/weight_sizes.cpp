@@ -157,7 +157,8 @@ Sizes sizes_so_far(bool may_wait) {
   std::vector<SampledWeight> weights;
   {
     const Locked<SampledWeights> known;
-    known->by_storage.each_value([&](const SampledWeight& weight) { weights.push_back(weight); });
+    known->by_storage.each(
+        [&](const WeakStorage&, const SampledWeight& weight) { weights.push_back(weight); });
   }
   std::ranges::sort(weights, {}, &SampledWeight::order);
   Sizes sizes;
@@ -167,7 +168,7 @@ Sizes sizes_so_far(bool may_wait) {
   for (const SampledWeight& weight : weights) {
     at::Tensor tensor = weight.view.lock();
     if (weight.count == 0 || !memory_of(tensor)) continue;
-    sizes.weights.push_back(weight.view.storage());
+    sizes.weights.push_back(weight.view);
     sizes.histories.push_back(weight.history());
     if (tensor.is_cpu()) {
       sizes.histories.back().push_back(

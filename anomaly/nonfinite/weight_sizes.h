@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "anomaly/tensors/weak_view.h"
 #include "exceptions/report/growth.h"
 
 // A short history of the sizes of weights and gradients, from a few of their values.
@@ -22,8 +23,8 @@ void forget_sizes();
 
 struct Sizes {
   std::vector<SizeHistory> histories;
-  std::vector<WeakStorage> weights;  ///< There is one for each history.
-  bool has_each_step = false;        ///< A GPU's weights are measured only at the start and now.
+  std::vector<WeakView> weights;  ///< There is one for each history.
+  bool has_each_step = false;     ///< A GPU's weights are measured only at the start and now.
 };
 
 /// The histories of the living weights. Each ends with its size now, for which this waits for a GPU

@@ -146,7 +146,15 @@ bool is_worth_logging(const Call& call) {
   return memory->type == c10::kDouble ? test(static_cast<const double*>(data)) : Rounding::Unknown;
 }
 
+[[gnu::noinline]] bool subtracts_from_one(const Call& call) {
+  const at::Tensor* other = call.tensor("other");
+  const bool is_number = other != nullptr && other->unsafeGetTensorImpl()->is_wrapped_number();
+  return (is_number ? first_value_of(*other) : call.number("other")) == 1.0 &&
+         call.number("alpha") == 1.0;
+}
+
 Rounding rounding_of(const Call& call) {
+  if (call.op.is(Math::SubtractFrom) && subtracts_from_one(call)) return Rounding::FromOne;
   const bool is_copy = call.op.is(Family::Copy);
   if ((!is_copy && !call.op.has(kUnderflows)) || call.results.empty()) return Rounding::Unknown;
   const at::Tensor& source = *call.operands[is_copy ? call.operands.size() - 1 : 0].tensor;

@@ -8,7 +8,9 @@
 #include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/ops/indices.h"
 #include "anomaly/record/batches.h"
+#include "anomaly/record/log.h"
 #include "anomaly/stacks/throw_site.h"
+#include "exceptions/report/memory.h"
 #include "exceptions/report/text.h"
 
 namespace torchblame::detail {
@@ -21,6 +23,24 @@ constexpr std::int64_t kScanLimit = 1 << 26;
 struct LastFailure {
   std::optional<OpFailure> failure;
 };
+
+// What only an unfinished expression holds is freed before anybody catches the exception.
+void note_memory_in_use(OpFailure& failure) try {
+  constexpr std::size_t kLargeBytes = 1 << 16;
+  failure.resident = process_size().resident;
+  each_living_result([&](const Pin& pin) {
+    if (pin.storage->device_type() == c10::kMeta || pin.storage->nbytes() < kLargeBytes) return;
+    const bool has_graph = pin.op->has(OpRecord::kHasGradMode) &&
+                           std::ranges::any_of(pin.op->operands(), [](const TensorRecord& each) {
+                             return each.has(TensorRecord::kRequiresGrad);
+                           });
+    failure.large_results.push_back({refer_to(pin.storage, &kStorageTraits), pin.storage->device(),
+                                     static_cast<std::int64_t>(pin.storage->nbytes()),
+                                     pin.op->trace(), has_graph});
+  });
+} catch (const std::bad_alloc&) {
+  failure.large_results = {};
+}
 
 }  // namespace
 
@@ -36,6 +56,9 @@ OpFailure describe_failure(const Call& call, std::string_view message) {
     failure.bad_sample = sample_at(*call.operands[bad->operand].tensor, bad->position);
   Origins all;
   for (const Operand& operand : call.operands) {
+    // The op may have written a part before it met the bad index.
+    if (failure.bad_index && operand.access != Access::Read)
+      failure.facts.operands[failure.operands.size()].census.reset();
     failure.operands.push_back(seen_now(*operand.tensor));
     const auto memory = memory_of(*operand.tensor);
     if (operand.access == Access::Overwrite || !memory || !memory->on_cpu() ||
@@ -62,6 +85,8 @@ void record_op_failure(const Call& call, const std::exception& error) {
               Purpose::Upkeep);
   }
   last = describe_failure(call, message);
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr || shortage_in({}, message))
+    note_memory_in_use(*last);
   note_throw_site(error);
 }
 

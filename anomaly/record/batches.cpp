@@ -4,15 +4,16 @@
 #include <numeric>
 #include <utility>
 
-#include "anomaly/base/addresses.h"
+#include "anomaly/base/per_thread.h"
+#include "anomaly/base/progress.h"
 #include "anomaly/base/shared_state.h"
+#include "anomaly/tensors/storage_map.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {
 namespace {
 
 constexpr std::size_t kMaxStorages = 1024;
-constexpr std::size_t kSpareStorages = 4;
 
 AddressFilter batch_filter;
 
@@ -28,46 +29,33 @@ struct Batches {
   struct Member {
     std::shared_ptr<const Batch> batch;
     std::int64_t row_bytes;  // This is 0 unless each sample fills one run of bytes in the storage.
+    std::size_t serial;
   };
-  RecordMap<StorageId, Member> by_storage;
-  RecordDeque<WeakStorage> oldest_first;
-  std::size_t limit = kSpareStorages;
+  StorageMap<Member> by_storage{batch_filter};
+  std::size_t added = 0;
 
-  const Member* find(const void* storage) const {
-    const auto found = by_storage.find(id_of(storage));
-    return found == by_storage.end() ? nullptr : &found->second;
-  }
+  const Member* find(const void* storage) { return by_storage.find(id_of(storage)); }
 
   void add(const at::Tensor& tensor, const std::shared_ptr<const Batch>& batch) {
-    WeakStorage storage = weak_storage_of(tensor);
-    if (!storage ||
-        !by_storage.insert_or_assign(storage.id(), Member{batch, row_bytes_of(tensor, *batch)})
-             .second)
-      return;
-    batch_filter.add(storage.last_address());
-    oldest_first.push_back(std::move(storage));
-    if (oldest_first.size() > kMaxStorages) {
-      forget(oldest_first.front());
-      oldest_first.pop_front();
-    } else if (oldest_first.size() > limit) {
-      std::erase_if(oldest_first, [&](const WeakStorage& each) {
-        if (is_alive(each)) return false;
-        forget(each);
-        return true;
-      });
-      limit = oldest_first.size() + (oldest_first.size() / 2) + kSpareStorages;
-    }
+    const WeakStorage storage = weak_storage_of(tensor);
+    if (!storage) return;
+    by_storage.obtain(storage) = {batch, row_bytes_of(tensor, *batch), ++added};
+    if (by_storage.size() < 2 * kMaxStorages) return;
+    by_storage.erase_if([&](const WeakStorage&, const Member& each) {
+      return each.serial + kMaxStorages <= added;
+    });
   }
+};
 
-  void forget(const WeakStorage& storage) {
-    by_storage.erase(storage.id());
-    batch_filter.remove(storage.last_address());
-  }
+struct LatestBatch {
+  std::uint64_t tick = 0;
 };
 
 }  // namespace
 
 void register_batch(std::span<const at::Tensor> tensors, Batch batch) {
+  batch.until = next_tick();
+  batch.since = std::exchange(per_thread<LatestBatch>().tick, batch.until);
   const auto shared = make_record<Batch>(std::move(batch));
   const Locked<Batches> batches;
   for (const at::Tensor& tensor : tensors) batches->add(tensor, shared);
@@ -89,6 +77,17 @@ void register_batch(std::span<const at::Tensor> tensors, Batch batch) {
     }
     return;
   }
+}
+
+std::shared_ptr<const Batch> batch_fetched_at(std::uint64_t tick) {
+  const auto spans = [&](const auto& batch) { return batch->since < tick && tick < batch->until; };
+  std::shared_ptr<const Batch> found = thread_state().batch;
+  if (found && spans(found)) return found;
+  found.reset();
+  Locked<Batches>()->by_storage.each([&](const WeakStorage&, const Batches::Member& member) {
+    if (spans(member.batch)) found = member.batch;
+  });
+  return found;
 }
 
 std::optional<std::string> sample_at(const at::Tensor& tensor,

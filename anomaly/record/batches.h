@@ -26,6 +26,9 @@ inline bool has_batches() {
 /// Loaders fetch ahead, so a thread's batch is the one that its ops have read last.
 void track_batches(const Call& call, ThreadState& thread);
 
+/// The first batch that a loader gave after this tick, or null if that is no longer known.
+std::shared_ptr<const Batch> batch_fetched_at(std::uint64_t tick);
+
 /// The dataset index of the sample that an element belongs to, if it lies in a loader's own tensor.
 std::optional<std::string> sample_at(const at::Tensor& tensor,
                                      std::span<const std::int64_t> position);

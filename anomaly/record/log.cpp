@@ -321,6 +321,14 @@ void each_living_deferred(c10::function_ref<void(const OpRecord&, const TensorRe
   });
 }
 
+void each_living_result(c10::function_ref<void(const Pin&)> visit) {
+  const OwnLog log;
+  for (const Pin& pin : log->pins()) {
+    if (!pin.has_died() && pin.op->is_result(*pin.tensor) && pin.tensor->act == Act::Makes)
+      visit(pin);
+  }
+}
+
 bool release_deferred_ops(std::uint64_t until) {
   bool has_later = false;
   OwnLog::with_all([&](std::span<ThreadLog* const> logs) {

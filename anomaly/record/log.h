@@ -57,6 +57,9 @@ void take_deferred_ops(std::uint64_t until, LogReader read);
 /// thread's newest come first, and an operand that many ops have read comes only for some.
 void each_living_deferred(c10::function_ref<void(const OpRecord&, const TensorRecord&)> visit);
 
+/// Visits the results of this thread's ops that still have their storage.
+void each_living_result(c10::function_ref<void(const Pin&)> visit);
+
 /// Lets the deferred ops up to a tick be forgotten. The result is true if there are later ones.
 bool release_deferred_ops(std::uint64_t until);
 

@@ -29,7 +29,12 @@ enum class Act : std::uint8_t {
 };
 
 /// Whether a 0 in the result may stand for a value that was not 0.
-enum class Rounding : std::uint8_t { Unknown, None, ToZero };
+enum class Rounding : std::uint8_t {
+  Unknown,
+  None,
+  ToZero,
+  FromOne,  ///< The op computes `1 - x`, which is 0 if an earlier op has rounded `x` to 1.
+};
 
 template <class T>
 const T* found_after(const void* start, std::size_t bytes) {

@@ -70,20 +70,23 @@ class WeightLedger {
   void note_writes(const Call& call);
   void note_dropped_gradient(const at::Tensor& leaf);
   /// Forgets the weights and the gradients that have been freed.
-  void prune();
+  void prune() { storages_.prune(); }
 
   bool is_in_step = false;
   std::int64_t exchanged = 0;  ///< Collectives have been given this many values so far.
 
  private:
-  std::shared_ptr<const Writes> writes_to(const WeakStorage& storage);
+  struct InStorage {
+    std::shared_ptr<Writes> writes;
+    // Several weights can lie in one storage, at different offsets.
+    std::map<std::int64_t, WeightPtr, std::less<>,
+             RecordAllocator<std::pair<const std::int64_t, WeightPtr>>>
+        weights;
+  };
 
-  // Several weights can lie in one storage, at different offsets.
-  using Place = std::pair<StorageId, std::int64_t>;
-  std::map<Place, WeightPtr, std::less<>, RecordAllocator<std::pair<const Place, WeightPtr>>>
-      weights_;
-  StorageMap<std::shared_ptr<Writes>> writes_;
-  std::size_t size_at_pruning_ = 0;
+  InStorage& entry_of(const WeakStorage& storage);
+
+  StorageMap<InStorage> storages_;
 };
 
 }  // namespace torchblame::detail

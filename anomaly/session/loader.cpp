@@ -1,7 +1,9 @@
 #include "anomaly/session/loader.h"
 
+#include <unordered_map>
 #include <utility>
 
+#include "anomaly/base/per_thread.h"
 #include "anomaly/explain/births.h"
 #include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/nonfinite/marks.h"
@@ -28,6 +30,21 @@ std::vector<std::string> samples_with(NonFinite kind, const Memory& memory, cons
   return samples;
 }
 
+struct WritingLines : std::unordered_map<std::uint64_t, std::optional<Diagnosis>> {};
+
+// A healthy dataset may write a NaN into each sample, so each line is looked up only once.
+std::optional<Diagnosis> line_that_wrote(const Origin& origin) {
+  constexpr std::size_t kMaxLines = 64;
+  auto& lines = per_thread<WritingLines>();
+  const std::uint64_t line = origin.blamed().context.live.hash();
+  if (const auto known = lines.find(line); known != lines.end()) return known->second;
+  if (lines.size() == kMaxLines) return std::nullopt;
+  Diagnosis birth = explain_birth(origin);
+  birth.evidence.birth->facts = {};
+  const bool is_written = birth.evidence.birth->way == BirthWay::Literal;
+  return lines[line] = is_written ? std::optional(std::move(birth)) : std::nullopt;
+}
+
 }  // namespace
 
 std::vector<BatchFlaw> examine_batch(std::span<const at::Tensor> tensors, const Batch& batch,
@@ -44,16 +61,18 @@ std::vector<BatchFlaw> examine_batch(std::span<const at::Tensor> tensors, const 
       const OriginPtr& origin = marked[kind];
       BatchFlaw flaw{i,
                      kind,
-                     origin && origin->how == HowBorn::Literal,
+                     origin ? origin->blamed().how : HowBorn::Outside,
                      origin && origin->blamed().looks_like_mask,
-                     {samples_with(kind, *memory, batch), std::nullopt}};
+                     {.samples = samples_with(kind, *memory, batch), .source = batch.source}};
       if (origin && !in_worker) {
         add_mark(memory->region, kind,
                  with_note(*origin, std::make_shared<LoaderNote>(std::move(flaw.note))));
         continue;
       }
-      if (origin && origin->blamed().how == HowBorn::Computed) {
+      if (origin && flaw.how == HowBorn::Computed) {
         flaw.note.from_worker = explain_birth(*origin);
+      } else if (origin && kind == kNaN) {
+        flaw.note.from_worker = line_that_wrote(*origin);
       }
       flaws.push_back(std::move(flaw));
     }
@@ -67,10 +86,11 @@ void adopt_batch(std::span<const at::Tensor> tensors, Batch batch, std::vector<B
         flaw.tensor < tensors.size() ? memory_of(tensors[flaw.tensor]) : std::nullopt;
     if (!memory) continue;
     static const OpInfo& loader = pseudo_op("a DataLoader worker");
-    const bool has_birth = flaw.note.from_worker.has_value();
-    const HowBorn unborn = flaw.is_literal ? HowBorn::Literal : HowBorn::Outside;
-    auto origin = make_origin(flaw.kind, has_birth ? HowBorn::Computed : unborn,
-                              has_birth || flaw.is_literal ? &loader : nullptr, current_context());
+    const bool has_op = flaw.how == HowBorn::Computed || flaw.how == HowBorn::Literal;
+    auto origin = make_origin(flaw.kind, has_op ? flaw.how : HowBorn::Outside,
+                              has_op ? &loader : nullptr, current_context());
+    flaw.note.has_left_worker = !batch.from_worker.empty();
+    flaw.note.source = batch.source;
     origin->looks_like_mask = flaw.looks_like_mask;
     origin->loader = std::make_shared<LoaderNote>(std::move(flaw.note));
     add_mark(memory->region, flaw.kind, origin);

@@ -15,7 +15,7 @@ namespace torchblame::detail {
 struct BatchFlaw {
   std::size_t tensor;  ///< This is its position among the tensors of the batch.
   NonFinite kind;
-  bool is_literal;
+  HowBorn how;
   bool looks_like_mask;
   LoaderNote note;
 };

@@ -59,7 +59,7 @@ void set_known_folders(py::handle torch, py::handle ours, py::handle standard_li
                                       characters_of(scripts.ptr())};
 }
 
-detail::Owner owner_of(PyObject* file, PyObject* caller) {
+detail::Owner owner_of(PyObject* file, PyObject* caller, PyObject* function) {
   using detail::Owner;
   const auto& folders = detail::immortal<KnownFolders>();
   const std::u32string path = characters_of(file);
@@ -67,8 +67,10 @@ detail::Owner owner_of(PyObject* file, PyObject* caller) {
       is_generated(path, characters_of(caller), folders.torch))
     return Owner::Framework;
   if (path.find(U"/site-packages/") != Path::npos || path.find(U"/dist-packages/") != Path::npos ||
-      path.starts_with(folders.scripts))
-    return Owner::Package;
+      path.starts_with(folders.scripts)) {
+    // A package's tensor subclass only hands the program's call on to torch there.
+    return characters_of(function) == U"__torch_function__" ? Owner::Framework : Owner::Package;
+  }
   return path.starts_with(folders.standard_library) ? Owner::Framework : Owner::User;
 }
 

@@ -12,7 +12,7 @@ void set_known_folders(py::handle torch, py::handle ours, py::handle standard_li
                        py::handle scripts);
 
 /// `file` and `caller` are the file names of a frame and of the one before it, which may be null.
-/// Strings never change, so this needs no GIL.
-detail::Owner owner_of(PyObject* file, PyObject* caller);
+/// `function` is the frame's name. Strings never change, so this needs no GIL.
+detail::Owner owner_of(PyObject* file, PyObject* caller, PyObject* function);
 
 }  // namespace torchblame::python

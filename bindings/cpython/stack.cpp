@@ -91,8 +91,8 @@ std::string_view ascii_file_of(const void* code) {
 }
 
 [[gnu::noinline, gnu::cold]] bool has_blamable_file(const void* code) {
-  return owner_of(static_cast<const PyCodeObject*>(code)->co_filename, nullptr) !=
-         detail::Owner::Framework;
+  const auto* object = static_cast<const PyCodeObject*>(code);
+  return owner_of(object->co_filename, nullptr, object->co_name) != detail::Owner::Framework;
 }
 
 // The answer may be that for dead code at the same address. At worst a line is then not known.

@@ -14,6 +14,7 @@
 #include "bindings/cpython/stack.h"
 #include "bindings/cpython/tensor_slots.h"
 #include "bindings/module/entry_points.h"
+#include "bindings/viewer/stored.h"
 #include "exceptions/report/finding.h"
 
 namespace torchblame::python {
@@ -136,7 +137,12 @@ class PythonProgram final : public detail::Program {
 
 void bind_findings(py::module_& module) {
   detail::set_program(&detail::immortal<PythonProgram>());
-  py::class_<Site>(module, "Site", py::module_local()).def(py::init<>());
+  py::class_<Site>(module, "Site", py::module_local())
+      .def(py::init<>())
+      .def("place", [](const Site& site) {
+        const detail::Stack stack = site.trace.resolve(detail::Naming::LinesOnly);
+        return stored::write(detail::own_line_behind(stack).value_or(detail::place_of(stack)));
+      });
   module.def("finding_codes", detail::finding_codes);
   module.def("is_seeking_findings", detail::is_seeking_findings);
   module.def("wrap_tensor_slots", wrap_tensor_slots);

@@ -38,6 +38,15 @@ class PythonNames final : public detail::HoldingNames {
     return Store{to_stack(py::make_tuple(frame)), is_cache};
   }
 
+  std::size_t frames_to_assignment(std::size_t holding) override {
+    const auto [root, path] = holdings_.path_to(holding);
+    return program_.attr("frames_to_assignment")(root, path).cast<std::size_t>();
+  }
+
+  std::size_t frames_to_comprehension() override {
+    return program_.attr("frames_to_comprehension")().cast<std::size_t>();
+  }
+
  private:
   py::handle program_;
   const Holdings& holdings_;
@@ -51,7 +60,8 @@ py::dict report_out_of_memory(py::handle type, py::handle message, py::handle pr
     if (was_collecting != 0) PyGC_Enable();
   });
   detail::OutOfMemory error{to_utf8(type),
-                            detail::shortage_in(to_utf8(type), to_utf8(message)).value()};
+                            detail::shortage_in(to_utf8(type), to_utf8(message)).value(),
+                            to_utf8(message)};
   if (error.shortage.device == "cpu") error.shortage.resident = detail::process_size().resident;
   detail::TimeLimit limit(seconds);
   const Holdings holdings(program.attr("rounds"), program.attr("barriers"), limit);

@@ -72,8 +72,8 @@ PYBIND11_MODULE(_C, module) {
     function_base();
   });
   module.def("set_known_folders", set_known_folders);
-  module.def("owner_of", [](const py::str& file, const py::str& caller) {
-    return static_cast<int>(owner_of(file.ptr(), caller.ptr()));
+  module.def("owner_of", [](const py::str& file, const py::str& caller, const py::str& function) {
+    return static_cast<int>(owner_of(file.ptr(), caller.ptr(), function.ptr()));
   });
   module.def("shut_down", shut_down);
   module.def("count_own_error", [](py::handle where, py::handle what) {

@@ -55,6 +55,11 @@ enum class Relation : std::uint8_t {
   HeldTensors,  ///< The tensors of a container were made here.
   Freeze,       ///< This line has set `requires_grad` to False on some of the weights.
   Unwritten,    ///< An operand got memory here that no op was seen to write.
+  Promotion,    ///< An operand's dtype has spread to a narrower tensor here.
+  Checkpoint,   ///< Weights with the keys that were refused have been saved here.
+  Wrapper,      ///< This has built the wrapper whose name is in the keys.
+  Loader,       ///< The loader that is empty was built here.
+  Sample,       ///< The dataset gives its samples here.
 };
 
 struct Related : Place {

@@ -54,7 +54,8 @@ struct Candidates {
 struct Underflow {
   OpSite site;
   std::string dtype;
-  TORCHBLAME_FIELDS(site, dtype)
+  bool is_at_one = false;  ///< The op has rounded to 1, and its result was then taken from 1.
+  TORCHBLAME_FIELDS(site, dtype, is_at_one)
 };
 
 /// How the blamed non-finite value came to be.
@@ -74,8 +75,9 @@ struct Birth {
   std::optional<Underflow> underflow;
   /// This operand has come from `to_empty`, and no op was seen to write it.
   std::optional<TensorFacts> unwritten;
+  bool has_left_worker = false;  ///< The value was in a batch as that came from a loader's worker.
   TORCHBLAME_FIELDS(way, kind, site, facts, cause, mask, became_nan, compiled, in_unselected_branch,
-                    in_worker, moment, candidates, underflow, unwritten)
+                    in_worker, moment, candidates, underflow, unwritten, has_left_worker)
 };
 
 enum class Harmed : std::uint8_t {
@@ -193,8 +195,10 @@ struct ErrorFacts {
   std::optional<BadSetting> bad_setting;
   std::optional<WrappedKeys> wrapped_keys;
   std::optional<Moment> moment;  ///< This is set in a run that has called `backward`.
+  std::optional<EmptyLoader> empty_loader;
+  std::string message;  ///< This is the start of the exception's own.
   TORCHBLAME_FIELDS(type, rejected, peer_has_stopped, node, is_in_programs_code, is_torchs, refusal,
-                    bad_setting, wrapped_keys, moment)
+                    bad_setting, wrapped_keys, moment, empty_loader, message)
 };
 
 /// The innermost module call that an exception left. Its texts summarise the program's values.

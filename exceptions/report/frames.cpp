@@ -1,6 +1,7 @@
 #include "exceptions/report/frames.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "exceptions/report/text.h"
 
@@ -35,6 +36,14 @@ bool has_blamable_frame(Frames stack) {
 
 bool has_role(Frames stack, Role role) {
   return std::ranges::find(stack, role, &StackFrame::role) != stack.end();
+}
+
+bool is_loaders_own(Frames stack) {
+  for (const StackFrame& frame : stack | std::views::reverse) {
+    if (frame.owner != Owner::Framework) break;
+    if (frame.file.ends_with("/torch/utils/data/_utils/fetch.py")) return true;
+  }
+  return false;
 }
 
 Frames inside_backward(Frames stack) {

@@ -51,6 +51,9 @@ using Frames = std::span<const StackFrame>;
 bool has_blamable_frame(Frames stack);
 bool has_role(Frames stack, Role role);
 
+/// True if torch is fetching a batch, with no line of a dataset or of a collator running.
+bool is_loaders_own(Frames stack);
+
 /// The frames that the innermost backward pass runs. On an engine thread that is all of them.
 Frames inside_backward(Frames stack);
 

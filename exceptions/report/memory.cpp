@@ -98,6 +98,10 @@ void find_memory_cause(MemoryFacts& facts) {
   const auto named = largest(
       [](const Holder& each) { return !each.is_model() && each.kind != HolderKind::Activations; });
   const std::int64_t named_bytes = named ? facts.holders[*named].bytes : 0;
+  // The steps of one giant expression are each about as large as the request.
+  const auto freed = largest([](const Holder& each) { return each.kind == HolderKind::Freed; });
+  const std::int64_t of_same_expression =
+      freed ? std::min(facts.holders[*freed].bytes, 2 * request) : 0;
   const auto& device = shortage.on_device;
   const bool would_fit = device && request <= device->capacity - device->allocated;
 
@@ -107,7 +111,8 @@ void find_memory_cause(MemoryFacts& facts) {
   } else if (would_fit && device->cached >= std::max(request, facts.found - facts.model) &&
              device->cached > device->capacity / kTellingShare) {
     facts.cause = MemoryCause::Fragmentation;
-  } else if (request > facts.found - facts.model && request > in_use / kGiantShare) {
+  } else if (request > facts.found - facts.model - of_same_expression &&
+             request > (in_use - of_same_expression) / kGiantShare) {
     facts.cause = MemoryCause::GiantRequest;
   } else if (std::max(named_bytes, facts.activations) <= in_use / kTellingShare) {
     facts.cause = facts.model > in_use / kGiantShare ? MemoryCause::Model : MemoryCause::Unknown;
@@ -119,6 +124,7 @@ void find_memory_cause(MemoryFacts& facts) {
     const HolderKind kind = facts.holders[*named].kind;
     facts.cause = kind == HolderKind::Container ? MemoryCause::Container
                   : kind == HolderKind::Chain   ? MemoryCause::Chain
+                  : kind == HolderKind::Freed   ? MemoryCause::Freed
                                                 : MemoryCause::GiantTensor;
     facts.culprit = named;
   }

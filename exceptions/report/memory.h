@@ -49,6 +49,7 @@ enum class HolderKind : std::uint8_t {
   Chain,        ///< The holder is one tensor, whose graph has used the same weight many times.
   Tensor,       ///< The holder is any other one tensor or array.
   Activations,  ///< These are what the nodes of one line have saved for backward.
+  Freed,        ///< These were alive at the failure, and have been freed since.
 };
 
 /// One row of the table of where the memory is. Each storage counts in one row only.
@@ -83,10 +84,19 @@ enum class MemoryCause : std::uint8_t {
   Fragmentation,
   OutsideTorch,
   Unknown,
+  Freed,
 };
 
 /// What the blamed line has to do with the largest holder.
-enum class MemoryLine : std::uint8_t { Request, Filler, Cache, Maker, Saver };
+enum class MemoryLine : std::uint8_t {
+  Request,
+  Filler,
+  Cache,
+  Maker,
+  Saver,
+  Replacer,  ///< The line is running, and will assign to the holder when it has finished.
+  Gatherer,  ///< The line is a comprehension that has not finished.
+};
 
 struct MemoryFacts {
   Shortage shortage;

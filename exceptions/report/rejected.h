@@ -78,6 +78,7 @@ enum class Reach : std::uint8_t {
   Joined,       ///< The op took the values from several tensors.
   Earliest,     ///< What its operands were made from is not known.
   Shared,       ///< The op was the last to write to memory that others can write to as well.
+  Sampled,  ///< The line returns the samples that torch's own collator has made the tensor from.
 };
 
 struct Introduction {
@@ -86,7 +87,8 @@ struct Introduction {
   std::string op;
   std::optional<TensorFacts> before;  ///< This is the call's main operand, if it had any.
   TensorFacts after;
-  TORCHBLAME_FIELDS(reach, called, op, before, after)
+  bool is_in_worker = false;  ///< A loader's worker has seen this, for the first batch of its kind.
+  TORCHBLAME_FIELDS(reach, called, op, before, after, is_in_worker)
 };
 
 /// An operand that was rejected. It is empty of any introduction if its origin is not known.
@@ -96,7 +98,10 @@ struct Offender {
   std::int64_t dim = 0;  ///< These two are set for `Property::Size`, as in `Mismatch`.
   std::int64_t needs = 0;
   std::optional<Introduction> introduction;
-  TORCHBLAME_FIELDS(tensor, property, dim, needs, introduction)
+  /// On its way from there, the dtype has spread to a narrower tensor in this op.
+  std::optional<Introduction> promotion;
+  bool is_limit = false;  ///< The size is no fault in itself, but what a bad index exceeds.
+  TORCHBLAME_FIELDS(tensor, property, dim, needs, introduction, promotion, is_limit)
 };
 
 /// A setting of an optimizer that is no real number, or that the optimizer has refused.
@@ -112,6 +117,16 @@ struct WrappedKeys {
   std::string part;
   bool is_in_saved = true;  ///< If not, the model's keys have it.
   TORCHBLAME_FIELDS(part, is_in_saved)
+};
+
+/// A loader that has no batch to give, and on which the failing line depends.
+struct EmptyLoader {
+  std::string name;          ///< The name is empty if torch has refused to build the loader.
+  std::int64_t samples = 0;  ///< Its dataset has this many,
+  std::int64_t drawn = 0;    ///< and its sampler draws this many of them.
+  std::optional<std::int64_t> batch_size;
+  bool drops_last = false;
+  TORCHBLAME_FIELDS(name, samples, drawn, batch_size, drops_last)
 };
 
 /// Why torch has refused, where its message tells and a remedy is known.

@@ -75,6 +75,19 @@ std::vector<Accused> of_mismatch(const OpFacts& facts, const Mismatch& mismatch)
   return accused;
 }
 
+// Either the index is too large, or the layer that it goes into is too small.
+std::vector<Accused> of_index(const OpFacts& facts, const BadIndex& index) {
+  std::vector<Accused> accused = accuse(facts, {index.operand}, Property::Value);
+  const bool has_classes = index.limit.of == IndexLimit::Of::Classes;
+  if (index.value < index.limit.size || index.operand == 0 ||
+      (!has_classes && index.limit.of != IndexLimit::Of::EmbeddingRows))
+    return accused;
+  Offender layer{.tensor = facts.operands[0], .is_limit = true};
+  set_size(layer, has_classes && layer.tensor.shape.size() > 1 ? 1 : 0, index.value + 1);
+  if (!layer.tensor.shape.empty()) accused.push_back({0, std::move(layer)});
+  return accused;
+}
+
 bool holds_indices(const TensorFacts& operand) {
   return operand.argument.starts_with("ind") || operand.argument == "target";
 }
@@ -119,7 +132,7 @@ std::vector<Accused> of_rank(const OpFacts& facts, std::string_view error) {
 std::vector<Accused> find_offenders(Family op, const FailedOp& failed, std::string_view error) {
   const OpFacts& facts = failed.facts;
   const Positions all = those_that(facts, [](const TensorFacts&) { return true; });
-  if (failed.bad_index) return accuse(facts, {failed.bad_index->operand}, Property::Value);
+  if (failed.bad_index) return of_index(facts, *failed.bad_index);
   if (is_about_inference(error))
     return accuse(facts,
                   those_that(facts, [](const TensorFacts& each) { return each.is_inference; }),

@@ -18,6 +18,11 @@ std::string underflow_help(const Birth& birth) {
     return "keep these values in float32, or use bfloat16, whose range is the same";
   const bool takes_log = birth.cause == Cause::LogOfZero || birth.cause == Cause::GradientOfLog;
   if (birth.site.is_inner || rounding.is_inner || !rounding.called.library.empty()) return {};
+  if (birth.underflow->is_at_one) {
+    if (!takes_log || rounding.op != "sigmoid") return {};
+    return "use logsigmoid(-x) in place of log(1 - sigmoid(x)), or give x to "
+           "binary_cross_entropy_with_logits";
+  }
   if (rounding.family == Family::Exp)
     return takes_log ? "use logsumexp, or the exponent itself, in place of the log of exp"
                      : "subtract the maximum before exp, as softmax does";
@@ -54,7 +59,11 @@ void word_arrival(Draft& draft, const Birth& birth) {
   draft.label = damage_text(holder, birth.kind, "arrived as");
   draft.facts.push_back(fmt::format(
       "{}: {}", holder.name ? name_text(holder) : "the tensor that held it", tensor_text(holder)));
-  if (birth.way == BirthWay::Outside) {
+  if (birth.way == BirthWay::Outside && birth.has_left_worker) {
+    draft.notes.emplace_back(
+        "The value was in the batch as that came from a DataLoader worker, where no op was seen to "
+        "compute it.");
+  } else if (birth.way == BirthWay::Outside) {
     draft.notes.emplace_back(
         "No watched op made this value, and it first spread on this line. It was loaded, computed "
         "outside torch or before watching began, or never initialised.");
@@ -94,6 +103,9 @@ void word_candidates(Draft& draft, const Birth& birth) {
 std::string underflow_label(const Underflow& underflow) {
   if (underflow.site.family == Family::Copy)
     return fmt::format("this cast to {} rounded a small value to 0", underflow.dtype);
+  if (underflow.is_at_one)
+    return fmt::format("the 0 is 1 minus the result of {} here, which {} has rounded to 1",
+                       function_text(underflow.site), underflow.dtype);
   return fmt::format("the 0 comes from {} here, which gives 0 for a result too small for {}",
                      function_text(underflow.site), underflow.dtype);
 }

@@ -18,6 +18,13 @@ Advice overflow_advice(std::string phrase, const TensorFacts& result) {
           .to_data = "scale the operands down"};
 }
 
+bool is_reduction(const Birth& birth) {
+  const OpFacts& facts = birth.facts;
+  return !birth.site.called.is_derivative && birth.site.family != Family::MatrixProduct &&
+         birth.site.family != Family::Convolution && !facts.operands.empty() &&
+         facts.result.shape.size() < facts.operands[0].shape.size();
+}
+
 Advice labels_advice(const Birth& birth) {
   const auto ignored = birth.facts.value("ignore_index");
   return {
@@ -113,6 +120,10 @@ Advice advice_for(Cause cause, const Birth& birth) {
     case Cause::CastOverflow:
       return overflow_advice("an overflow in a cast to " + result.dtype, result);
     case Cause::Overflow:
+      if (result.dtype == "float16" && is_reduction(birth))
+        return {"an overflow in " + site,
+                "float16 holds at most 65504, which a sum of many values soon passes",
+                "cast the operands with .float() first, and keep the result in float32"};
       return overflow_advice("an overflow in " + site, result);
     case Cause::NormalisationOverflow:
       return {.phrase = "an overflow in " + site,

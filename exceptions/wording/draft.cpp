@@ -43,6 +43,10 @@ void word_samples(Draft& draft, const Diagnosis& diagnosis) {
   const std::span<const std::string> samples = diagnosis.samples;
   const auto basis = diagnosis.evidence.sample_basis;
   if (samples.empty() || !basis) return;
+  // Weights that have grown spoil any batch.
+  if (diagnosis.evidence.growth && diagnosis.evidence.birth && basis != SampleBasis::Data &&
+      diagnosis.evidence.birth->way == BirthWay::Computed)
+    return;
   const std::size_t shown = std::min(samples.size(), kMaxSamplesShown);
   draft.notes.push_back(fmt::format(
       "{} dataset {} {}{}.", kLeads.at(static_cast<std::size_t>(*basis)),

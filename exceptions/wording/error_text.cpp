@@ -114,6 +114,24 @@ void word_wrapped_keys(Draft& draft, const WrappedKeys& keys) {
                         keys.part));
 }
 
+void word_empty_loader(Draft& draft, const EmptyLoader& loader) {
+  std::string why = "its dataset has " + counted(loader.samples, "sample");
+  if (loader.drawn != loader.samples) why += fmt::format(", of which it draws {}", loader.drawn);
+  const bool is_dropped = loader.drawn > 0 && loader.drops_last && loader.batch_size;
+  if (is_dropped) why += fmt::format(", with batch_size={} and drop_last=True", *loader.batch_size);
+  draft.label =
+      fmt::format("{} has no batches: {}", loader.name.empty() ? "the loader" : loader.name, why);
+  if (is_dropped) {
+    draft.help.emplace_back(
+        "drop_last=True drops a batch that is not full; turn it off, or lower batch_size");
+  } else {
+    draft.help.emplace_back(
+        loader.samples == 0
+            ? "look at the path, the filter or the split that the dataset is made from"
+            : "look at the sampler of this loader");
+  }
+}
+
 // These hold whatever the exception is about.
 void word_circumstances(Draft& draft, const Diagnosis& diagnosis) {
   const Evidence& evidence = diagnosis.evidence;
@@ -121,6 +139,7 @@ void word_circumstances(Draft& draft, const Diagnosis& diagnosis) {
   if (error.bad_setting) word_setting(draft, *error.bad_setting);
   if (error.wrapped_keys) word_wrapped_keys(draft, *error.wrapped_keys);
   if (!evidence.birth) {
+    if (error.empty_loader) word_empty_loader(draft, *error.empty_loader);
     word_offenders(draft, evidence);
     const bool is_of_setup =
         error.refusal == Refusal::HalfGradients || error.refusal == Refusal::NoGradients;
@@ -206,11 +225,17 @@ void word_module_calls(Draft& draft, const Diagnosis& diagnosis) {
     word_module_stack(draft, *diagnosis.modules);
   }
   const auto& call = diagnosis.evidence.failed_call;
-  if (!call) return;
+  const auto& failed = diagnosis.evidence.failed_op;
+  // The operands of a plain layer of torch's have been listed already.
+  const bool are_listed =
+      failed && !failed->facts.operands.empty() && speaks_for_function(failed->site);
+  if (!call || (are_listed && diagnosis.modules && !diagnosis.modules->empty() &&
+                is_torchs(diagnosis.modules->back())))
+    return;
   draft.notes.push_back(fmt::format("inputs of {}: {}{}", call->module_class,
                                     fmt::join(call->inputs, ", "),
                                     call->inputs.empty() ? "none" : ""));
-  if (!call->parameters.empty()) {
+  if (!call->parameters.empty() && !are_listed) {
     draft.notes.push_back(
         fmt::format("parameters of {}: {}", call->module_class, fmt::join(call->parameters, ", ")));
   }

@@ -177,6 +177,13 @@ void word_non_finite(Draft& draft, const Diagnosis& diagnosis) {
     if (const auto& moment = evidence.birth->moment)
       draft.notes.push_back(fmt::format("Born {}.", moment_text(*moment)));
     word_growth(draft, evidence);
+    // The sizes of sharded weights have no history.
+    if (!evidence.growth && evidence.divergence && harm.weights &&
+        harm.weights->largest > kAbsurdSize && evidence.birth->way == BirthWay::Computed) {
+      draft.help = {
+          "the loss had risen before this line failed, and the weights are huge; lower the "
+          "learning rate, or clip the gradients"};
+    }
     word_aftermath(draft, harm, evidence.growth.has_value());
     if (evidence.rerun)
       draft.notes.emplace_back("Found by running the step again, uncompiled and watched.");

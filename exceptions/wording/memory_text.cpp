@@ -37,21 +37,28 @@ std::string contents_of(const Holder& holder) {
          (holder.arrays > 0 ? " and " + counted(holder.arrays, "array") : "");
 }
 
+std::string line_text(const Holder& holder) {
+  const std::string_view file = holder.file;
+  return fmt::format("{}:{}", path_in_package(file).value_or(file.substr(file.rfind('/') + 1)),
+                     holder.line);
+}
+
 std::string activations_text(const Holder& holder) {
   std::string text = "activations";
   if (!holder.name.empty()) text += " of " + module_text(holder.name);
   if (!holder.name.empty() && holder.alike > 0)
     text += " and " + counted(holder.alike, "other module");
-  if (holder.line == 0) return text;
-  const std::string_view file = holder.file;
-  return fmt::format("{}, saved at {}:{}", text,
-                     path_in_package(file).value_or(file.substr(file.rfind('/') + 1)), holder.line);
+  return holder.line == 0 ? text : text + ", saved at " + line_text(holder);
 }
 
 std::string row_text(const Holder& holder) {
   static constexpr std::array kModelParts{"parameters", "gradients", "optimizer state", "buffers"};
   if (holder.is_model()) return kModelParts.at(static_cast<std::size_t>(holder.kind));
   if (holder.kind == HolderKind::Activations) return activations_text(holder);
+  if (holder.kind == HolderKind::Freed)
+    return fmt::format("{} that {} been freed since the failure{}",
+                       counted(holder.tensors, "tensor"), holder.tensors == 1 ? "has" : "have",
+                       holder.line == 0 ? "" : ", mostly from " + line_text(holder));
   return fmt::format("{} holds {}", holder_name(holder), contents_of(holder));
 }
 
@@ -108,6 +115,11 @@ void word_container(Draft& draft, const Holder& holder, MemoryLine line) {
 void word_named_holder(Draft& draft, const MemoryFacts& facts, const Holder& holder) {
   draft.message += fmt::format(": {} holds {}, {}", holder_name(holder), contents_of(holder),
                                size_text(holder.bytes));
+  if (facts.line == MemoryLine::Replacer) {
+    draft.help.emplace_back(
+        "del it or set it to None once it has been used, or keep only the part that you need");
+    return;
+  }
   if (holder.has_small_views()) {
     const bool is_one = holder.tensors + holder.arrays == 1;
     draft.facts.push_back(
@@ -130,6 +142,16 @@ void word_named_holder(Draft& draft, const MemoryFacts& facts, const Holder& hol
   }
 }
 
+void word_freed(Draft& draft, const Holder& holder) {
+  draft.message += fmt::format(": {} were in {}, which have been freed since",
+                               size_text(holder.bytes), counted(holder.tensors, "tensor"));
+  draft.help.emplace_back(
+      2 * holder.graph_bytes > holder.bytes
+          ? "they were made with gradients on; in evaluation, use torch.no_grad(), and otherwise "
+            "compute fewer at a time"
+          : "compute fewer at a time, or reduce each to what you need before you make the next");
+}
+
 void word_cause(Draft& draft, const MemoryFacts& facts) {
   const Shortage& shortage = facts.shortage;
   switch (facts.cause) {
@@ -137,6 +159,8 @@ void word_cause(Draft& draft, const MemoryFacts& facts) {
     case MemoryCause::Chain:
     case MemoryCause::GiantTensor:
       return word_named_holder(draft, facts, facts.holders.at(facts.culprit.value()));
+    case MemoryCause::Freed:
+      return word_freed(draft, facts.holders.at(facts.culprit.value()));
     case MemoryCause::GiantRequest:
       draft.message +=
           fmt::format(": one result would take {}", size_text(shortage.request.value()));
@@ -179,7 +203,12 @@ std::string blamed_label(const MemoryFacts& facts) {
       return "it is filled on this line";
     case MemoryLine::Cache:
       return "this keeps the results";
+    case MemoryLine::Replacer:
+      return "the earlier result is still held while this line computes the next";
+    case MemoryLine::Gatherer:
+      return "this comprehension was gathering its results";
     case MemoryLine::Maker:
+      if (facts.cause == MemoryCause::Freed) return "this line has made most of them";
       if (facts.cause == MemoryCause::Chain) return "this adds to the graph each time";
       return facts.cause == MemoryCause::Container ? "its tensors are made here"
                                                    : "it was made here";

@@ -106,6 +106,12 @@ std::string introduced_text(const Offender& offender, const std::string& subject
                      change_text(offender, origin));
 }
 
+std::string limit_label(const Offender& offender, const Evidence& evidence) {
+  const IndexLimit& limit = evidence.failed_op.value().bad_index.value().limit;
+  return fmt::format("the number of {}, {}, comes from here",
+                     limit.of == IndexLimit::Of::Classes ? "classes" : "rows", size_text(offender));
+}
+
 // The result is empty unless the origin shows a mistake that has one known remedy.
 std::string help_for(const Offender& offender) {
   const TensorFacts& tensor = offender.tensor;
@@ -121,6 +127,11 @@ std::string help_for(const Offender& offender) {
            "it outside "
            "inference_mode()";
   const auto& origin = offender.introduction;
+  if (origin && origin->reach == Reach::Sampled && offender.property == Property::Dtype &&
+      !is_one_of(tensor.dtype, {"float32", "int64"}))
+    return "the loader keeps the dtype of arrays and tensors, and makes float64 of Python's "
+           "floats; "
+           "convert them there";
   if (!origin || origin->reach != Reach::Introduced || !origin->called.library.empty()) return {};
   const std::string maker = maker_of(*origin);
   if (tensor.name && tensor.name->role == TensorRole::OptimizerState &&
@@ -144,6 +155,34 @@ std::string help_for(const Offender& offender) {
   return {};
 }
 
+// The result is empty unless the indices are too large for a layer.
+std::string index_help(const FailedOp& failed) {
+  const auto& index = failed.bad_index;
+  const auto census = index ? failed.facts.operands.at(index->operand).census : std::nullopt;
+  if (!census || !census->max || index->value < index->limit.size) return {};
+  if (index->limit.of == IndexLimit::Of::EmbeddingRows)
+    return "unless the ids are wrong, give the embedding more rows; after tokens were added, that "
+           "is resize_token_embeddings()";
+  if (index->limit.of != IndexLimit::Of::Classes) return {};
+  return census->min == 1 && census->max == index->limit.size
+             ? "labels count from 0; if yours count from 1, subtract 1"
+             : "";
+}
+
+// The size that is needed lies in one other dimension of data that may just be in the wrong order.
+std::string order_help(const Offender& offender, const std::string& subject) {
+  const std::vector<std::int64_t>& shape = offender.tensor.shape;
+  const bool is_permuted =
+      offender.introduction && is_one_of(offender.introduction->op, {"permute", "transpose"});
+  if (offender.property != Property::Size || is_permuted || offender.dim == 0 ||
+      offender.tensor.is_parameter || shape.size() < 3 || offender.needs == 1 ||
+      std::count(shape.begin() + 1, shape.end(), offender.needs) != 1)
+    return {};
+  return fmt::format(
+      "{} has the {} in dimension {}; if that is the one meant, move it with permute()", subject,
+      offender.needs, std::find(shape.begin() + 1, shape.end(), offender.needs) - shape.begin());
+}
+
 }  // namespace
 
 std::string offence_text(const Evidence& evidence) {
@@ -157,7 +196,14 @@ std::string origin_label(const Related& place, const Evidence& evidence) {
   const Offender& offender = evidence.offenders.at(place.offender.value());
   const std::string subject = subject_of(offender, evidence);
   if (place.relation == Relation::OperandMaker) return subject + " was made here";
+  if (place.relation == Relation::Promotion) {
+    const Introduction& promotion = offender.promotion.value();
+    return fmt::format("{} promoted {} to {} here, as another of its operands is {}",
+                       maker_of(promotion), promotion.before.value().dtype, promotion.after.dtype,
+                       promotion.after.dtype);
+  }
   const Introduction& origin = offender.introduction.value();
+  if (offender.is_limit) return limit_label(offender, evidence);
   if (offender.property == Property::Graph) return cut_text(origin, subject);
   switch (origin.reach) {
     case Reach::Introduced:
@@ -175,6 +221,9 @@ std::string origin_label(const Related& place, const Evidence& evidence) {
           "torch last wrote the values of {} here, but NumPy or another process may have changed "
           "them",
           subject);
+    case Reach::Sampled:
+      return fmt::format("{} comes from the samples that the dataset gives here",
+                         property_text(offender, subject));
     case Reach::Earliest:
       break;
   }
@@ -187,11 +236,22 @@ void word_offenders(Draft& draft, const Evidence& evidence) {
     const std::string subject = subject_of(offender, evidence);
     if (std::string help = help_for(offender); !help.empty() && draft.help.empty())
       draft.help.push_back(std::move(help));
+    if (offender.introduction && offender.introduction->is_in_worker)
+      draft.notes.push_back(fmt::format(
+          "The origin of {} was seen in a DataLoader worker, for its first batch of this kind.",
+          subject));
     if (offender.introduction) continue;
     draft.notes.push_back(
         offender.property == Property::Graph
             ? fmt::format("No cut between {} and the output was seen.", subject)
             : fmt::format("Where {} comes from is not known.", property_text(offender, subject)));
+  }
+  if (draft.help.empty() && evidence.failed_op && !evidence.offenders.empty()) {
+    const Offender& first = evidence.offenders[0];
+    std::string help = index_help(*evidence.failed_op);
+    if (help.empty() && evidence.offenders.back().tensor.is_parameter)
+      help = order_help(first, subject_of(first, evidence));
+    if (!help.empty() && evidence.ops_were_watched) draft.help.push_back(std::move(help));
   }
   if (!evidence.offenders.empty() && !evidence.ops_were_watched && draft.help.empty())
     draft.help.emplace_back(

@@ -137,6 +137,8 @@ class Renderer {
     const auto own = std::ranges::lower_bound(files_, path, ends_lower);
     std::size_t shared = own == files_.begin() ? 0 : shared_tail(path, own[-1]);
     if (files_.end() - own > 1) shared = std::max(shared, shared_tail(path, own[1]));
+    constexpr std::string_view kPackage = "/__init__.py";
+    if (path.ends_with(kPackage)) shared = std::max(shared, kPackage.size());
     const auto slash = path.substr(0, path.size() - shared).rfind('/');
     return slash == std::string_view::npos || slash == 0 ? path : path.substr(slash + 1);
   }
@@ -215,7 +217,7 @@ class Renderer {
     for (const Place& place : report_.related) {
       if (place.source) {
         text += row(location(place) + enclosing(place)) + snippet(place, place.label, kBlue);
-      } else {
+      } else if (!place.label.empty()) {
         text += row(fmt::format("{:{}}   {}", location(place), width, printable(place.label)));
       }
     }

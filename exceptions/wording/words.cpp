@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
@@ -94,6 +95,7 @@ std::string label_of(const Related& place, const Evidence& evidence) {
       return underflow_label(evidence.birth.value().underflow.value());
     case Relation::OperandOrigin:
     case Relation::OperandMaker:
+    case Relation::Promotion:
       return origin_label(place, evidence);
     case Relation::Effect:
       return effect_label(evidence.finding.value());
@@ -106,6 +108,14 @@ std::string label_of(const Related& place, const Evidence& evidence) {
     case Relation::Unwritten:
       return fmt::format("{} got its memory here, and no op was seen to write it since",
                          name_or(evidence.birth.value().unwritten.value().name, "a tensor"));
+    case Relation::Checkpoint:
+      return "a checkpoint with these keys was saved here";
+    case Relation::Wrapper:
+      return "a model with these keys was wrapped here";
+    case Relation::Loader:
+      return "the loader was built here";
+    case Relation::Sample:
+      return "the dataset gives its samples here";
     case Relation::Callback:
       break;
   }
@@ -119,6 +129,18 @@ bool is_shown_without_source(Relation relation) {
          relation == BackwardCall || relation == GradCall || relation == Surfacing ||
          relation == OperandMaker || relation == Effect || relation == Request ||
          relation == HeldTensors;
+}
+
+// A line with several roles gets one row, and its later entries are left without a label.
+void join_labels_of_one_line(std::vector<Related>& related) {
+  for (auto later = related.begin(); later != related.end(); ++later) {
+    const auto first = std::find_if(related.begin(), later, [&](const Related& each) {
+      return is_shown_without_source(each.relation) && each.file == later->file &&
+             each.line == later->line;
+    });
+    if (first != later && is_shown_without_source(later->relation))
+      first->label += "; " + std::exchange(later->label, {});
+  }
 }
 
 }  // namespace
@@ -142,6 +164,7 @@ Report put_into_words(Diagnosis diagnosis) {
       place.column = place.end_column = std::nullopt;
     }
   }
+  join_labels_of_one_line(diagnosis.related);
   std::string trend = trend_text(diagnosis.losses, diagnosis.evidence);
   const auto& finding = diagnosis.evidence.finding;
   std::optional<std::string> code =

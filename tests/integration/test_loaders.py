@@ -141,8 +141,10 @@ def test_a_batch_of_plain_containers_costs_no_call_of_python():
         called = []
         loader = DataLoader(range(4), 2, collate_fn=lambda _: batch)
         with torchblame.detect_anomaly():
+            batches = iter(loader)
+            next(batches)  # The dataset's line is looked up once for each epoch.
             sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
-            list(loader)
+            list(batches)
             sys.setprofile(None)
         ours = os.path.dirname(torchblame.__file__)
         return {code.co_name for code in called if code.co_filename.startswith(ours)}

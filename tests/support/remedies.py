@@ -337,3 +337,17 @@ def cholesky(fix):
 def singular(fix):
     matrix = leaf([1.0, 1], [1.0, 1]) + torch.eye(2) * (1e-4 if "diagonal" in fix else 0)
     return torch.linalg.pinv(matrix) if fix == "pinv" else torch.linalg.inv(matrix)
+
+
+@cured_by(".float()", says="an overflow in sum")
+def mean_in_float16(fix):
+    errors = (leaf(300.0) * torch.ones(300)).half()
+    return (errors.float() if fix else errors).sum() / 300
+
+
+@cured_by("logsigmoid(-x)", "binary_cross_entropy_with_logits", says="the log of zero")
+def log_of_one_minus_sigmoid(fix):
+    x = leaf(30.0)
+    if "entropy" in fix:
+        return F.binary_cross_entropy_with_logits(x, torch.zeros(1))
+    return F.logsigmoid(-x) if fix else torch.log(1 - torch.sigmoid(x))

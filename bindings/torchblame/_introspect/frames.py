@@ -73,8 +73,8 @@ def naming_cells(name: Callable[[str], str | None]) -> Iterator[None]:
         _cell_namers.remove(name)
 
 
-def owner_of(file: str, caller: str) -> Owner:
-    return Owner(C.owner_of(file, caller))
+def owner_of(file: str, caller: str, function: str = "") -> Owner:
+    return Owner(C.owner_of(file, caller, function))
 
 
 def _role(code: CodeType, caller: str) -> Role:
@@ -94,7 +94,8 @@ def _role(code: CodeType, caller: str) -> Role:
 def describe_position(code: CodeType, position: Position, caller: str) -> Frame:
     file = code.co_filename
     line, end_line, column, end_column = position
-    frame = Frame(file, line or 0, code.co_qualname, owner_of(file, caller), _role(code, caller))
+    owner = owner_of(file, caller, code.co_name)
+    frame = Frame(file, line or 0, code.co_qualname, owner, _role(code, caller))
     if frame.owner != Owner.FRAMEWORK and line:
         frame.names_a_test = names_a_test(code)
         frame.has_changed = has_changed(code, position)

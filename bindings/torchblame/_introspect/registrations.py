@@ -1,7 +1,7 @@
-"""Remembers where modules were built, and where weights of an optimizer were replaced."""
+"""Remembers where modules were built or wrapped, and where an optimizer's weights were replaced."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -9,19 +9,24 @@ from torch.nn import Module
 
 from torchblame._extension import C
 from torchblame._introspect import optimizers
-from torchblame._introspect.modules import state_of
+from torchblame._introspect.modules import own_tensors, state_of
 
 
 @dataclass
 class _Record:
     module: "weakref.ref[Module]"
     construction: C.Site | None = None
+    wrapping: C.Site | None = None
     replaced: dict[str, C.Site] = field(default_factory=dict)
 
 
 # These go by address, as a module need not be hashable.
 _records: dict[int, _Record] = {}
 _with_replacements: set[int] = set()
+
+# torch's wrappers keep the model under one of these names.
+_WRAPPED = ("module", "_orig_mod")
+_MAX_DEPTH = 32
 
 
 def _record_of(module: Module) -> _Record:
@@ -48,6 +53,8 @@ def note_registration(module: Module, name: str, value: object) -> None:
     if isinstance(value, Tensor) and not (record and record.construction):
         record = _record_of(module)
         record.construction = C.Site()
+    if name in _WRAPPED and isinstance(value, Module):
+        _record_of(module).wrapping = C.Site()
     if record and name in record.replaced:
         record.replaced[name] = C.Site()
     elif (
@@ -63,6 +70,25 @@ def note_registration(module: Module, name: str, value: object) -> None:
 def construction_of(module: Module) -> C.Site | None:
     record = _records.get(id(module))
     return record.construction if record else None
+
+
+def _paths_below(module: Module, path: str) -> Iterator[str]:
+    yield from (f"{path}.{name}" for name, _ in own_tensors(module, "_parameters"))
+    for name, child in vars(module).get("_modules", {}).items():
+        if isinstance(child, Module) and path.count(".") < _MAX_DEPTH:
+            yield from _paths_below(child, f"{path}.{name}")
+
+
+def wrapping_of(name: str, keys: Sequence[str]) -> C.Site | None:
+    """The line that has put a living model with these keys under ``name``, if only one has."""
+    tails = {key[key.index(name + ".") :] for key in keys if name + "." in key}
+    sites = []
+    for record in [each for each in list(_records.values()) if each.wrapping]:
+        wrapper = record.module()
+        inner = None if wrapper is None else vars(wrapper).get("_modules", {}).get(name)
+        if inner is not None and (paths := set(_paths_below(inner, name))) and paths <= tails:
+            sites.append(record.wrapping)
+    return sites[0] if len(sites) == 1 else None
 
 
 def replacements() -> Iterator[tuple[C.Site, list[Tensor]]]:

@@ -256,7 +256,7 @@ class Run:
         pointer = None
         if childs and not is_specific(data) and data["blame"]["rank"] is None:
             # A launcher's own lines are innocent, and the child has shown its report.
-            pointer = f"a child process has failed: {childs['message']}"
+            pointer = f"a child process has failed: {_with_own_message(childs)}"
         elif is_due and not screen.show_again(data, "\ntorchblame: "):
             pointer = f"{data['message']}; another rank has shown the same fault"
         if pointer:
@@ -266,6 +266,11 @@ class Run:
 def active_runs() -> list[Run]:
     """The run of this process, if it has one."""
     return _active[:]
+
+
+def _with_own_message(data: dict[str, Any]) -> str:
+    own = (data["evidence"]["error"] or {}).get("message")
+    return f"{data['message']}: {own}" if own else str(data["message"])
 
 
 def _reference_to(data: dict[str, Any]) -> str:

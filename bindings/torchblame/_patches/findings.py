@@ -1,7 +1,6 @@
-"""Shows the detectors of findings what runs no op: new weights, schedules and saving."""
+"""Shows the detectors of findings what runs no op: new weights and schedules."""
 
 import functools
-import threading
 from typing import Any
 
 import torch
@@ -15,13 +14,6 @@ from torchblame._introspect import registrations
 from torchblame._patches.patch import Function, Patch, wrapping
 from torchblame._runtime.own_errors import without_failing
 from torchblame._util.uncompiled import transparent, uncompiled
-
-
-class _Saving(threading.local):
-    is_under_way = False
-
-
-_saving = _Saving()
 
 
 def _is_seeking() -> bool:
@@ -45,33 +37,6 @@ def _enter_schedule(original: Function) -> Function:
     return __enter__
 
 
-@wrapping
-def _save(original: Function) -> Function:
-    @transparent
-    def save(*args: object, **kwargs: object) -> object:
-        has_saved, _saving.is_under_way = False, True
-        try:
-            result = original(*args, **kwargs)
-            has_saved = True
-            return result
-        finally:
-            _saving.is_under_way = False
-            without_failing(C.end_saving, has_saved)
-
-    return save
-
-
-@wrapping
-def _get_state_for_pickling(original: Function) -> Function:
-    @transparent
-    def get_state(tensor: object) -> object:
-        if _saving.is_under_way:
-            without_failing(C.note_saving, tensor)
-        return original(tensor)
-
-    return get_state
-
-
 PATCHES = [
     # Unlike `step`, this is not overridden, and gives no warning whose line a wrapper would shift.
     Patch(
@@ -80,9 +45,6 @@ PATCHES = [
         _enter_schedule,
         "the line of a scheduler",
     ),
-    Patch("torch.serialization", "_save", _save, "finding saved NaNs"),
-    Patch("torch.serialization", "_legacy_save", _save, "finding saved NaNs"),
-    Patch("torch._utils", "_get_obj_state", _get_state_for_pickling, "finding saved NaNs"),
 ]
 
 

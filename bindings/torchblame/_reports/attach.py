@@ -8,6 +8,7 @@ from torchblame._reports.report import Report, note_text
 
 _ATTRIBUTE = "_torchblame_report"
 _MAX_KEY_ERRORS = 256
+_TELLING = ("moment", "bad_setting", "wrapped_keys", "refusal", "empty_loader")
 
 # A KeyError must not change at all, and cannot be weakly referenced. It is known again by its
 # address and the place where it was raised. Each entry has the time at which it was made.
@@ -51,7 +52,7 @@ def adds_to_traceback(data: dict[str, Any]) -> bool:
     error = evidence["error"] or {}
     findings = (
         *(evidence[name] for name in ("failed_op", "birth", "batch")),
-        *(error.get(name) for name in ("moment", "bad_setting", "wrapped_keys", "refusal")),
+        *(error.get(name) for name in _TELLING),
         *(data[name] for name in ("modules", "samples", "remote")),
         [place for place in data["related"] if place["relation"] != "own_code"],
         evidence["offenders"],

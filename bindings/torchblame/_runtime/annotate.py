@@ -11,6 +11,7 @@ from torch import Tensor
 from torchblame._extension import C
 from torchblame._introspect.batch import summarise
 from torchblame._introspect.callee import TORCH
+from torchblame._introspect.empty_loaders import empty_loader
 from torchblame._introspect.expression import Expression
 from torchblame._introspect.frames import (
     MODULE_CALL,
@@ -18,12 +19,13 @@ from torchblame._introspect.frames import (
     Frame,
     Owner,
     RawFrame,
+    Role,
     describe,
     raw_frame,
     walk_traceback,
 )
 from torchblame._introspect.layer_call import LayerCall, layer_call, rejected_tensors
-from torchblame._introspect.loading import unfit_weight, wrapped_keys
+from torchblame._introspect.loading import lines_behind_keys, unfit_weight, wrapped_keys
 from torchblame._introspect.modules import own_tensors
 from torchblame._introspect.native_frames import splice_native_frames
 from torchblame._introspect.optimizer_faults import bad_setting, unfit_state
@@ -35,6 +37,9 @@ from torchblame._runtime.out_of_memory import report_shortage, type_name_of
 _MAX_FRAMES = 128
 _MAX_INPUTS = 8
 _MAX_PARAMETERS = 6
+_MAX_MESSAGE = 200
+
+_Unwound = Sequence[tuple[FrameType, int]]  # Each frame comes with its offset.
 
 
 def _callers_of(frame: FrameType | None) -> list[RawFrame]:
@@ -49,8 +54,11 @@ def _module_calls(raw: Sequence[RawFrame], frames: Sequence[Frame]) -> Iterator[
     for position, (_, _, module) in enumerate(raw):
         if module is None:
             continue
-        inside = (f for f in frames[position:] if f.file != TORCH + "nn/modules/module.py")
-        at = next(inside, frames[position])
+        own = itertools.takewhile(lambda f: f.role != Role.MODULE_CALL, frames[position + 1 :])
+        inside = [f for f in own if f.file != TORCH + "nn/modules/module.py"]
+        # A decorator of `forward` tells nothing.
+        forward = (f for f in inside if f.function.endswith(".forward"))
+        at = next(forward, inside[0] if inside else frames[position])
         name = frames[position].module
         yield {"name": name, "class": type(module).__name__, "file": at.file, "line": at.line}
 
@@ -71,15 +79,23 @@ def _failed_call(finished: Sequence[FrameType]) -> dict[str, Any] | None:
 
 
 def _frame_facts(
-    raw: Sequence[RawFrame], frames: Sequence[Frame], finished: Sequence[FrameType]
+    raw: Sequence[RawFrame], frames: Sequence[Frame], unwound: _Unwound, message: str
 ) -> dict[str, object]:
     """The fields of `FrameFacts` in anomaly/explain/raised.h."""
+    finished = [frame for frame, _ in unwound]
+    loader = empty_loader(unwound, message)
+    sites = list(lines_behind_keys(finished))
+    if loader and loader.built_at:
+        sites.append(("loader", loader.built_at))
     return {
         "modules": list(_module_calls(raw, frames)),
         "failed_call": _failed_call(finished),
         "bad_setting": bad_setting(finished),
         "wrapped_keys": wrapped_keys(finished),
         "samples": failing_samples(finished),
+        "empty_loader": loader and loader.facts,
+        "related": [{**site.place(), "relation": relation} for relation, site in sites],
+        "message": message.strip().partition("\n")[0][:_MAX_MESSAGE],
     }
 
 
@@ -95,7 +111,7 @@ def _is_shortage(error: BaseException) -> bool:
 
 
 def _read_call(
-    unwound: Sequence[tuple[FrameType, int]], frames: Sequence[Frame], error: BaseException
+    unwound: _Unwound, frames: Sequence[Frame], error: BaseException
 ) -> tuple[LayerCall | None, dict[str, Tensor]]:
     """The call that has failed as far as frames show it, and the tensors that its line names."""
     if not unwound:
@@ -144,7 +160,7 @@ def report_of_error(
         frames,
         rejected_tensors(finished, message) if finished else [],
         *_read_call(unwound, frames, error),
-        own_errors.without_failing(_frame_facts, raw, frames, finished),
+        own_errors.without_failing(_frame_facts, raw, frames, unwound, message),
         backward_call,
         callback_site,
     )

@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from torchblame._extension import C
-from torchblame._introspect import heap, optimizers, paths, stores
+from torchblame._introspect import heap, optimizers, paths, running, stores
 from torchblame._introspect.frames import OURS, Frame, Owner, RawFrame, describe, owner_of
 from torchblame._introspect.modules import state_of
 from torchblame._introspect.paths import Root
@@ -114,6 +114,12 @@ class Program:
 
     def name_of(self, root: int, path: list[object]) -> str:
         return paths.name_of(self._root(root), path)
+
+    def frames_to_assignment(self, root: int, path: list[object]) -> int:
+        return running.frames_to_assignment(self._raw, self._root(root), path)
+
+    def frames_to_comprehension(self) -> int:
+        return running.frames_to_comprehension(self._raw)
 
     def store_into(
         self, root: int, path: list[object], is_container: bool, origins: list[list[Any]]

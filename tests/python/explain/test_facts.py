@@ -210,10 +210,10 @@ def test_values_in_shared_memory_have_no_certain_origin(write, copy):
     def look_up():
         ids = torch.zeros(3, dtype=torch.long)  # <- made
         write(ids)
-        nn.Embedding(10, 4)(copy(ids))
+        nn.Embedding(10, 4)(copy(ids))  # <- table
 
     report = failure_of(look_up)
-    assert marks_of(report, "operand_origin") == ["made"]
+    assert marks_of(report, "operand_origin") == ["made", "table"]
     assert "may have changed them" in text_of(report) and "come from" not in text_of(report)
 
 

@@ -1,10 +1,12 @@
 """Checkpoints that do not fit their model."""
 
+import io
+
 import pytest
 import torch
 from torch import nn
 
-from support import failure_of, marks_of, text_of
+from support import failure_of, mark_at, marks_of, text_of
 
 
 def build(width=3):
@@ -42,3 +44,27 @@ def test_a_changed_size_leads_to_its_layer():
     report = failure_of(lambda: build(5).load_state_dict(saved))
     assert marks_of(report, "operand_origin") == ["built"]
     assert "[3, 2]" in report["blame"]["label"] and "[5, 2]" in report["blame"]["label"]
+
+
+@pytest.mark.parametrize("nests", [False, True])
+def test_a_checkpoint_leads_to_the_lines_that_saved_and_wrapped_it(nests):
+    def program():
+        buffer = io.BytesIO()
+        wrapped = nn.DataParallel(build())  # <- wrapped
+        state = wrapped.state_dict()
+        torch.save({"model": state, "epoch": 1} if nests else state, buffer)  # <- saved
+        torch.save(nn.Linear(1, 1).state_dict(), io.BytesIO())
+        loaded = torch.load(io.BytesIO(buffer.getvalue()))
+        build().load_state_dict(loaded["model"] if nests else loaded)
+
+    assert list(map(mark_at, failure_of(program)["related"])) == ["saved", "wrapped"]
+
+
+def test_a_wrapped_model_leads_to_the_line_that_wrapped_it():
+    def program():
+        state = nn.Linear(2, 2).state_dict()
+        torch.save(state, io.BytesIO())
+        wrapped = nn.DataParallel(nn.Linear(2, 2))  # <- wrapped
+        wrapped.load_state_dict(state)
+
+    assert list(map(mark_at, failure_of(program)["related"])) == ["wrapped"]
