@@ -66,6 +66,10 @@ def judge(program, results, flags, tallies):
         run = (program, unwatched, results[mode], mode)
         failures += [(mode, each) for each in judging.failures_of(*run, not flags.no_memory_bound)]
         tallies["Outcomes"].update(judging.outcomes_of(*run))
+        for rule, _, is_true in results[mode].claims:
+            tallies["Claims" if is_true is not None else "Claims that could not be judged"][
+                rule
+            ] += 1
     for mode, failure in failures:
         print(f"seed {program.seed} ({program.sort}), {mode}: {failure}")
     if failures:

@@ -6,20 +6,34 @@ from fuzz.lines import lines_of
 
 MARK = "  # <- blame"
 
+# A program shows the oracle a value, and later its gradient, by passing it through this.
+SEEN = """
+def see_gradient(gradient):
+    if gradient is not None:
+        take_note("fact: value", gradient, True)
+
+
+def seen(value):
+    take_note("fact: value", value)
+    if getattr(value, "grad_fn", None):
+        value.register_hook(see_gradient)
+    return value
+"""
+
 # `bad` is 1.0 in the one bad pass, and 0.0 otherwise.
 NON_FINITE = lines_of("""
-x = x + (x.square() + 1 - 1e30 * bad).log()
-x = x + (x.square() + 1 - 1e30 * bad).sqrt()
-x = x + (x.tanh() + 200 * bad).exp()
-x = x / (1 - bad * eye.float())
-x = x + (x.tanh() / 2 + 3 * bad).acos()
-x = x + (x.tanh() + 1e6 * bad).half().float()
-x = x + (x.square() + 1 - 1e30 * bad * eye).pow(0.5)
-x = x + ((x.square() + 1) * (1 - bad)).sqrt()
-x = x + (torch.rand(N, N) + 0.01 - 0.6 * bad).log()
-x = x + (F.dropout(x.square() + 1, 0.5) + 1 - bad).log()
-x = x.clone(); x[1].div_(1 - bad)
-x = x + (torch.rand(N, N, generator=own) + 0.01 - 0.6 * bad).sqrt_()
+x = x + seen(seen(x.square() + 1 - 1e30 * bad).log())
+x = x + seen(seen(x.square() + 1 - 1e30 * bad).sqrt())
+x = x + seen(seen(x.tanh() + 200 * bad).exp())
+x = seen(seen(x) / seen(1 - bad * eye.float()))
+x = x + seen(seen(x.tanh() / 2 + 3 * bad).acos())
+x = x + seen(seen(x.tanh() + 1e6 * bad).half()).float()
+x = x + seen(seen(x.square() + 1 - 1e30 * bad * eye).pow(seen(0.5)))
+x = x + seen(seen((x.square() + 1) * (1 - bad)).sqrt())
+x = x + seen(seen(torch.rand(N, N) + 0.01 - 0.6 * bad).log())
+x = x + seen(seen(F.dropout(x.square() + 1, 0.5) + 1 - bad).log())
+x = x.clone(); seen(seen(x[1]).div_(seen(1 - bad)))
+x = x + seen(seen(torch.rand(N, N, generator=own) + 0.01 - 0.6 * bad).sqrt_())
 """)
 
 # Each raises in the last step, at once or in backward, so that exceptions are compared too.

@@ -2,7 +2,7 @@
 
 import itertools
 
-from fuzz.programs import LARGE, NON_FINITE, WILD
+from fuzz.programs import LARGE, NON_FINITE, STORY, WILD
 from fuzz.results import EVERY_OP
 
 MEMORY_FACTOR, MEMORY_ALLOWANCE_MEGABYTES = 1.05, 30
@@ -13,6 +13,7 @@ def failures_of(program, unwatched, watched, mode, bounds_memory=True):
         return [watched.death]
     failures = [f"an error was swallowed: {line}" for line in watched.own_errors]
     failures += differences(unwatched, watched)
+    failures += false_facts(program, unwatched, watched)
     if bounds_memory and program.sort == LARGE:
         failures += excess_of_memory(unwatched, watched)
     if not unwatched.error:
@@ -31,6 +32,16 @@ def differences(unwatched, watched):
         if theirs != ours:
             yield f"the bits differ: first in note {place} ({(theirs or ours)[0]})"
             break
+
+
+def false_facts(program, unwatched, watched):
+    yield from (
+        f"false fact: {text!r} ({rule})"
+        for rule, text, is_true in watched.claims
+        if is_true is False
+    )
+    if program.sort == STORY and unwatched.error and not watched.claims:
+        yield f"missed facts: the report of {unwatched.error!r} has none"
 
 
 def excess_of_memory(unwatched, watched):
@@ -61,6 +72,10 @@ def is_alarm_due(program, unwatched):
     return True
 
 
+def has_bad_line(program):
+    return program.sort in (NON_FINITE, STORY) and program.planted_line is not None
+
+
 def wrong_alarms(program, unwatched, watched, mode):
     is_due = is_alarm_due(program, unwatched)
     if not watched.alarms:
@@ -74,7 +89,7 @@ def wrong_alarms(program, unwatched, watched, mode):
     if is_due is False:
         kind = "false stop" if unwatched.has_skipped else "false alarm"
         yield f"{kind}: {alarm.message}"
-    elif program.sort == NON_FINITE and must_be_right and alarm.line != program.planted_line:
+    elif has_bad_line(program) and must_be_right and alarm.line != program.planted_line:
         yield f"wrong blame: line {alarm.line} for {program.planted_line}: {alarm.message}"
 
 

@@ -155,6 +155,7 @@ BACKWARD()
 """,
     "a gradient penalty": """
 data = data.detach().requires_grad_()
+note("fact: input", data)
 loss = criterion(forward(data, step, bad), data, labels)
 (slope,) = torch.autograd.grad(loss, data, create_graph=True)
 note("gradient", slope)
@@ -165,11 +166,14 @@ BACKWARD()
 with torch.no_grad():
     cached = forward(data, step, bad)
 cached = cached.detach().requires_grad_()
+note("fact: input", cached)
 loss = criterion(cached, data, labels)
 BACKWARD()
 if cached.grad is not None:
     note("gradient", cached.grad)
-    forward(data, step, bad).backward(cached.grad)
+    again = forward(data, step, bad)
+    note("fact: backward")
+    again.backward(cached.grad)
 """,
     "two losses": """
 loss = net.first(data).sin().mean()
@@ -205,6 +209,7 @@ for weight in net.parameters():
     if weight.grad is not None:
         weight.data = weight.data - 0.01 * weight.grad.to_dense()
 net.zero_grad()
+note("fact: update")
 """
 
 CRITIC = """

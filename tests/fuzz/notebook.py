@@ -10,15 +10,20 @@ import numpy
 import torch
 
 CAN_BE_HARMED = ("loss", "gradient", "weight", "state", "returned")
+FACT = "fact: "
 
 
 class Notebook:
     """A program calls `note`, which reads memory directly, so that no op looks like a test."""
 
-    def __init__(self, result):
-        self.result = result
+    def __init__(self, result, truth=None):
+        self.result, self.truth = result, truth
 
     def note(self, name, *values):
+        if name.startswith(FACT):
+            if self.truth:
+                self.truth.tell(name.removeprefix(FACT), *values)
+            return
         digest = hashlib.sha256()
         for value in values:
             if not isinstance(value, torch.Tensor):

@@ -2,15 +2,17 @@
 
 import random
 import re
-import textwrap
 from dataclasses import dataclass, field
 
-from fuzz import faults, lines, loops
+from fuzz import faults, lines, loops, stories
 from fuzz.faults import MARK, SilentFault
+from fuzz.text import block, joined
 
 HEALTHY, NON_FINITE, SILENT, WILD, LARGE = "healthy", "non-finite", "silent", "wild", "large"
 SHARES = {HEALTHY: 28, NON_FINITE: 34, SILENT: 18, WILD: 20}
+STORY = "story"
 SEEDS_PER_LARGE = 30
+SEEDS_PER_STORY = 5
 NO_FAULT = SilentFault("", 0)
 
 
@@ -63,15 +65,25 @@ class Plan:
     rebinds: bool = False
 
 
+def marked_line(source):
+    lines = enumerate(source.splitlines(), 1)
+    return next((number for number, line in lines if line.endswith(MARK)), None)
+
+
 def program_of(seed):
+    if seed % SEEDS_PER_STORY == 2:
+        story = stories.story_of(seed)
+        source = stories.source_of(story)
+        return Program(
+            seed, STORY, source, marked_line(source), max_skips=story.max_skips, traits=story.traits
+        )
     plan = plan_of(seed)
     source = source_of(plan)
-    marked = [number for number, line in enumerate(source.splitlines(), 1) if line.endswith(MARK)]
     return Program(
         seed,
         plan.sort,
         source,
-        planted_line=marked[0] if marked else None,
+        planted_line=marked_line(source),
         finding=plan.fault.code if plan.sort == SILENT else None,
         max_skips=plan.max_skips,
         has_scaler=plan.scale is not None,
@@ -243,15 +255,6 @@ def large_plan(seed, draw):
     return plan
 
 
-def joined(*pieces):
-    """Puts pieces of code one below the other, and leaves out those that are false."""
-    return "\n".join(piece.strip("\n") for piece in pieces if piece)
-
-
-def block(header, *pieces):
-    return f"{header}\n{textwrap.indent(joined(*pieces), '    ')}"
-
-
 def uses(text, name):
     return re.search(rf"(?<![\w.]){re.escape(name)}\b", text) is not None
 
@@ -299,6 +302,7 @@ def source_of(plan):
         ),
         *(definition for name, definition in loops.DEFINITIONS.items() if uses(text, name)),
         plan.fault.definition,
+        plan.bad_pass and faults.SEEN,
         GRADIENTS_OF,
         build_of(plan, text),
         *functions,
@@ -336,6 +340,7 @@ def passes_of(plan):
             plan.reads_loss and 'log["loss"] = loss.item()',
             plan.refills_before_backward and "shared[:] = numbers.normal(size=shared.shape)",
             guard.before_backward,
+            'note("fact: backward", loss)',
             f"{loss}.backward({call[1]})",
             'note("loss", loss)',
             guard.after_backward,
@@ -398,6 +403,9 @@ def loop_of(plan):
         plan.rebinds and "optimizers, best = [], math.inf",
         plan.fault.set_up,
         plan.passes == "a critic" and loops.CRITIC,
+        'note("fact: model", [net, critic], [*optimizers, critic_optimizer])'
+        if plan.passes == "a critic"
+        else 'note("fact: model", [net], optimizers)',
         plan.scale and f'scaler = torch.amp.GradScaler("cpu", {plan.scale}.0, growth_interval=4)',
         "source = one_ahead(batches())" if plan.reads_ahead else "source = batches()",
         plan.evaluates_in_thread and "evaluation = None",

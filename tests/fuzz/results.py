@@ -25,6 +25,7 @@ class Result:
     alarms: list[Blame] = field(default_factory=list)
     findings: list[Blame] = field(default_factory=list)
     logged: list[str] = field(default_factory=list)
+    claims: list[tuple[str, str, bool | None]] = field(default_factory=list)  # See `oracle.judge`.
     own_errors: list[str] = field(default_factory=list)
     peak_megabytes: float = 0.0
     death: str | None = None

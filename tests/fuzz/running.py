@@ -5,11 +5,18 @@ import gc
 import logging
 import os
 import re
+import traceback
 import warnings
 from pathlib import Path
 
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fuzz import oracle
 from fuzz.notebook import Notebook
+from fuzz.programs import NON_FINITE, STORY
 from fuzz.results import UNWATCHED, Blame, Result
+from fuzz.truth import Truth
 
 
 def blame_of(report, path):
@@ -25,19 +32,29 @@ def blame_of(report, path):
 
 
 @contextlib.contextmanager
-def watching(program, path, mode, result):
+def watching(program, path, mode, result, truth):
     import torchblame
+
+    def judge_facts(report):
+        # The program shows the values of its first fault, and not of all that follows from that.
+        if truth and report and not result.claims:
+            try:
+                result.claims += oracle.judge(report.to_dict(), truth, program.source)
+            except Exception:
+                result.claims.append(("the oracle's own error", traceback.format_exc(), False))
 
     # Alarms go to a handler, so that the program goes on after a recomputation.
     def on_alarm(report):
         if not result.alarms:
             result.alarms.append(blame_of(report, path))
+            judge_facts(report)
 
     listener = logging.Handler()
     listener.emit = lambda record: result.logged.append(record.getMessage())
     logger = logging.getLogger("torchblame")
     logger.setLevel(logging.INFO)
     logger.addHandler(listener)
+    hook = register_optimizer_step_post_hook(lambda *_: truth and truth.tell("update"))
     try:
         with torchblame.detect_anomaly(
             scan=mode,
@@ -46,7 +63,12 @@ def watching(program, path, mode, result):
             on_finding=lambda report: result.findings.append(blame_of(report, path)),
         ):
             yield
+    except Exception as error:
+        if program.sort == STORY and not result.alarms:
+            judge_facts(torchblame.report_of(error))
+        raise
     finally:
+        hook.remove()
         logger.removeHandler(listener)
 
 
@@ -61,18 +83,22 @@ def run(program, path, mode):
     if mode != UNWATCHED:
         os.environ["TORCHBLAME_OWN_ERRORS"] = str(own_errors)
     names = {"__name__": "program", "__file__": str(path)}
-    scope = contextlib.nullcontext() if mode == UNWATCHED else watching(program, path, mode, result)
+    truth = Truth() if mode != UNWATCHED and program.sort in (NON_FINITE, STORY) else None
+    scope = watching(program, path, mode, result, truth)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         exec(compile(program.source, str(path), "exec"), names)
         try:
-            with scope:
-                names["train"](Notebook(result).note)
+            with contextlib.nullcontext() if mode == UNWATCHED else scope:
+                names["train"](Notebook(result, truth).note)
         except Exception as error:
             result.error = f"{type(error).__name__}: {error}"
     result.warnings = sorted({str(each.message)[:80] for each in caught})
     result.peak_megabytes = peak_megabytes()
     names.clear()
+    del truth, scope
+    if dist.is_initialized():
+        dist.destroy_process_group()
     gc.collect(1)
     if mode != UNWATCHED:
         from torchblame._extension import C

@@ -9,9 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from fuzz import faults, loops
+from fuzz import faults, loops, stories
 from fuzz.judging import failures_of
-from fuzz.programs import HEALTHY, LARGE, NON_FINITE, SILENT, WILD, Program, plan_of, program_of
+from fuzz.programs import (
+    HEALTHY,
+    LARGE,
+    NON_FINITE,
+    SILENT,
+    STORY,
+    WILD,
+    Program,
+    plan_of,
+    program_of,
+)
 from fuzz.results import AT_BACKWARD, EVERY_OP, Blame, Result
 from fuzz.workers import death_of, tasks_of
 
@@ -51,6 +61,7 @@ def kinds_of(program, unwatched, mode=EVERY_OP, bounds_memory=True, **changes):
         ({"notes": FINE.notes[:1]}, "the bits differ"),
         ({"notes": FINE.notes * 2}, "the bits differ"),
         ({"alarms": [Blame(INNOCENT)]}, "false alarm"),
+        ({"claims": [("intact", "The weights are intact", False)]}, "false fact"),
     ],
 )
 def test_any_harm_to_a_finite_program_fails(program, changes, kind):
@@ -141,7 +152,7 @@ def test_a_seed_always_gives_the_same_program():
 def test_each_program_compiles_and_has_its_plant():
     for program in map(program_of, range(300)):
         compile(program.source, "program.py", "exec")
-        if program.sort != WILD:
+        if program.sort not in (WILD, STORY):
             assert program.source.count(faults.MARK) == (program.sort in (NON_FINITE, SILENT))
 
 
@@ -157,3 +168,6 @@ def test_the_seeds_reach_the_whole_catalogue():
     assert {plan.source for plan in plans} == set(loops.SOURCES)
     assert {plan.passes for plan in plans} == set(loops.PASSES)
     assert {plan.guard for plan in plans} == set(loops.GUARDS)
+    told = [stories.story_of(seed) for seed in range(2, 1500, 5)]
+    assert {story.fault for story in told} == set(stories.FAULTS)
+    assert {story.update for story in told} == set(stories.UPDATES)

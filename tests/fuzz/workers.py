@@ -18,6 +18,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+from fuzz import stories
 from fuzz.programs import LARGE, Program
 from fuzz.results import MODES, UNWATCHED, Result
 
@@ -33,6 +34,7 @@ def load_torch():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for name in ("fuzz.running", "torch._dynamo", "numpy.random", "concurrent.futures.thread"):
         importlib.import_module(name)
+    exec(stories.IMPORTS, {})
     if "torchblame._extension" in sys.modules:
         raise RuntimeError("torchblame has been loaded already, so no run would be unwatched")
     # Otherwise a warning that torch gives once would depend on the worker's earlier programs.
