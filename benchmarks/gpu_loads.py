@@ -1,6 +1,6 @@
 """Training steps on a GPU. None of them waits for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -32,22 +32,40 @@ class _Block(nn.Module):
         return torch.add(x, self.feed_forward(x))
 
 
-def gpt2_small(fused: bool) -> Step:
-    words, places = (
-        nn.Embedding(WORDS, WIDTH, device="cuda"),
-        nn.Embedding(TOKENS, WIDTH, device="cuda"),
-    )
+def _shard(parts: Sequence[nn.Module]) -> None:
+    """FSDP2 runs as one of eight ranks, whose collectives move nothing."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    mesh = torch.distributed.init_device_mesh("cuda", (8,))
+    for part in parts:
+        fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+
+class _Gpt2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.places = nn.Embedding(WORDS, WIDTH), nn.Embedding(TOKENS, WIDTH)
+        self.blocks = nn.Sequential(*(_Block() for _ in range(LAYERS)))
+        self.norm = nn.LayerNorm(WIDTH)
+        nn.init.normal_(self.words.weight, std=0.02)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        x = self.words(ids) + self.places(torch.arange(TOKENS, device=ids.device))
+        return F.linear(self.norm(self.blocks(x)), self.words.weight)
+
+
+def gpt2_small(fused: bool, is_sharded: bool = False) -> Step:
     with torch.device("cuda"):
-        blocks = nn.Sequential(*(_Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
-        ids = torch.randint(WORDS, (8, TOKENS))
-    nn.init.normal_(words.weight, std=0.02)
-    weights = nn.ModuleList([words, places, blocks]).parameters()
-    optimizer = torch.optim.AdamW(weights, lr=1e-5, foreach=not fused, fused=fused)
+        model, ids = _Gpt2(), torch.randint(WORDS, (8, TOKENS))
+    if is_sharded:
+        _shard([*model.blocks, model])
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=not fused, fused=fused)
 
     def step() -> None:
         with torch.autocast("cuda", torch.bfloat16):
-            hidden = blocks(words(ids) + places(torch.arange(TOKENS, device="cuda")))
-            loss = F.cross_entropy(F.linear(hidden, words.weight).flatten(0, 1), ids.flatten())
+            loss = F.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,5 +1,6 @@
 #include "anomaly/alarms/late.h"
 
+#include <algorithm>
 #include <atomic>
 #include <list>
 #include <thread>
@@ -13,6 +14,7 @@ namespace {
 
 struct LateVerdict {
   std::function<void()> conclude;
+  std::function<bool()> is_overdue;
   std::thread::id thread = std::this_thread::get_id();
 };
 
@@ -26,10 +28,16 @@ std::atomic<std::size_t> late_count{0};
 
 }  // namespace
 
-void put_off(std::function<void()> conclude) {
+void put_off(std::function<void()> conclude, std::function<bool()> is_overdue) {
   const Locked<LateVerdicts> late;
-  late->push_back({std::move(conclude)});
+  late->push_back({std::move(conclude), std::move(is_overdue)});
   late_count = late->size();
+}
+
+bool is_any_put_off_overdue() {
+  return count_put_off() > 0 &&
+         std::ranges::any_of(*Locked<LateVerdicts>(),
+                             [](const LateVerdict& each) { return each.is_overdue(); });
 }
 
 std::size_t count_put_off() {

@@ -11,7 +11,9 @@
 namespace torchblame::detail {
 
 /// Has `conclude` called once the journal has ended, on this thread or at the end of the scope.
-void put_off(std::function<void()> conclude);
+/// `is_overdue` says that the step has ended without any optimizer.
+void put_off(std::function<void()> conclude, std::function<bool()> is_overdue);
+bool is_any_put_off_overdue();
 
 std::size_t count_put_off();
 

@@ -117,6 +117,12 @@ LossScaling find_loss_scaling(Edges roots, bool keeps_graph, bool starts_from_gr
   return found;
 }
 
+bool is_overflow_routine(const at::Tensor& scale) {
+  const Scaler& scaler = per_thread<Scalers>().use(scale);
+  return scaler.bad_steps < kHopelessSteps - 1 ||
+         updates_of(scaler.version) - scaler.updates_when_bad > 1;
+}
+
 std::optional<int> count_bad_scaled_step(const at::Tensor& scale, const Origin& origin) {
   Scaler& scaler = per_thread<Scalers>().use(scale);
   const std::int64_t gap = updates_of(scaler.version) -

@@ -33,6 +33,9 @@ struct LossScaling {
 /// loss, as a pipeline's stage does, may carry scaled ones on.
 LossScaling find_loss_scaling(Edges roots, bool keeps_graph, bool starts_from_gradients);
 
+/// True until so many steps in a row have been bad that their cause is worth tracing.
+bool is_overflow_routine(const at::Tensor& scale);
+
 /// Counts this step as bad. Gives the number of those in a row, if the scaler cannot recover.
 std::optional<int> count_bad_scaled_step(const at::Tensor& scale, const Origin& origin);
 

@@ -4,6 +4,7 @@
 #include "anomaly/alarms/held.h"
 #include "anomaly/alarms/late.h"
 #include "anomaly/alarms/replays.h"
+#include "anomaly/nonfinite/collectives.h"
 #include "anomaly/ops/accelerator.h"
 #include "torchblame/errors.h"
 
@@ -26,7 +27,9 @@ void deliver_queued(bool wait) {
   const auto policy = active_policy();
   if (!policy) return;
   if (wait) conclude_put_off(true);
-  deliver_from_replays(*policy);
+  deliver_from_replays(*policy, wait);
+  // What a rank knows of a step that has not been waited for depends on its own journal's length.
+  if (has_peers() && count_put_off() > 0) return;
   if (!is_optimizer_recovering()) deliver_damage(*policy, wait);
 }
 

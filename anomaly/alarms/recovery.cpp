@@ -23,7 +23,7 @@ std::optional<Outcome> judge_conduct(const Conduct& conduct, Deadline deadline) 
 }
 
 bool is_forgiven(Outcome outcome) {
-  return outcome <= Outcome::EmptyBatch;
+  return outcome <= Outcome::SentAway;
 }
 
 }  // namespace torchblame::detail

@@ -7,6 +7,7 @@
 
 #include "anomaly/alarms/alarms.h"
 #include "anomaly/base/shared_state.h"
+#include "anomaly/nonfinite/collectives.h"
 #include "anomaly/record/node_trace.h"
 
 namespace torchblame::detail {
@@ -22,6 +23,7 @@ struct CapturedSteps : std::vector<std::shared_ptr<CapturedStep>> {};
 
 std::atomic<bool> any_captured{false};
 std::atomic<bool> has_replayed{false};
+std::atomic<int> replays{0};  // There have been this many since their scans were last read.
 
 Ticket capture_scan_of(std::span<const at::Tensor> tensors) {
   std::vector<at::Tensor> parts;
@@ -72,9 +74,17 @@ void watch_in_graph(std::span<const at::Tensor> losses, std::span<const at::Tens
   any_captured = true;
 }
 
-void deliver_from_replays(Policy& policy) {
+void deliver_from_replays(Policy& policy, bool has_waited) {
+  constexpr int kReplaysForOneWait = 32;
   if (!any_captured.load(std::memory_order_relaxed) || accelerator().is_capturing_anywhere())
     return;
+  // Each rank must learn of a bad replay at the same one, so with peers some replays are waited
+  // for.
+  if (has_peers() && !has_waited) {
+    if (replays < kReplaysForOneWait) return;
+    accelerator().collect_checks(true);
+  }
+  replays = 0;
   const CapturedSteps steps = *Locked<CapturedSteps>();
   for (const auto& step : steps) {
     const Kinds in_loss = accelerator().take_captured(step->losses);
@@ -89,6 +99,7 @@ OriginPtr born_in_replay() {
 }
 
 void note_replay() {
+  ++replays;
   has_replayed = any_captured.load(std::memory_order_relaxed);
 }
 

@@ -18,7 +18,7 @@ void watch_in_graph(std::span<const at::Tensor> losses, std::span<const at::Tens
 
 /// Delivers what those scans have found in the replays that have ended. It waits only if there is
 /// something.
-void deliver_from_replays(Policy& policy);
+void deliver_from_replays(Policy& policy, bool has_waited = false);
 
 /// A graph has been replayed, and may have written gradients without any op.
 void note_replay();

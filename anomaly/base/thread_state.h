@@ -46,7 +46,7 @@ struct ThreadState {
   bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.
   Surveying surveying = Surveying::AtNextNode;
   bool was_grad_on_at_node = false;  ///< Only a survey of ops keeps this up to date.
-  /// An optimizer's step has begun, and must wait for a GPU's verdict before it writes anything.
+  /// A GPU's verdict is due before an optimizer writes anything, or any other op writes a weight.
   std::function<void()> before_next_write;
   std::shared_ptr<const Batch> batch;  ///< An op read this batch last.
 };

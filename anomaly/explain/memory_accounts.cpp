@@ -7,7 +7,6 @@
 #include <map>
 #include <new>
 #include <tuple>
-#include <unordered_set>
 
 #include "anomaly/graph/nodes.h"
 #include "anomaly/record/node_trace.h"
@@ -117,20 +116,20 @@ class Bookkeeper {
   void count_activations() {
     std::ranges::sort(unheld_nodes_, {},
                       [](const NodePtr* each) { return (*each)->sequence_nr(); });
-    std::map<std::uint64_t, std::pair<Account, std::unordered_set<const void*>>> by_line;
+    std::map<std::uint64_t, Account> by_line;
     for (const NodePtr* node : unheld_nodes_) {
       const std::int64_t bytes = claim_saved(*node);
       if (bytes == 0) continue;
       const NodeTrace* metadata = NodeTrace::of(**node);
       const Trace trace = metadata == nullptr ? Trace() : metadata->lineage.trace;
-      auto& [account, modules] = by_line[trace.hash_of_lines()];
+      Account& account = by_line[trace.hash_of_lines()];
       if (account.holder.bytes == 0)
         account = {.holder = {HolderKind::Activations}, .saver = trace};
       account.holder.bytes += bytes;
-      modules.insert(trace.innermost_module());
-      account.holder.alike = std::ssize(modules) - 1;
+      account.modules.insert(trace.innermost_module());
+      account.holder.alike = std::ssize(account.modules) - 1;
     }
-    for (auto& [line, found] : by_line) add(std::move(found.first));
+    for (auto& [line, found] : by_line) add(std::move(found));
   }
 
   // A leaf that is being optimised is no activation, although graphs hold it, so it goes first.

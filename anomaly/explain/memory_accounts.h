@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "anomaly/base/frontend.h"
@@ -57,6 +58,7 @@ struct Account {
   Holder holder;  ///< The holder has no name or line yet.
   std::size_t holding = 0;
   Trace saver;  ///< This line has saved the activations, or made most of what has been freed.
+  std::unordered_set<const void*> modules;  ///< These have saved the activations.
 };
 
 struct Accounts {

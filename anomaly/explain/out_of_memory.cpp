@@ -31,16 +31,17 @@ std::string without_numbers(std::string name) {
   return name;
 }
 
-void merge_into(Holder& row, const Holder& other) {
+void merge_into(Account& account, Account& merged) {
+  Holder& row = account.holder;
+  const Holder& other = merged.holder;
   row.bytes += other.bytes;
   row.tensors += other.tensors;
   row.arrays += other.arrays;
   row.graph_bytes += other.graph_bytes;
   row.shown_bytes += other.shown_bytes;
   row.weight_uses = std::max(row.weight_uses, other.weight_uses);
-  // Several ops of one line run in the same modules.
-  row.alike =
-      row.kind == HolderKind::Activations ? std::max(row.alike, other.alike) : row.alike + 1;
+  account.modules.merge(merged.modules);
+  row.alike = row.kind == HolderKind::Activations ? std::ssize(account.modules) - 1 : row.alike + 1;
 }
 
 std::vector<Account> rows_of(std::span<const Account> accounts, HoldingNames& names) {
@@ -63,7 +64,7 @@ std::vector<Account> rows_of(std::span<const Account> accounts, HoldingNames& na
     if (is_new) {
       rows.push_back(std::move(account));
     } else {
-      merge_into(rows[position->second].holder, holder);
+      merge_into(rows[position->second], account);
     }
   }
   std::ranges::stable_sort(rows, std::greater<>(),

@@ -4,6 +4,7 @@
 
 #include "anomaly/base/frontend.h"
 #include "anomaly/findings/describe.h"
+#include "anomaly/nonfinite/collectives.h"
 
 namespace torchblame::detail {
 namespace {
@@ -32,7 +33,7 @@ class DdpBypassed final : public Detector {
       values += each.weight->view.numel();
     }
     // A program may average the gradients, or the weights, by hand.
-    const std::int64_t exchanged = step.ledger.exchanged;
+    const std::int64_t exchanged = values_exchanged();
     Count& count = counts_.try_emplace(step.optimizer, Count{exchanged}).first->second;
     const bool is_apart = exchanged - std::exchange(count.exchanged, exchanged) < values &&
                           !inquiry.is_settled(FindingCode::DdpBypassed, step.call);

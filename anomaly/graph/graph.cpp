@@ -256,7 +256,7 @@ void Graph::add_result(const OpRecord& record, const TensorRecord& result, Slot&
     // The archive keeps no value, and what is that old counts as a constant.
     value.number = number_at(record.arguments(), ArgumentRecord::kValue).value_or(0);
   } else if (result.has(TensorRecord::kIsFull) && !is_view) {
-    value.number = result.placement().scalar;
+    if (value.numel == 1) value.number = result.placement().scalar;
     value.dim = static_cast<int>(number_named(record, "dim").value_or(0));
   }
   value.views_vector = is_view && !value.inputs.empty() && value.inputs[0]->form.rank() == 1;

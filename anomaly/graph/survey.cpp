@@ -9,11 +9,7 @@ Survey& thread_survey() {
 }
 
 void survey_writes(const Call& call) {
-  WeightLedger& weights = thread_survey().weights;
-  if (!call.op.is(Special::Collective)) return weights.note_writes(call);
-  for (const Operand& operand : call.operands) {
-    if (memory_of(*operand.tensor)) weights.exchanged += operand.tensor->numel();
-  }
+  thread_survey().weights.note_writes(call);
 }
 
 // A program that never calls backward would otherwise be surveyed for good. A graph with a gap

@@ -76,7 +76,7 @@ class CallProbe final : public Probe {
     is_partial_ = part.has_value();
     for (const Operand* operand : call_.feeding(&result_)) {
       const auto memory = memory_of(*operand->tensor);
-      if (!memory || !memory->is_floating()) continue;
+      if (!memory || !memory->is_floating() || call_.op.reads_padding(operand->argument)) continue;
       if (memory->impl->is_wrapped_number() && !mark_if_from_item(*memory)) continue;
       const bool is_target = part && operand->access != Access::Read;
       if (is_target && call_.op.only_copies() && call_.number("accumulate") != 1.0) continue;

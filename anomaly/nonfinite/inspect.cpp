@@ -34,7 +34,8 @@ const OpInfo& backward_reader() {
   return op;
 }
 
-PendingInspection::PendingInspection(std::span<const at::Tensor> tensors, const OpInfo& reader)
+PendingInspection::PendingInspection(std::span<const at::Tensor> tensors, const OpInfo& reader,
+                                     Purpose purpose)
     : reader_(reader) {
   inspection_.scalars.resize(tensors.size());
   std::vector<at::Tensor> journaled;
@@ -68,7 +69,7 @@ PendingInspection::PendingInspection(std::span<const at::Tensor> tensors, const 
       }
     }
   }
-  if (!journaled.empty()) answers_ = start_reading(journaled, reader, Purpose::Harm);
+  if (!journaled.empty()) answers_ = start_reading(journaled, reader, purpose);
   scan_elsewhere(elsewhere, indices_elsewhere);
 }
 

@@ -37,7 +37,8 @@ const OpInfo& backward_reader();
 /// and need not wait for a GPU until its result is wanted.
 class PendingInspection {
  public:
-  PendingInspection(std::span<const at::Tensor> tensors, const OpInfo& reader);
+  PendingInspection(std::span<const at::Tensor> tensors, const OpInfo& reader,
+                    Purpose purpose = Purpose::Harm);
 
   bool is_waiting_for_device() const { return has_tickets_ && !answers_->are_in; }
   /// Waits once, if it must.

@@ -204,7 +204,8 @@ Origins attribute(const Event& event, Probe& probe) {
     if (!origins[kind]) origins[kind] = attribution.origin_of(kind);
     note_in_use(*origins[kind]);
     const bool is_computed = origins[kind]->blamed().how == HowBorn::Computed;
-    if (is_computed || (kind == kNaN && output.in_place)) suspect |= kind;
+    const bool may_be_computed = kind == kNaN || origins[kind]->blamed().doubt;
+    if (is_computed || (may_be_computed && output.in_place)) suspect |= kind;
   }
   suspect &= event.excused ? 0 : attribution.newly_held(origins);
   NewSuspects suspects{suspect};

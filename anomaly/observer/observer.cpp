@@ -82,12 +82,17 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
     note_collective(call);
   }
   if (call.op.special == Special::Renorm) note_renormed(*call.operands[0].tensor);
-  if (call.op.is_seeded || call.op.has(kAssertsFinite)) prepare_entry(call);
+  if (call.op.is_seeded || call.op.has(kAssertsFinite) || call.op.is(Special::Collective))
+    prepare_entry(call);
   if (call.op.takes_indices() && call.reads_device()) accelerator().check_indices(call);
 }
 
 [[gnu::noinline, gnu::cold]] void run_before_write(const Call& call, ThreadState& thread) {
-  if (call.op.written != 0)
+  const auto is_weight = [](const Operand& each) {
+    return each.access != Access::Read && is_parameter(base_of(*each.tensor));
+  };
+  const bool is_in_step = thread.is_updating && thread.backward_depth == 0;
+  if (is_in_step ? call.op.written != 0 : std::ranges::any_of(call.operands, is_weight))
     frontend().run_inside_op(std::exchange(thread.before_next_write, nullptr));
 }
 
@@ -243,8 +248,7 @@ template <class Log>
       call_.stack = finish_node_trace(has_node(call_));
     if (!is_scanning_ops()) return;
     const Special special = call_.op.special;
-    if (thread_.surveying >= Surveying::Weights &&
-        (call_.op.written != 0 || special == Special::Collective)) [[unlikely]]
+    if (thread_.surveying >= Surveying::Weights && call_.op.written != 0) [[unlikely]]
       survey_writes(call_);
     if (has_batches() && special != Special::Collective) track_batches(call_, thread_);
     const auto forget_op = c10::make_scope_exit([&] { thread_.observed_op = 0; });

@@ -12,8 +12,10 @@
 #include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/nonfinite/escapes.h"
 #include "anomaly/nonfinite/looks.h"
+#include "anomaly/nonfinite/unscanned.h"
 #include "anomaly/ops/bounds.h"
 #include "anomaly/ops/footprint.h"
+#include "anomaly/record/node_trace.h"
 #include "anomaly/tensors/tensors.h"
 
 namespace torchblame::detail {
@@ -64,6 +66,12 @@ void recheck_marks_near(const Region& written, const Memory& target) {
   }
 }
 
+// The op is a candidate for a bad value that turns up there later.
+[[gnu::noinline, gnu::cold]] void note_padded(const Call& call, const at::Tensor& result) {
+  forget_bound(storage_of(result));
+  if (call.op.has(kLeavesGaps)) note_unscanned(weak_storage_of(result), call.op, current_context());
+}
+
 constexpr std::int64_t kGlance = 4096;
 
 // The result is empty where the answer would take a wait, or a long scan.
@@ -95,6 +103,10 @@ void confirm_marks_of_targets(const Call& call) {
   for (const Operand& result : results) {
     const at::Tensor& tensor = *result.tensor;
     if (!tensor.is_cpu()) continue;
+    if (call.op.pads(static_cast<std::size_t>(&result - call.results.data()))) [[unlikely]] {
+      note_padded(call, tensor);
+      continue;
+    }
     const auto memory =
         encoding_of(tensor.scalar_type()) == nullptr ? std::nullopt : memory_of(tensor);
     if (memory && result.access == Access::Update && is_large(tensor) && may_write_part(call) &&
@@ -146,9 +158,7 @@ void mark_sent_values(const Call& call) {
       is_cpu_journaled())
     return;
   for (const Operand& operand : call.operands) {
-    const auto memory = operand.argument != 0 || call.op.has(kSendsTarget)
-                            ? memory_of(*operand.tensor)
-                            : std::nullopt;
+    const auto memory = is_sent(call, operand) ? memory_of(*operand.tensor) : std::nullopt;
     if (!memory || !memory->on_cpu() || !memory->is_floating()) continue;
     if (const Kinds kinds = scan_memory(*memory).kinds; kinds != 0)
       origins_of(*operand.tensor, kinds, call.op);

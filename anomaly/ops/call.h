@@ -2,6 +2,7 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
@@ -17,6 +18,10 @@
 namespace torchblame::detail {
 
 inline constexpr std::int32_t kNoColumn = -1;
+
+inline c10::StreamId current_stream_id(c10::Device device) {
+  return device.is_cuda() ? c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).id() : 0;
+}
 
 struct Operand {
   const at::Tensor* tensor;
@@ -101,6 +106,18 @@ struct Call {
   bool reads_device() const {
     return std::ranges::any_of(operands,
                                [](const Operand& each) { return each.tensor->is_cuda(); });
+  }
+
+  /// The stream on which the op was queued, and 0 for one on the CPU.
+  c10::StreamId stream() const {
+    if (!touches_device()) return 0;
+    for (const auto tensors :
+         {std::span<const Operand>(results), std::span<const Operand>(operands)}) {
+      for (const Operand& each : tensors) {
+        if (each.tensor->is_cuda()) return current_stream_id(each.tensor->device());
+      }
+    }
+    return 0;
   }
 
   /// The operands that the values of `result` can come from, or all if it is null.

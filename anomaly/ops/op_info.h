@@ -33,6 +33,13 @@ struct OpInfo {
   bool is(Special wanted) const { return special == wanted; }
   bool only_copies() const { return has(kCopies); }
   bool cannot_make_nan() const { return has(kCopies | kMakesNoNan); }
+  /// True for an operand, or the new result at a position, that may hold any bits in healthy runs.
+  bool reads_padding(std::size_t argument) const {
+    return has(kTakesMasks) && arguments[argument].name == "logsumexp";
+  }
+  bool pads(std::size_t result) const {
+    return has(kLeavesGaps) || (result > 0 && has(kPadsStatistics));
+  }
   bool takes_indices() const { return indexing != Indexing::None; }
 
   // What each call reads comes first, so that it lies in one cache line.

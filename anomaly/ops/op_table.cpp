@@ -170,22 +170,28 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "sparse_log_softmax", .traits = kTakesMasks},
     {.stem = "sparse_softmax", .traits = kTakesMasks},
     {.stem = "multi_head_attention", .traits = kTakesMasks},
-    {.stem = "cudnn_attention", .traits = kTakesMasks},
+    {.stem = "cudnn_attention", .traits = kTakesMasks | kPadsStatistics},
     {.stem = "cudnn_attention_backward", .traits = kTakesMasks},
-    {.stem = "efficient_attention", .traits = kTakesMasks},
+    {.stem = "efficient_attention", .traits = kTakesMasks | kPadsStatistics},
     {.stem = "efficient_attention_backward", .traits = kTakesMasks},
-    {.stem = "flash_attention", .traits = kTakesMasks},
+    {.stem = "flash_attention", .traits = kTakesMasks | kPadsStatistics},
     {.stem = "flash_attention_backward", .traits = kTakesMasks},
-    {.stem = "scaled_dot_product_cudnn_attention", .traits = kTakesMasks},
+    {.stem = "scaled_dot_product_cudnn_attention", .traits = kTakesMasks | kPadsStatistics},
     {.stem = "scaled_dot_product_cudnn_attention_backward", .traits = kTakesMasks},
-    {.stem = "scaled_dot_product_efficient_attention", .traits = kTakesMasks},
+    {.stem = "scaled_dot_product_efficient_attention", .traits = kTakesMasks | kPadsStatistics},
     {.stem = "scaled_dot_product_efficient_attention_backward", .traits = kTakesMasks},
-    {.stem = "scaled_dot_product_flash_attention", .traits = kTakesMasks},
+    {.stem = "scaled_dot_product_flash_attention", .traits = kTakesMasks | kPadsStatistics},
     {.stem = "scaled_dot_product_flash_attention_backward", .traits = kTakesMasks},
     {.stem = "scaled_dot_product_flash_attention_for_cpu", .traits = kTakesMasks},
     {.stem = "scaled_dot_product_flash_attention_for_cpu_backward", .traits = kTakesMasks},
-    {.stem = "scaled_dot_product_fused_attention_overrideable", .traits = kTakesMasks},
+    {.stem = "scaled_dot_product_fused_attention_overrideable",
+     .traits = kTakesMasks | kPadsStatistics},
     {.stem = "scaled_dot_product_fused_attention_overrideable_backward", .traits = kTakesMasks},
+
+    // Products of groups of rows, as for experts.
+    {.stem = "grouped_mm", .traits = kLeavesGaps},
+    {.stem = "scaled_grouped_mm", .traits = kLeavesGaps},
+    {.stem = "scaled_grouped_mm_v2", .traits = kLeavesGaps},
 
     // Losses.
     {.stem = "nll_loss", .family = Family::ClassLoss, .indexing = Indexing::Classes},
@@ -267,6 +273,8 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "scatter", .traits = kCopies, .indexing = Indexing::Elements, .math = Math::Scatter},
     {.stem = "scatter_add", .indexing = Indexing::Elements},
     {.stem = "scatter_reduce", .indexing = Indexing::Elements},
+
+    {.stem = "dropout", .math = Math::Dropout},
 
     // Ops that fill a tensor.
     {.stem = "fill", .traits = kCopies | kFills, .growth = Growth::Unrecorded, .math = Math::Fill},

@@ -95,6 +95,7 @@ enum class Math : std::uint8_t {
   FusedStep,  ///< The op is a whole step of an optimizer.
   TellNan,    ///< The op's result shows which values are NaN.
   Broadcast,
+  Dropout,
 };
 
 using Traits = std::uint32_t;
@@ -134,6 +135,10 @@ inline constexpr Traits kKeepsZeros = 1 << 14;
 inline constexpr Traits kPermutes = 1 << 15;
 /// The op takes only a shape, a dtype or a device from its operand, as `zeros_like` does.
 inline constexpr Traits kReadsOnlyForm = 1 << 16;
+/// Attention pads the statistics that it returns beside its result with +inf.
+inline constexpr Traits kPadsStatistics = 1 << 17;
+/// The op leaves a part of its result unwritten.
+inline constexpr Traits kLeavesGaps = 1 << 18;
 
 /// These are logged like ops, although they are no calls of the dispatcher.
 inline constexpr const char* kCompiledGraph = "compiled code";

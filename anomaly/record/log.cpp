@@ -164,7 +164,7 @@ template <bool kInFull>
         current ? chunk.context() : nullptr,
         current ? RunningNode{log->keep(current->stack()), current->sequence, current->name}
                 : RunningNode(),
-        has_grad_mode ? at::sequence_number::peek() - 1 : 0, logging.is_deferred};
+        has_grad_mode ? at::sequence_number::peek() - 1 : 0, call.stream(), logging.is_deferred};
     at = reinterpret_cast<std::byte*>(
         std::uninitialized_copy(arguments.begin(), arguments.end(),
                                 reinterpret_cast<ArgumentRecord*>(at + sizeof(OpDetail))));

@@ -83,7 +83,9 @@ struct ArgumentRecord {
 struct Placement {
   std::int64_t offset;
   std::size_t storage_bytes;
-  double scalar;  ///< A survey notes the value of a scalar on the CPU. Otherwise this is NaN.
+  /// A survey notes the value of a scalar on the CPU, and a deferred op the `digest_of` a shared
+  /// operand there. Otherwise this is NaN.
+  double scalar;
 };
 
 /// One operand or result. Its sizes follow it, and in a full record also its strides, its
@@ -164,6 +166,7 @@ struct OpDetail {
   const Context* context;
   RunningNode running;
   std::uint64_t node_sequence;  ///< This numbers the op's node, if it has one.
+  c10::StreamId stream;
   mutable bool awaits_journal;  ///< The op is deferred, and the journal has not read it yet.
 };
 

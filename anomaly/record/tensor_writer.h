@@ -80,6 +80,20 @@ inline double first_value_of(const at::Tensor& tensor) {
                                     : std::numeric_limits<double>::quiet_NaN();
 }
 
+/// A hash of a few words of a storage on the host, by which a refill of shared memory is noticed.
+[[gnu::noinline]] inline std::uint32_t digest_of(const c10::StorageImpl& storage) {
+  constexpr std::size_t kSamples = 32;
+  const std::byte* data = storage.device_type() == c10::kCPU ? data_of(storage) : nullptr;
+  const std::size_t words = data == nullptr ? 0 : storage.nbytes() / sizeof(std::uint32_t);
+  std::uint64_t hash = 0;
+  for (std::size_t at = 0; at < words; at += (words / kSamples) | 1) {
+    std::uint32_t word = 0;
+    std::memcpy(&word, data + (at * sizeof(word)), sizeof(word));
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+  }
+  return static_cast<std::uint32_t>(hash >> 32) | 1;
+}
+
 /// What a full record keeps of a tensor's values.
 enum class Keeping : std::uint8_t { Nothing, Scalar, Bytes };
 
@@ -118,9 +132,10 @@ template <bool kInFull>
     write_numbers(at, shape.strides_data(), shape.size());
     const bool has_scalar = keeping != Keeping::Nothing && impl.numel() == 1;
     const std::size_t bytes = storage->nbytes();
-    new (at)
-        Placement{impl.storage_offset(), bytes,
-                  has_scalar ? first_value_of(tensor) : std::numeric_limits<double>::quiet_NaN()};
+    double scalar = has_scalar ? first_value_of(tensor) : std::numeric_limits<double>::quiet_NaN();
+    if ((flags & TensorRecord::kIsShared) != 0 && impl.numel() > 1) [[unlikely]]
+      scalar = digest_of(*storage);
+    new (at) Placement{impl.storage_offset(), bytes, scalar};
     at += sizeof(Placement);
     if (keeping == Keeping::Bytes) {
       flags |= TensorRecord::kHasBytes;

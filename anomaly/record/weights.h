@@ -73,7 +73,6 @@ class WeightLedger {
   void prune() { storages_.prune(); }
 
   bool is_in_step = false;
-  std::int64_t exchanged = 0;  ///< Collectives have been given this many values so far.
 
  private:
   struct InStorage {

@@ -26,6 +26,7 @@ struct EngineThreadLeaves : WeakLeaves {};
 void add_sharded_parameters(Gradients& gradients) {
   for (at::Tensor& parameter : parameters_in(frontend().state())) {
     if (!parameter.key_set().has(c10::DispatchKey::Python)) continue;
+    note_sharded_weights();
     gradients.values.push_back(parameter.grad());
     gradients.weights.push_back(std::move(parameter));
   }

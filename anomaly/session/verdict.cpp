@@ -14,6 +14,8 @@
 #include "anomaly/alarms/replays.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/base/shield.h"
+#include "anomaly/base/thread_state.h"
 #include "anomaly/nonfinite/call_probe.h"
 #include "anomaly/nonfinite/collectives.h"
 #include "anomaly/nonfinite/deferred/journal.h"
@@ -60,7 +62,10 @@ Verdict::Verdict(std::shared_ptr<Policy> policy, const BackwardRequest& request,
       entered_at_(next_tick()) {}
 
 void Verdict::before_pass(const BackwardRequest& request) {
-  if (count_put_off() >= kMaxPutOff || accelerator().has_alarming_scan()) conclude_put_off(false);
+  // With peers, no rank may stop at a point that depends on how far its GPU has come.
+  if (count_put_off() >= kMaxPutOff || is_any_put_off_overdue() ||
+      (!has_peers() && accelerator().has_alarming_scan()))
+    conclude_put_off(false);
   if (accumulates_ && is_any_alarm_held() && !is_optimizer_recovering()) {
     end_journal();
     deliver_damage(*policy_);
@@ -87,6 +92,7 @@ void Verdict::before_pass(const BackwardRequest& request) {
 void Verdict::after_pass(std::span<const at::Tensor> leaves, Gradients gradients) {
   left_at_ = next_tick();
   gradients_ = std::move(gradients);
+  has_shards_ = accumulates_ && gradients_.has_shards();
   if (accumulates_)
     note_sizes(
         gradients_.weights,
@@ -98,7 +104,9 @@ void Verdict::after_pass(std::span<const at::Tensor> leaves, Gradients gradients
                           gradients_.weights);
   }
   std::ranges::copy(gradients_.values, std::back_inserter(tensors));
-  inspection_.emplace(tensors, backward_reader());
+  is_overflow_routine_ = scale_.defined() && is_overflow_routine(scale_);
+  inspection_.emplace(tensors, backward_reader(),
+                      is_overflow_routine_ ? Purpose::Scaled : Purpose::Harm);
   if (may_be_put_off()) return put_off_conclusion();
   // What `grad` has made may yet go into a loss.
   if (accumulates_ || count_put_off() > 0) conclude_put_off(false);
@@ -106,9 +114,10 @@ void Verdict::after_pass(std::span<const at::Tensor> leaves, Gradients gradients
   conclude();
 }
 
+// An optimizer that has been made may be compiled or unused, and its hooks then never run.
 bool Verdict::may_be_put_off() const {
   return inspection_->is_waiting_for_device() && !scans_each_result() && !policy_->precedes_rerun &&
-         !is_any_alarm_held() && frontend().has_optimizer();
+         !is_any_alarm_held() && total_progress().optimizer_steps > 0 && frontend().has_optimizer();
 }
 
 // Until then the program must be free to drop its graph and its gradients.
@@ -119,22 +128,39 @@ void Verdict::put_off_conclusion() {
   for (const Edge& root : std::exchange(roots_, {})) {
     if (root.function) nodes.push_back(weakly(root.function));
   }
-  put_off([self = shared_from_this(), nodes = std::move(nodes),
-           weak = WeakGradients(std::exchange(gradients_, {}))] {
-    for (const WeakNode& node : nodes) {
-      if (NodePtr root = node.lock()) self->roots_.emplace_back(std::move(root), 0);
-    }
-    self->weak_gradients_ = &weak;
-    self->conclude();
-  });
+  put_off(
+      [self = shared_from_this(), nodes = std::move(nodes),
+       weak = WeakGradients(std::exchange(gradients_, {}))] {
+        for (const WeakNode& node : nodes) {
+          if (NodePtr root = node.lock()) self->roots_.emplace_back(std::move(root), 0);
+        }
+        self->weak_gradients_ = &weak;
+        self->conclude();
+      },
+      [step = scaler_step_] { return step.has_ended(); });
+  thread_state().before_next_write = [] {
+    if (count_put_off() > 0) shielded("a write to a weight", [] { conclude_put_off(false); });
+  };
+}
+
+// A rank gets back only its own shard of the gradients, which may lack the bad values that it made.
+bool Verdict::add_sent_gradients(Inspection& inspection) const {
+  const Origins sent = has_shards_ && !is_bad_ && inspection.bad.empty()
+                           ? sent_gradients(entered_at_, left_at_)
+                           : Origins();
+  if (sent.kinds() == 0) return false;
+  inspection.bad.push_back({inspection.scalars.size() - 1, {}, sent.kinds(), sent});
+  return true;
 }
 
 void Verdict::conclude() {
-  const Inspection inspection = inspection_->finish();
+  Inspection inspection = inspection_->finish();
+  const bool has_sent_away = add_sent_gradients(inspection);
   if (is_bad_ || !inspection.bad.empty()) {
     if (weak_gradients_ != nullptr) gradients_ = weak_gradients_->lock();
     end_journal();
-    scan_next_steps();
+    if (is_bad_ || !is_overflow_routine_ || inspection.worst(0, loss_count_) != nullptr)
+      scan_next_steps();
   }
   judge_losses(inspection, loss_count_);
   judge_gradients(inspection, loss_count_);
@@ -148,10 +174,13 @@ void Verdict::conclude() {
   if (!to_hold_) return;
   to_hold_->starts_from_gradients = starts_from_gradients_;
   to_hold_->scaler_step = scaler_step_;
-  to_hold_->has_shards = accumulates_ && gradients_.has_shards();
+  to_hold_->has_shards = has_shards_;
   to_hold_->add_gradients(gradients_.values, inspection, left_at_);
   if (!to_hold_->had_bad_gradients() && has_empty_batch(to_hold_->harm)) {
     log_once(*policy_, to_hold_->harm_with(Outcome::EmptyBatch), Channel::LogWarning);
+  } else if (has_sent_away) {
+    // The owner of the shard may yet mend it, which this rank would not see.
+    log_once(*policy_, to_hold_->harm_with(Outcome::SentAway), Channel::LogWarning);
   } else {
     hold(std::move(*to_hold_));
   }
@@ -231,7 +260,7 @@ void Verdict::judge_gradients(const Inspection& inspection, std::size_t first) {
   }
   if (accumulates_) {
     harm.facts.gradients =
-        gradients_.has_shards() ? GradientsState() : count_gradients(gradients_.values, inspection);
+        has_shards_ ? GradientsState() : count_gradients(gradients_.values, inspection);
   }
   if (scale_.defined()) {
     is_bad_ = true;

@@ -28,6 +28,7 @@ class Verdict : public std::enable_shared_from_this<Verdict> {
   void find_losses(const BackwardRequest& request, std::vector<at::Tensor> unscaled);
   bool may_be_put_off() const;
   void put_off_conclusion();
+  bool add_sent_gradients(Inspection& inspection) const;
   void conclude();
   Harm harm_here(const BadTensor& bad, Harmed subject, FoundAt found_at) const;
   void find_loss_of_native_call();
@@ -51,6 +52,8 @@ class Verdict : public std::enable_shared_from_this<Verdict> {
   std::size_t loss_count_ = 0;
   bool is_bad_ = false;
   bool has_sounded_ = false;
+  bool has_shards_ = false;
+  bool is_overflow_routine_ = false;
   at::Tensor scale_;  ///< The scale is a `GradScaler`'s, if the gradients are scaled.
   ScalerStep scaler_step_;
   std::vector<at::Tensor> losses_;  ///< These have not been scanned yet.

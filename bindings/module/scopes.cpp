@@ -91,6 +91,7 @@ void bind_scopes(py::module_& module) {
   module.def("deliver_queued",
              [](bool wait) { at_end_of_scope([wait] { detail::deliver_queued(wait); }); });
   module.def("end_journal", [] { at_end_of_scope([] { detail::end_journal(); }); });
+  module.def("journal_length", detail::journal_length);
   module.def("flush", [] { without_gil(flush); });
   module.def("settle", [](const std::shared_ptr<Policy>& policy) {
     at_end_of_scope([&] {

@@ -91,20 +91,21 @@ struct CompiledInputs {
   std::vector<detail::WeakView> unheld;
 };
 
-// A backward graph frees its inputs as it goes, so only those that matter are held.
-CompiledInputs inputs_of(const py::object& graph, const py::object& inputs) {
+// A backward graph frees its inputs as it goes, so only those that matter are held. CUDA graphs
+// demand that the same ones die in each step.
+CompiledInputs inputs_of(const py::object& inputs, const py::object& mutated) {
   const bool holds_all = !torch::autograd::get_current_node();
-  const py::object mutated = graph.attr("mutated_input_idxs");
   CompiledInputs found;
   int index = 0;
   for (const py::handle input : inputs) {
     const bool is_written = mutated.contains(index++);
     if (!is_tensor(input)) continue;
     const at::Tensor& tensor = to_tensor(input);
-    if (holds_all || is_written || detail::may_be_marked(detail::storage_of(tensor))) {
+    const bool is_journaled = detail::is_journaled(tensor);
+    if (holds_all || is_written ||
+        (!is_journaled && detail::may_be_marked(detail::storage_of(tensor)))) {
       found.held.emplace_back(is_written ? 1 : 0, tensor);
-    } else if (const auto memory =
-                   detail::is_journaled(tensor) ? detail::memory_of(tensor) : std::nullopt) {
+    } else if (const auto memory = is_journaled ? detail::memory_of(tensor) : std::nullopt) {
       found.unheld.emplace_back(*memory);
     }
   }
@@ -113,11 +114,11 @@ CompiledInputs inputs_of(const py::object& graph, const py::object& inputs) {
 
 // Fused kernels run no ops, so the call of a compiled graph is observed as one op.
 py::object run_compiled(const py::object& original, const py::object& graph,
-                        const py::object& inputs) {
+                        const py::object& inputs, const py::object& mutated) {
   detail::ThreadState* thread = detail::observing_thread();
   CompiledInputs read;
   if (thread == nullptr ||
-      !without_failing("a compiled graph", [&] { read = inputs_of(graph, inputs); }))
+      !without_failing("a compiled graph", [&] { read = inputs_of(inputs, mutated); }))
     return original(graph, inputs);
   static const detail::OpInfo& op = detail::pseudo_op(detail::kCompiledGraph);
   detail::Call call(op);
@@ -230,6 +231,11 @@ void log_as_made_by(const detail::OpInfo& op, py::handle tensors) {
 void bind_training(py::module_& module) {
   module.def("run_backward", run_backward);
   module.def("run_compiled", run_compiled);
+  module.def("run_unobserved",
+             [](const py::object& work, const py::args& args, const py::kwargs& kwargs) {
+               const detail::Nested unobserved(detail::thread_state().unobserved_depth);
+               return work(*args, **kwargs);
+             });
   module.def("run_closure", run_closure);
   module.def("before_optimizer_step", before_optimizer_step);
   module.def("after_optimizer_step", after_optimizer_step);

@@ -101,14 +101,15 @@ class CacheEntry {
   fs::path workshop_;
 };
 
-// A cubin runs on later cards of the same major number, which this NVRTC may not know yet.
+// This NVRTC may not know the card yet. Only code for the first of a major number runs on all its
+// cards.
 int nearest_architecture(int wanted) {
   int count = 0;
   nvrtc().nvrtcGetNumSupportedArchs(&count);
   std::vector<int> known(static_cast<std::size_t>(count));
   nvrtc().nvrtcGetSupportedArchs(known.data());
   std::erase_if(known, [&](int each) { return each / 10 != wanted / 10 || each > wanted; });
-  return known.empty() ? wanted : std::ranges::max(known);
+  return known.empty() || std::ranges::max(known) == wanted ? wanted : std::ranges::min(known);
 }
 
 std::string run_nvrtc(const std::string& source, int architecture) {

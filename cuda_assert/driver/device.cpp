@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "cuda_assert/driver/compile.h"
 #include "cuda_assert/kernels/kernel_sources.h"
@@ -105,8 +106,10 @@ MappedPages Device::map_pages(std::size_t size) const {
     if (host == MAP_FAILED) throw GpuFault("no memory for the mailbox");
     madvise(host, size, MADV_DONTFORK);
     std::memset(host, 0, size);
-    TORCHBLAME_CUDA(cuMemHostRegister_v2, host, size, kPortableAndMapped);
-  } else {
+    if (driver().cuMemHostRegister_v2(host, size, kPortableAndMapped) != 0)
+      munmap(std::exchange(host, nullptr), size);
+  }
+  if (host == nullptr) {
     TORCHBLAME_CUDA(cuMemHostAlloc, &host, size, kPortableAndMapped);
     std::memset(host, 0, size);
   }
@@ -143,6 +146,12 @@ void Device::wait_for(Stream stream) const {
   const RelaxedCapture relaxed;
   const InContext current(context_);
   TORCHBLAME_CUDA(cuStreamSynchronize, stream);
+}
+
+bool Device::has_finished(Stream stream) const {
+  const RelaxedCapture relaxed;
+  const InContext current(context_);
+  return driver().cuStreamQuery(stream) == 0;
 }
 
 void Device::wait_for_all() const {

@@ -34,6 +34,8 @@ class Device {
   void launch_blocks(Kernel kernel, Stream stream, unsigned blocks, unsigned threads,
                      void* args) const;
   void wait_for(Stream stream) const;
+  /// False too if the stream has failed, which a wait then tells.
+  bool has_finished(Stream stream) const;
   void wait_for_all() const;
 
   Kernel check = nullptr;

@@ -31,6 +31,7 @@ struct _nvrtcProgram;  // NOLINT(bugprone-reserved-identifier)
   X(cuMemHostGetDevicePointer_v2, unsigned long long*, void*, unsigned)                   \
   X(cuStreamIsCapturing, CUstream_st*, int*)                                              \
   X(cuThreadExchangeStreamCaptureMode, int*)                                              \
+  X(cuStreamQuery, CUstream_st*) \
   X(cuStreamSynchronize, CUstream_st*)                                                    \
   X(cuLaunchKernel, CUfunc_st*, unsigned, unsigned, unsigned, unsigned, unsigned,         \
     unsigned, unsigned, CUstream_st*, void**, void**)

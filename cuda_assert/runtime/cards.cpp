@@ -126,7 +126,10 @@ bool wait_for(const std::vector<Busy>& all) {
   for (const Busy& busy : all) {
     try {
       if (busy.has_graphs) busy.device->wait_for_all();
-      for (Stream stream : busy.streams) busy.device->wait_for(stream);
+      for (Stream stream : busy.streams) {
+        if (stream == busy.streams.front() || !busy.device->has_finished(stream))
+          busy.device->wait_for(stream);
+      }
     } catch (const GpuFault& fault) {
       note_fault(fault);
       have_finished = false;

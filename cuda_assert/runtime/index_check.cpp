@@ -1,5 +1,6 @@
 #include "cuda_assert/runtime/index_check.h"
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -44,8 +45,14 @@ void check_host_indices(const Call& call, const IndexRule& rule) {
 
 void launch_index_checks(const Call& call) {
   for (const IndexRule& rule : index_rules(call)) {
-    const auto memory = memory_of(*rule.indices);
+    auto memory = memory_of(*rule.indices);
     if (memory && memory->on_cpu()) check_host_indices(call, rule);
+    // An expanded index has each of its values tested once.
+    c10::DimVector sizes(rule.indices->sizes());
+    for (std::size_t dim = 0; memory && dim < sizes.size(); ++dim) {
+      if (memory->layout.strides[dim] == 0) sizes[dim] = std::min<std::int64_t>(sizes[dim], 1);
+    }
+    if (memory) memory->layout.sizes = sizes;
     abi::ConditionArgs args{};
     if (!memory || !rule.indices->is_cuda() || accelerator().is_capturing(rule.indices->device()) ||
         !describe_elements({&*memory, 1}, memory->layout.sizes, args.shape, args.operands)) {
@@ -54,10 +61,11 @@ void launch_index_checks(const Call& call) {
     args.scalars[0].integer = rule.limit.low;
     args.scalars[1].integer = rule.limit.size;
     args.scalars[2].integer = rule.ignored.value_or(std::numeric_limits<abi::Index>::min());
+    CheckInfo check = describe_index_check(call, rule);
+    check.shape = sizes;
     launch_check(
-        describe_index_check(call, rule),
-        [](const Device& device, bool) { return device.check_indices; }, args.shape.numel,
-        args.launch, &args);
+        std::move(check), [](const Device& device, bool) { return device.check_indices; },
+        args.shape.numel, args.launch, &args);
   }
 }
 

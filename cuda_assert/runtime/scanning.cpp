@@ -55,6 +55,11 @@ bool finish_scans() {
     if (!card || card->scanning.empty()) continue;
     const auto streams = std::exchange(card->scanning, {});
     busy.push_back({&card->device, {streams.begin(), streams.end()}, false});
+    // The program's own stream has mostly waited for the others, as it does for FSDP's.
+    attempt([&] {
+      Stream own = current_stream({c10::kCUDA, card->device.index()});
+      std::ranges::partition(busy.back().streams, [&](Stream each) { return each == own; });
+    });
   }
   const bool have_finished = wait_for(busy);
   const auto cards = lock_cards();

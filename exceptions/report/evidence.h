@@ -142,6 +142,7 @@ enum class Outcome : std::uint8_t {
   /// The program has tested the value, which is still in a tensor that an update has made.
   TestedAndKept,
   EmptyBatch,
+  SentAway,  ///< The bad gradients lie in the shards of other ranks only.
   // The program had not by one of these moments.
   ReachedOptimizer,
   ReachedState,

@@ -157,8 +157,11 @@ CauseText cause_text(Cause cause, const Birth& birth) {
   }
   if (!fixes.empty()) return {advice.phrase, advice.why + "; " + fixes};
   return {advice.phrase,
-          fmt::format("this happens inside {}, so look at the values that you give it",
-                      library.empty() ? function_text(site) : library)};
+          fmt::format("this happens inside {}, so look at the values that you give it{}",
+                      library.empty() ? function_text(site) : library,
+                      !library.empty() && contains(advice.to_op, "eps")
+                          ? ", and at its eps if it has one"
+                          : "")};
 }
 
 }  // namespace torchblame::detail

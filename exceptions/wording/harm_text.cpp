@@ -104,6 +104,8 @@ const char* pardon_text(Outcome outcome) {
              "tensor that was made from a weight";
     case Outcome::EmptyBatch:
       return "the batch had no rows, and the gradients are finite";
+    case Outcome::SentAway:
+      return "this rank has sent the bad values to another rank's shard, and its own is finite";
     default:
       return nullptr;
   }

@@ -158,7 +158,9 @@ std::string help_for(const Offender& offender) {
 // The result is empty unless the indices are too large for a layer.
 std::string index_help(const FailedOp& failed) {
   const auto& index = failed.bad_index;
-  const auto census = index ? failed.facts.operands.at(index->operand).census : std::nullopt;
+  const auto census = index && index->operand < failed.facts.operands.size()
+                          ? failed.facts.operands.at(index->operand).census
+                          : std::nullopt;
   if (!census || !census->max || index->value < index->limit.size) return {};
   if (index->limit.of == IndexLimit::Of::EmbeddingRows)
     return "unless the ids are wrong, give the embedding more rows; after tokens were added, that "

@@ -15,6 +15,7 @@ COUNTERS = (
     "our_waits",
     "torch_waits",
     "bytes_to_host",
+    "races",
 )
 
 # cuDNN would need a stub of its own.

@@ -5,7 +5,7 @@ import json
 import sys
 
 import torch
-from gpu_loads import LOADS
+from gpu_loads import LOADS, gpt2_small
 
 import cuda_stub
 import torchblame
@@ -13,7 +13,7 @@ import torchblame
 
 def count_step(step, scope):
     with scope:
-        step(), step()
+        step(), step(), step()
         torch.cuda.reset_peak_memory_stats()
         return cuda_stub.counts_of(step) | {"peak_bytes": torch.cuda.max_memory_allocated()}
 
@@ -40,5 +40,7 @@ def print_table(counts):
 
 if __name__ == "__main__":
     cuda_stub.configure("only_counts")
-    counts = {name: count_load(make_step()) for name, make_step in LOADS.items()}
+    # A process that has had peers scans more, so this load comes last.
+    loads = LOADS | {"GPT-2 small, FSDP2": lambda: gpt2_small(fused=False, is_sharded=True)}
+    counts = {name: count_load(make_step()) for name, make_step in loads.items()}
     print(json.dumps(counts)) if "--json" in sys.argv else print_table(counts)

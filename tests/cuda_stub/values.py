@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from cuda_stub import drain, kill, library
+from cuda_stub import kill, library
 
 DEVICE_ASSERT = 710
 WITHOUT_VALUES = (
@@ -129,6 +129,22 @@ def _call_real(op, real, keys, args, kwargs):
     return real.call_boxed(keys, *map(as_declared, args, op._schema.arguments), **kwargs)
 
 
+def _written_by(op, given, named, targets):
+    """The start and the length of each storage that an op writes, and the number of those."""
+    pairs = zip(op._schema.arguments, given, strict=False)
+    updated = [value for argument, value in pairs if argument.is_write]
+    tensors = tree_leaves([updated, named.get("out"), targets])
+    storages = [each.untyped_storage() for each in tensors if isinstance(each, torch.Tensor)]
+    numbers = [number for each in storages for number in (each.data_ptr(), each.nbytes())]
+    return (ctypes.c_long * len(numbers))(*numbers), ctypes.c_long(len(storages))
+
+
+def _on_cpu(op):
+    if op is not torch.ops.aten._fused_dropout.default:
+        return op
+    return lambda x, kept, *_: torch.native_dropout(x, 1 - kept, True)
+
+
 def _launch(op, real, keys, *args, **kwargs):
     values = tree_leaves((args, kwargs))
     if _thread.is_in_kernel:
@@ -157,7 +173,7 @@ def _launch(op, real, keys, *args, **kwargs):
 
     def compute():
         with _seeded_as(seed):
-            computed = tree_leaves(op(*given, **named))
+            computed = tree_leaves(_on_cpu(op)(*given, **named))
         for target, value in zip(targets, computed, strict=False):
             if (
                 isinstance(value, torch.Tensor)
@@ -168,9 +184,10 @@ def _launch(op, real, keys, *args, **kwargs):
 
     _queued.append(compute)
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-    library.stub_enqueue(stream, _run_queued, ctypes.c_long(len(_queued) - 1))
+    number = ctypes.c_long(len(_queued) - 1)
+    library.stub_enqueue(stream, _run_queued, number, *_written_by(op, given, named, targets))
     if to_host and not any(args[2:]):
-        drain()
+        library.stub_wait_for(stream)
     return results
 
 
@@ -178,7 +195,7 @@ def _needs_values(name):
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     on_cpu = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
     stem = name.removeprefix("aten::")
-    return stem == "copy_" or (
+    return stem in ("copy_", "_fused_dropout") or (
         stem != name
         and not stem.startswith(WITHOUT_VALUES)
         and has_kernel("CUDA")

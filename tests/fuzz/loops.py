@@ -108,7 +108,7 @@ def evaluate(frozen, seed):
 }
 
 # Each is the body of a generator of `data` and `labels`. No other thread draws from the default
-# generator: a recomputation sets that back for a moment, as the manual says.
+# generator, as the order of the draws would then differ from run to run.
 SOURCES = {
     "random tensors": """
 while True:

@@ -147,10 +147,7 @@ def draw_loop(plan, draw):
         plan.validation_gap = draw.randint(4, 8) if is_long else draw.randint(2, 3)
     plan.evaluates_in_thread = draw.random() < 0.1
     plan.trains_in_thread = draw.random() < 0.12
-    # A recomputation trusts a shared buffer, so none is refilled inside a pass that may be bad.
-    plan.refills_before_backward = (
-        "NumPy" in plan.source and plan.sort != NON_FINITE and draw.random() < 0.5
-    )
+    plan.refills_before_backward = "NumPy" in plan.source and draw.random() < 0.5
 
 
 def passes_that_keep(fault):

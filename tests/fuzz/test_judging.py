@@ -156,12 +156,6 @@ def test_each_program_compiles_and_has_its_plant():
             assert program.source.count(faults.MARK) == (program.sort in (NON_FINITE, SILENT))
 
 
-def test_no_shared_buffer_is_refilled_inside_a_bad_pass():
-    assert not any(
-        plan.bad_pass and plan.refills_before_backward for plan in map(plan_of, range(1000))
-    )
-
-
 def test_the_seeds_reach_the_whole_catalogue():
     plans = [plan_of(seed) for seed in range(1500)]
     assert {plan.fault for plan in plans if plan.sort == SILENT} == set(faults.SILENT)

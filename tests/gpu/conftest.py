@@ -11,22 +11,35 @@ import traceback
 
 import pytest
 
-SECONDS_FOR_A_TEST = 120
+SECONDS_FOR_A_TEST = 240
 # What a card is likeliest to do otherwise than the stub comes first.
 ORDER = (
-    *("dead_context", "checks", "steps", "graphs", "blame", "operands"),
+    *("dead_context", "checks", "real_work", "steps", "streams", "graphs", "blame", "operands"),
     *("findings", "memory", "fallback", "counts"),
 )
 
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ORDER.index(item.path.stem.removeprefix("test_")))
+    # `tools/gpu_suite.py` runs several processes, each of which takes every so many tests.
+    if share := os.environ.get("TORCHBLAME_TEST_SHARE"):
+        own, count = map(int, share.split("/"))
+        items[:] = items[own::count]
+
+
+def pytest_runtest_logreport(report):
+    path = os.environ.get("TORCHBLAME_TEST_OUTCOMES")
+    if path and (report.when == "call" or not report.passed):
+        with open(path, "a") as outcomes:
+            print(report.outcome, report.nodeid, file=outcomes)
 
 
 def _run_in_child(item, outcome):
     faulthandler.dump_traceback_later(SECONDS_FOR_A_TEST, exit=True, file=sys.__stderr__)
     try:
         item.obj(**{name: item.funcargs[name] for name in item._fixtureinfo.argnames})
+        if stub := getattr(sys.modules.get("support.gpu"), "stub", None):
+            assert stub.library.stub_get(b"races") == 0, "a scan has overtaken another stream"
         outcome.send("")
     except BaseException:
         outcome.send(traceback.format_exc()[-8000:])

@@ -1,7 +1,5 @@
 """A GPU gives the reports of the CPU."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -66,7 +64,7 @@ def test_a_compiled_backward_is_not_blamed_for_the_gradient_that_it_was_given(sc
             with torchblame.set_detect_anomaly(True, check_nan=False):
                 return [inputs.pop() * 2]
 
-        return torchblame._C.run_compiled(graph, SimpleNamespace(mutated_input_idxs=()), [x])[0]
+        return torchblame._C.run_compiled(graph, None, [x], set())[0]
 
     class Compiled(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x * 2)
@@ -86,6 +84,8 @@ def test_the_rank_that_made_a_nan_does_not_blame_another(scan):
         spoiled = (-gradient).log()  # <- blame
         shards.append(torch.empty(1, device="cuda"))
         dist.reduce_scatter_tensor(shards[0], spoiled)
+        # Before torch 2.13 the fake group writes nothing, and a real one writes without an op.
+        torchblame._C.run_unobserved(shards[0].fill_, torch.nan)
 
     def program():
         doubled = weight("cuda", 1.0, 2.0) * 2

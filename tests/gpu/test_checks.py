@@ -52,9 +52,10 @@ def test_a_check_does_not_wait_and_gives_a_whole_report():
 
 def test_checks_run_in_stream_order():
     good, bad = warm()
-    keep_busy()
+    good.fill_(True), keep_busy()  # A kernel's first launch may wait.
     check(good, "before the write"), good.fill_(False)
     check(bad, "before the repair"), bad.fill_(True)
+    assert is_busy()
     assert [report["message"] for report in failures()] == ["a check failed: before the repair"]
 
 
@@ -144,7 +145,7 @@ def test_a_hung_card_is_waited_for_once_and_again_when_it_has_come_back(capfd):
     has_come_back = threading.Event()
     hang = ctypes.CFUNCTYPE(None, ctypes.c_long)(lambda _: has_come_back.wait())
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-    stub.library.stub_enqueue(stream, hang, ctypes.c_long(0))
+    stub.library.stub_enqueue(stream, hang, ctypes.c_long(0), None, ctypes.c_long(0))
     check(bad)
     wait_briefly = torchblame._C.wait_briefly
     assert not wait_briefly() and not wait_briefly()

@@ -19,7 +19,9 @@ def counts():
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("load", ["GPT-2 small, foreach AdamW", "GPT-2 small, fused AdamW"])
+@pytest.mark.parametrize(
+    "load", ["GPT-2 small, foreach AdamW", "GPT-2 small, fused AdamW", "GPT-2 small, FSDP2"]
+)
 def test_a_step_of_gpt2(counts, load):
     watched, unwatched = counts[load]["at_backward"], counts[load]["unwatched"]
     assert watched["torch_launches"] == unwatched["torch_launches"]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import torchblame
 from support import failure_of, mark_at, pass_scanned_steps, related_marks, report_of
-from support.gpu import flags, in_process, keep_busy, needs_stub, stub
+from support.gpu import flags, in_process, is_busy, keep_busy, needs_stub, stub
 from torchblame import AnomalyError, CheckError, check, flush
 
 
@@ -60,7 +60,9 @@ def test_a_fault_that_leaves_no_record_blames_no_line():
 
 def test_a_flush_does_not_pass_checks_that_never_ran():
     good, bad = warm()
+    torch._assert_async(good[1])  # A kernel's first launch may wait.
     keep_busy(), torch._assert_async(bad[1]), check(good)
+    assert is_busy()
     with pytest.raises(AnomalyError, match="launched earlier has failed"):
         flush()
     flush()
@@ -73,6 +75,7 @@ BAD_INDICES = {
     "index_select": (lambda x, i: x.index_select(0, i), "index[2] is 5"),
     "gather": (lambda x, i: x.gather(1, i[:, None]), "index[2, 0] is 5"),
     "scatter": (lambda x, i: x.scatter(1, i[None], 2.0), "index[0, 2] is 5"),
+    "expanded": (lambda x, i: x.gather(0, i[:, None].expand(3, 4)), "index[2, 0] is 5"),
     "nll_loss": (lambda x, i: F.nll_loss(x, i), "target[2] is 5, but the input has 4 classes"),
 }
 

@@ -79,3 +79,9 @@ def test_a_capture_is_not_broken():
             model(x).sum().backward()
         graph.replay()
     assert model.bias.grad.tolist() == [2, 2]
+
+
+def test_pages_that_cannot_be_registered_are_allocated_by_the_driver(capfd):
+    stub.configure("cuMemHostRegister_v2", 1)
+    report = failure_of(FAULTS["infinite_slope"].program, "cuda", raises=AnomalyError)
+    assert report["blame"]["line"] and "has failed" not in capfd.readouterr().err

@@ -5,7 +5,9 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import torchblame
 from support import failure_of, mark_at, pass_scanned_steps, related_marks, report_of
@@ -28,11 +30,9 @@ class Training:
         self.good, self.bad = torch.ones(3, 2).cuda(), -torch.ones(3, 2).cuda()
         with torchblame.detect_anomaly():
             for _ in range(3):
-                (
-                    self.loss_of(self.good).backward(),
-                    self.optimizer.step(),
-                    self.optimizer.zero_grad(),
-                )
+                # A kernel's first launch may wait, and the second call launches those that add.
+                self.loss_of(self.good).backward(), self.loss_of(self.good).backward()
+                self.optimizer.step(), self.optimizer.zero_grad()
 
     def loss_of(self, batch):
         features = batch.log()  # <- blame
@@ -140,3 +140,55 @@ def test_tensors_can_be_swapped_at_any_time():
         model.to(torch.bfloat16), optimizer.step()
         model.load_state_dict({name: each.clone() for name, each in model.state_dict().items()})
     assert model.weight.dtype == torch.bfloat16
+
+
+def test_with_peers_no_rank_stops_early_because_its_gpu_is_ahead():
+    def program():
+        for batch in (run.bad, run.good):
+            run.loss_of(batch).backward(), torch.cuda.synchronize()
+            passes.append(batch)
+        run.optimizer.step()
+
+    run, passes = Training(), []
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    with torchblame.detect_anomaly():
+        dist.all_reduce(torch.ones(1, device="cuda"))
+    assert mark_at(failure_of(program, raises=AnomalyError)["blame"]) == "blame"
+    assert len(passes) == 2
+
+
+def test_an_update_that_no_hook_announces_waits_for_the_verdict():
+    def program():
+        run.loss_of(run.bad).backward()
+        with torch.no_grad():
+            for weight in run.model.parameters():
+                weight -= weight.grad
+
+    run = Training()
+    before = run.state()
+    assert mark_at(failure_of(program, raises=AnomalyError)["blame"]) == "blame"
+    assert run.state() == before
+
+
+def test_an_optimizer_that_has_never_stepped_is_not_waited_for():
+    pass_scanned_steps()
+    weight = torch.zeros(2, device="cuda", requires_grad=True)
+    with torchblame.detect_anomaly():
+        unused = torch.optim.SGD([weight])
+        with pytest.raises(AnomalyError):
+            weight.sqrt().sum().backward()
+    assert unused.state == {}
+
+
+def test_with_peers_a_scaler_that_never_recovers_is_reported():
+    def program():
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        for _ in range(16):
+            roots = (run.model(run.good) * 0).sqrt()  # <- blame
+            scaler.scale(roots.sum()).backward(), scaler.step(run.optimizer), scaler.update()
+            run.optimizer.zero_grad()
+
+    run, scaler = Training(), torch.amp.GradScaler()
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    report = failure_of(program, raises=AnomalyError)
+    assert mark_at(report["blame"]) == "blame" and "cannot recover" in report["notes"][-1]

@@ -22,6 +22,7 @@ else:
     stub = None
 
 needs_stub = pytest.mark.skipif(not ON_STUB, reason="a card cannot be made to do this")
+needs_card = pytest.mark.skipif(ON_STUB, reason="the stub has no Triton, cuDNN, NCCL or attention")
 
 
 def keep_busy():

@@ -215,9 +215,13 @@ class Gap {
 
 bool is_singular(const Entry& entry) {
   if (entry.op->is(Family::Divide)) {
-    return std::ranges::any_of(entry.uses, [](const Use& use) {
-      return !use.is_result && use.argument == 1 && !use.is_number;
-    });
+    return std::ranges::any_of(entry.uses,
+                               [](const Use& use) {
+                                 return !use.is_result && use.argument == 1 &&
+                                        (!use.is_number || use.constant.empty() ||
+                                         read_element(use.view.type(), use.constant.data()) == 0);
+                               }) ||
+           number_at(entry.arguments, 1) == 0.0;
   }
   const auto exponent = entry.op->is(Family::Power) ? number_at(entry.arguments, 1) : std::nullopt;
   return exponent ? *exponent < 0 || *exponent != std::trunc(*exponent)

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "anomaly/base/switches.h"
+#include "anomaly/nonfinite/collectives.h"
 #include "anomaly/nonfinite/deferred/candidates.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/record/node_trace.h"
@@ -27,6 +28,8 @@ bool may_scan_with_op(const Call& call, const ThreadState& thread) {
   if (scans_each_result()) return true;
   if (thread.is_updating && thread.backward_depth == 0)
     return !call.results.empty() && call.results[0].tensor->scalar_type() == c10::kHalf;
+  if (computes_with_peers() && (may_be_singular(call.op) || call.op.is(Family::Softmax)))
+    return true;
   return may_be_singular(call.op) &&
          (thread.backward_depth > 0 || torch::autograd::get_current_graph_task_id() != -1);
 }

@@ -10,6 +10,7 @@
 #include "anomaly/nonfinite/call_probe.h"
 #include "anomaly/record/log.h"
 #include "anomaly/record/node_trace.h"
+#include "anomaly/record/tensor_writer.h"
 
 namespace torchblame::detail {
 namespace {
@@ -29,11 +30,19 @@ void keep_bytes(Use& use, const at::Tensor& tensor) {
   if (origins[kNaN]) use.origins = std::make_shared<Origins>(origins);
 }
 
+void mark_padding(Entry& entry) {
+  for (Use& operand : entry.operands())
+    operand.holds_padding = entry.op->reads_padding(operand.argument);
+  for (std::size_t i = 0; i < entry.results().size(); ++i)
+    entry.results()[i].holds_padding = entry.op->pads(i);
+}
+
 std::unique_ptr<Entry> entry_without_uses(const OpRecord& record) {
   auto entry = std::make_unique<Entry>();
   entry->tick = record.tick;
   entry->op = record.op;
   entry->is_excused = record.has(OpRecord::kIsExcused);
+  entry->stream = record.detail().stream;
   entry->context = *record.detail().context;
   const RunningNode& running = record.detail().running;
   entry->context.node.trace = Trace::share(running.stack);
@@ -62,6 +71,8 @@ Use::Use(const Operand& operand)
   is_plain = view.storage() ? view.storage().refers_to(storage_of(tensor)) && !tensor.is_conj() &&
                                   !tensor.is_neg() && !tensor.is_quantized()
                             : view.numel() == 0 && tensor.layout() == c10::kStrided;
+  is_shared = view.storage().refers_to(storage_of(tensor)) && may_be_shared(*storage_of(tensor));
+  if (is_shared && view.numel() > 1) digest = digest_of(*storage_of(tensor));
 }
 
 Use::Use(const TensorRecord& tensor, WeakStorage storage)
@@ -73,9 +84,19 @@ Use::Use(const TensorRecord& tensor, WeakStorage storage)
       is_number(tensor.has(TensorRecord::kIsNumber)),
       is_parameter(tensor.has(TensorRecord::kIsLeaf | TensorRecord::kViewsLeaf)),
       is_plain(tensor.has(TensorRecord::kIsFull)),
+      is_shared(tensor.has(TensorRecord::kIsShared)),
       constant(tensor.bytes().begin(), tensor.bytes().end()) {
   if (tensor.has(TensorRecord::kViewsTransposed)) viewing = Viewing::Transposed;
   if (tensor.has(TensorRecord::kViewsOtherwise)) viewing = Viewing::Otherwise;
+  if (is_shared && is_plain && view.numel() > 1)
+    digest = static_cast<std::uint32_t>(tensor.placement().scalar);
+}
+
+// On a GPU such memory is mostly a CUDA graph's, whose storages live on while it is used again.
+bool Use::is_unchanged() const {
+  if (!is_shared || !view.device().is_cpu()) return !is_shared;
+  const at::Tensor tensor = digest == 0 ? at::Tensor() : view.lock();
+  return !tensor.defined() || digest_of(*storage_of(tensor)) == digest;
 }
 
 std::vector<Use*> Entry::feeding(const Use& result) {
@@ -125,6 +146,8 @@ std::unique_ptr<Entry> entry_of(Call& call, const Arguments& arguments,
   }
   entry->operand_count = entry->uses.size();
   for (const Operand& result : call.results) entry->uses.emplace_back(result).is_result = true;
+  entry->stream = call.stream();
+  mark_padding(*entry);
   return entry;
 }
 
@@ -145,6 +168,7 @@ std::unique_ptr<Entry> entry_of(const OpRecord& record, StorageIdentities& stora
   if (reads_graph && record.has(OpRecord::kHasGradMode) && !record.results().empty() &&
       record.results().front().numel() == 1)
     entry->node_sequence = record.detail().node_sequence;
+  mark_padding(*entry);
   return entry;
 }
 
@@ -153,6 +177,11 @@ std::unique_ptr<Entry> entry_of(const OpRecord& record, const TensorRecord& livi
   entry->uses.emplace_back(living, refer_to(living.storage, &kStorageTraits)).is_result =
       record.is_result(living);
   entry->operand_count = record.is_result(living) ? 0 : 1;
+  const auto results_before = std::ranges::count_if(
+      record.results(), [&](const TensorRecord& each) { return &each < &living; });
+  entry->uses[0].holds_padding = record.is_result(living)
+                                     ? record.op->pads(static_cast<std::size_t>(results_before))
+                                     : record.op->reads_padding(living.argument);
   return entry;
 }
 

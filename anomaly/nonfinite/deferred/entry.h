@@ -29,7 +29,12 @@ struct Use {
   Use(const TensorRecord& tensor, WeakStorage storage);
   explicit Use(WeakView read) : view(std::move(read)) {}
 
-  bool is_floating() const { return view.storage() && encoding_of(view.type()) != nullptr; }
+  /// True if a scan of it would tell anything.
+  bool is_floating() const {
+    return view.storage() && encoding_of(view.type()) != nullptr && !holds_padding;
+  }
+  /// False if its memory may have changed without any op.
+  bool is_unchanged() const;
   bool is_bad() const { return kinds.value_or(0) != 0; }
 
   WeakView view;
@@ -41,6 +46,9 @@ struct Use {
   bool is_parameter = false;
   /// The view is all there is to the tensor, so an op can be given it again.
   bool is_plain = false;
+  bool holds_padding = false;
+  bool is_shared = false;    ///< See `may_be_shared`.
+  std::uint32_t digest = 0;  ///< Shared memory on the host had this as the op read it.
   Viewing viewing = Viewing::Whole;
   bool has_dropped_marks = false;
   Basis basis = Basis::Scanned;
@@ -66,6 +74,7 @@ struct Answers {
 enum class Purpose : std::uint8_t {
   Op,
   Harm,       ///< A bad value here is worth much work to trace.
+  Scaled,     ///< These are gradients, whose overflow a `GradScaler` expects.
   Upkeep,     ///< A bad value here only needs marks, as it may matter later.
   Gated,      ///< The tensor is scanned only if the reading before it is bad.
   Assertion,  ///< The op is about to assert that the values are finite.
@@ -79,6 +88,10 @@ struct Entry : InRecordMemory {
   std::vector<Use*> feeding(const Use& result);
   /// About this much memory goes into the entry.
   std::size_t bytes() const;
+  /// True if the op was queued where work on this device is being queued now.
+  bool is_on_current_stream(c10::Device device) const {
+    return device.is_cpu() || stream == current_stream_id(device);
+  }
   /// Each argument of the op. A tensor stands here as none, and a list of tensors as its length.
   std::vector<c10::IValue> boxed_arguments() const;
 
@@ -88,6 +101,7 @@ struct Entry : InRecordMemory {
   bool is_settled = false;  ///< The results of its scans have been collected.
   bool is_excused = false;  ///< The op ran inside `ignore`.
   bool is_in_optimizer = false;
+  c10::StreamId stream = 0;
   Context context;
   /// This numbers the op's node, if it may have made a loss.
   std::optional<std::uint64_t> node_sequence;

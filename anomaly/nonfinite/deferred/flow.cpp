@@ -27,7 +27,8 @@ bool tile_storage(std::span<const Spot> writes) {
 }
 
 bool learn(Use& use, const Use& other) {
-  if (!other.kinds ||
+  const bool is_refilled = use.digest != 0 && other.digest != 0 && use.digest != other.digest;
+  if (!other.kinds || is_refilled ||
       !(other.is_bad() ? other.view.has_values_of(use.view) : other.view.contains(use.view)))
     return false;
   use.kinds = other.kinds;
@@ -40,6 +41,7 @@ bool learn(Use& use, const Use& other) {
 Flow::Flow(const Entries& entries) : entries_(entries) {
   for (std::size_t index = 0; index < entries.size(); ++index) {
     for (Use& use : entries[index]->uses) {
+      if (use.ticket != 0) waited_for_[entries[index]->stream] = index;
       if (!use.view.storage() || (!use.is_result && use.access == Access::Overwrite)) continue;
       std::vector<Spot>& spots = by_storage_[use.view.storage().id()];
       // The ops inside a custom op have entries of their own, whose lines are closer.
@@ -48,10 +50,20 @@ Flow::Flow(const Entries& entries) : entries_(entries) {
                                   std::ranges::any_of(spots, [&](Spot each) {
                                     return each.use->is_result && each.use->view.contains(use.view);
                                   });
-      if (is_made_inside) use.is_result = false;
+      if (is_made_inside || ends_collective(index, use, spots)) use.is_result = false;
       spots.push_back({index, &use});
     }
   }
+}
+
+// A backend may fill a buffer of its own, and copy that to the target as the program waits.
+bool Flow::ends_collective(std::size_t index, const Use& use, std::span<const Spot> earlier) const {
+  Entry& copy = entry(index);
+  if (!use.is_result || !copy.op->is(Family::Copy) || earlier.empty() ||
+      !earlier.back().use->is_result || !entry(earlier.back().entry).op->is(Special::Collective))
+    return false;
+  const auto source = by_storage_.find(copy.operands().back().view.storage().id());
+  return source != by_storage_.end() && source->second.size() == 1;
 }
 
 std::pair<std::span<const Spot>, std::span<const Spot>> Flow::around(Spot spot) const {
@@ -77,10 +89,25 @@ Sources Flow::sources_of(Spot read) const {
   return sources;
 }
 
+// A program must have waited for a collective or for another stream before it reads their results.
+bool Flow::has_landed(Spot spot, std::span<const Spot> later) const {
+  const c10::Device device = spot.use->view.device();
+  const auto is_behind_us = [&](Spot each) {
+    const Entry& own = entry(each.entry);
+    if (own.purpose == Purpose::Op && own.op->is(Special::Collective) && each.use->is_result)
+      return false;
+    const auto waited = waited_for_.find(own.stream);
+    return own.is_on_current_stream(device) ||
+           (waited != waited_for_.end() && each.entry <= waited->second);
+  };
+  return is_behind_us(spot) || std::ranges::any_of(later, is_behind_us);
+}
+
 bool Flow::is_current(Spot spot) const {
   const auto after = around(spot).second;
   return is_alive(spot.use->view.storage()) && after.size() <= kMaxSearch &&
-         std::ranges::none_of(after, [&](Spot each) { return writes_over(each, spot); });
+         std::ranges::none_of(after, [&](Spot each) { return writes_over(each, spot); }) &&
+         has_landed(spot, after) && spot.use->is_unchanged();
 }
 
 void Flow::infer(Spot spot) const {

@@ -28,7 +28,7 @@ class Flow {
   std::size_t size() const { return entries_.size(); }
 
   Sources sources_of(Spot read) const;
-  /// True if the storage is alive, and no op has written over these values since.
+  /// True if the storage is alive, holds these values by now, and nothing has written over them.
   bool is_current(Spot spot) const;
   /// Fills in the kinds of a use, if other uses of the same values tell them.
   void infer(Spot spot) const;
@@ -36,8 +36,12 @@ class Flow {
  private:
   /// The uses of the same storage before `spot` and after it, each in the order of time.
   std::pair<std::span<const Spot>, std::span<const Spot>> around(Spot spot) const;
+  bool ends_collective(std::size_t index, const Use& use, std::span<const Spot> earlier) const;
+  bool has_landed(Spot spot, std::span<const Spot> later) const;
 
   const Entries& entries_;
+  /// Each stream has run as far as its latest scan, which is at this position.
+  std::unordered_map<c10::StreamId, std::size_t> waited_for_;
   std::unordered_map<StorageId, std::vector<Spot>> by_storage_;
 };
 

@@ -9,6 +9,7 @@
 #include "anomaly/base/frontend.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/shared_state.h"
+#include "anomaly/nonfinite/collectives.h"
 #include "anomaly/nonfinite/deferred/deferral.h"
 #include "anomaly/nonfinite/deferred/inbox.h"
 #include "anomaly/nonfinite/deferred/judge.h"
@@ -47,6 +48,12 @@ class Allowance {
   Clock::time_point since_ = Clock::now();
 };
 
+// A backend's own thread, which has no stack, does the work of a collective that has its entry.
+bool is_backends_own(const Entry& entry) {
+  return has_peers() && entry.purpose == Purpose::Op && !entry.context.live &&
+         !entry.context.in_backward;
+}
+
 class Journal {
  public:
   // Each assertion looks only at what is new since the one before, or a loop would be quadratic.
@@ -64,6 +71,7 @@ class Journal {
     take_deferred_ops(until, [&](const OpRecord& record, StorageIdentities& storages) {
       entries.emplace_back(entry_of(record, storages))->is_settled = true;
     });
+    std::erase_if(entries, [](const auto& each) { return is_backends_own(*each); });
     std::ranges::stable_sort(entries, {}, &Entry::tick);
     unsettled_ = 0;
   }
@@ -83,15 +91,22 @@ class Journal {
         std::ranges::none_of(fresh, has_tickets) || accelerator().wait_for_scans();
     bool is_any_bad = false;
     bool is_harm = false;
+    bool has_sent_gradients = false;
     for (const auto& entry : fresh) {
       if (!collect(*entry, have_run)) continue;
       is_any_bad = true;
       is_harm |= entry->purpose == Purpose::Harm || entry->purpose == Purpose::Assertion;
+      has_sent_gradients |= entry->op->has(kShards);
     }
+    std::erase_if(fresh, [](const Entry* each) { return is_backends_own(*each); });
     if (is_any_bad) {
+      const bool is_routine = !is_harm && expects_overflow();
+      is_harm |= has_sent_gradients && !is_routine;
       read_log(now);
+      ++judgements;
       Allowance& allowance = is_harm ? for_harm_ : for_upkeep_;
-      judge(entries, {is_harm, have_run, allowance.begin()});
+      const Clock::time_point deadline = allowance.begin();
+      judge(entries, {is_harm, have_run, is_routine ? Clock::time_point() : deadline});
       allowance.end();
     }
     for (const auto& entry : fresh) {
@@ -107,21 +122,29 @@ class Journal {
     {
       const Survivors survivors = find_survivors(entries, gradients);
       if (!survivors.gradients.empty())
-        hand_in(read_tensors(survivors.gradients, reader, Purpose::Harm));
+        hand_in(read_tensors(survivors.gradients, reader,
+                             expects_overflow() ? Purpose::Scaled : Purpose::Harm));
       if (!survivors.others.empty())
         hand_in(read_tensors(survivors.others, reader, Purpose::Upkeep));
     }
     settle();
     entries.clear();
     unsettled_ = 0;
+    judgements = 0;
     close_journal(now);
     if (std::exchange(has_seen_huge_value_, false)) scan_next_steps();
   }
 
   Entries entries;
   std::optional<Rejection> rejection;
+  int judgements = 0;
 
  private:
+  bool expects_overflow() const {
+    return std::ranges::any_of(entries,
+                               [](const auto& each) { return each->purpose == Purpose::Scaled; });
+  }
+
   // The result is true if the entry has a bad value. What a dead context has found still holds.
   bool collect(Entry& entry, bool have_run) {
     for (std::size_t i = 0; i < entry.uses.size(); ++i) {
@@ -139,7 +162,8 @@ class Journal {
     for (std::size_t i = 0; i < entry.uses.size(); ++i) {
       auto& answer = entry.answers->each[i];
       if (answer && entry.uses[i].origins) answer->origins = *entry.uses[i].origins;
-      has_seen_huge_value_ |= answer && answer->found.is_huge && entry.purpose == Purpose::Harm;
+      has_seen_huge_value_ |= answer && answer->found.is_huge &&
+                              (entry.purpose == Purpose::Harm || entry.purpose == Purpose::Scaled);
     }
     entry.answers->are_in = true;
     if (entry.purpose != Purpose::Assertion || have_run || rejection || !entry.uses[0].origins)
@@ -201,10 +225,22 @@ std::vector<at::Tensor> living_results(const auto& in_order, const EntryTest& ma
   return living;
 }
 
+// Only this tells a rank that has made a bad value from one that has received it.
+void scan_what_is_sent(const Call& call) {
+  std::vector<at::Tensor> sent;
+  for (const Operand& operand : call.operands) {
+    const auto memory = is_sent(call, operand) ? memory_of(*operand.tensor) : std::nullopt;
+    if (memory && memory->is_floating()) sent.push_back(*operand.tensor);
+  }
+  if (computes_with_peers() && !sent.empty() && !call.op.is(Math::Broadcast))
+    hand_in(read_tensors(sent, call.op, Purpose::Upkeep));
+}
+
 }  // namespace
 
 void prepare_entry(const Call& call) {
   if (!is_written_down(call)) return;
+  if (call.op.is(Special::Collective)) return scan_what_is_sent(call);
   if (call.op.is_seeded) per_thread<Drawing>().generator = copy_generator(call);
   if (!call.op.has(kAssertsFinite) || !call.reads_device()) return;
   std::unique_ptr<Entry> reading =
@@ -262,14 +298,29 @@ void update_marks(const at::Tensor& tensor, Purpose purpose) {
 
 void trace_now(std::span<const at::Tensor> tensors, Purpose purpose) {
   static const OpInfo& reader = pseudo_op("the program");
+  // Each judgement goes through the whole journal, so a loop that reads bad values gets short ones.
+  constexpr int kMaxJudgements = 4;
   start_reading(tensors, reader, purpose);
-  settle_journal();
+  with_journal_locked([](Journal& journal) {
+    journal.settle();
+    if (journal.judgements >= kMaxJudgements && !accelerator().is_capturing_anywhere())
+      journal.end({});
+  });
 }
 
 void end_journal(std::span<const at::Tensor> gradients) {
   // A wait would spoil a graph that is being captured.
   if (has_entries() && !accelerator().is_capturing_anywhere())
     with_journal_locked([&](Journal& journal) { journal.end(gradients); });
+}
+
+std::size_t journal_length() {
+  std::size_t length = 0;
+  with_journal_locked([&](Journal& journal) {
+    journal.read_log(latest_tick());
+    length = journal.entries.size();
+  });
+  return length;
 }
 
 std::vector<at::Tensor> first_results(const EntryTest& matches) {

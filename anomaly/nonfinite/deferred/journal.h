@@ -22,7 +22,7 @@ inline bool is_journaled(const at::Tensor& tensor) {
   return tensor.is_cpu() ? is_cpu_journaled() : tensor.is_cuda();
 }
 
-/// This is called before an op that may draw random numbers, or that asserts its operand finite.
+/// This is called before a collective, and an op that draws random numbers or asserts its operand.
 void prepare_entry(const Call& call);
 
 /// Makes the entry of an op at once. `unheld` are operands that the call has not kept alive.
@@ -50,6 +50,9 @@ void update_marks(const at::Tensor& tensor, Purpose purpose = Purpose::Upkeep);
 /// Settles the journal and begins a new one, with a scan of what will outlive it. That always
 /// includes `gradients` that an op has written since their last scan.
 void end_journal(std::span<const at::Tensor> gradients = {});
+
+/// The tests use this count of the journal's entries and deferred ops.
+std::size_t journal_length();
 
 using EntryTest = std::function<bool(const Entry&)>;
 

@@ -51,7 +51,8 @@ class Judge {
       if (spot.use->kinds == 0 || spot.use->origins || !suspects_.insert(spot.use).second) continue;
       wanted_[spot.entry] = true;
       Entry& entry = flow_.entry(spot.entry);
-      if (!spot.use->kinds && (spot.use->is_result || !is_sampled(entry, *spot.use)))
+      if (!spot.use->kinds && !spot.use->holds_padding &&
+          (spot.use->is_result || !is_sampled(entry, *spot.use)))
         unknown_.push_back(spot);
       if (spot.use->is_result) {
         for (Use* operand : entry.feeding(*spot.use)) queue.push_back({spot.entry, operand});
@@ -107,7 +108,7 @@ class Judge {
     std::vector<at::Tensor> unread(tensors.size());
     for (std::size_t i = 0; i < uses.size(); ++i) {
       Use& use = uses[i];
-      if (!suspects_.contains(&use)) continue;
+      if (!suspects_.contains(&use) || use.holds_padding) continue;
       flow_.infer({index, &use});
       const bool is_test = use.is_result && tensors[i].defined() && values.has_made(tensors[i]);
       const bool is_worth_it = use.is_result || !is_sampled(flow_.entry(index), use);
@@ -163,6 +164,8 @@ class Judge {
         takes_it_in && use.access == Access::Read
             ? origins_on_arrival(region, *use.kinds, *call.entry.op, probe)
             : marks_in(region));
+    if (purpose != Purpose::Op && call.entry.op->has(kShards))
+      note_sent_gradients(*use.origins, call.entry.context);
   }
 
   void judge_result(Spot spot, EntryCall& call) const {

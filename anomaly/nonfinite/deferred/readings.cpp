@@ -13,6 +13,7 @@
 #include "anomaly/base/shared_state.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/nonfinite/call_probe.h"
+#include "anomaly/nonfinite/collectives.h"
 #include "anomaly/nonfinite/deferred/candidates.h"
 #include "anomaly/nonfinite/deferred/inbox.h"
 #include "anomaly/nonfinite/deferred/scans.h"
@@ -24,6 +25,7 @@ namespace torchblame::detail {
 namespace {
 
 constexpr std::int64_t kSmallBytes = 1 << 20;
+constexpr std::size_t kLargestScannedSoftmax = std::size_t{1} << 25;
 
 // Each of these is among the journal's uses, which keep its id from being used again.
 struct ScannedStorages : ska::flat_hash_set<StorageId> {};
@@ -59,14 +61,24 @@ bool is_first_read(const Use& use) {
 bool is_likely_culprit(Entry& entry) {
   if (entry.is_in_optimizer)
     return !entry.results().empty() && entry.results()[0].view.type() == c10::kHalf;
-  return entry.context.in_backward && is_singular(entry);
+  if (entry.context.in_backward) return is_singular(entry);
+  // What has come from other ranks cannot be computed again, and neither can what follows from it.
+  return computes_with_peers() &&
+         (is_singular(entry) || (entry.op->is(Family::Softmax) &&
+                                 entry.uses[0].view.storage_bytes() <= kLargestScannedSoftmax));
+}
+
+// A collective or another stream may still be writing, and a CUDA graph may have used the memory
+// again.
+bool is_safe_to_scan(const Entry& entry, const Use& use) {
+  return !entry.op->is(Special::Collective) && entry.is_on_current_stream(use.view.device()) &&
+         (!use.is_shared || use.view.device().is_cpu());
 }
 
 bool is_worth_scanning(const Entry& entry, const Use& use) {
   // Bad state spoils the weights, which are scanned. An overflow in it does not, but that takes a
   // huge gradient or float16, and then the optimizer's ops are scanned as they run.
-  if (entry.is_in_optimizer) return false;
-  if (entry.op->special == Special::Collective) return false;  // The op may still be writing.
+  if (entry.is_in_optimizer || !is_safe_to_scan(entry, use)) return false;
   return is_small(use) || (use.access != Access::Read && !is_sparse_write(entry, use));
 }
 
@@ -103,11 +115,14 @@ std::unique_ptr<Entry> read_tensors(std::span<const at::Tensor> tensors, const O
   entry->is_excused = is_ignoring();
   entry->context = current_context();
   entry->tick = next_tick();
+  const auto on_device = std::ranges::find_if(tensors, &at::Tensor::is_cuda);
+  if (on_device != tensors.end()) entry->stream = current_stream_id(on_device->device());
   entry->uses.reserve(tensors.size());
   entry->operand_count = tensors.size();
   entry->answers = std::make_shared<Answers>();
   entry->answers->each.resize(tensors.size());
-  const bool is_alarming = purpose == Purpose::Harm || purpose == Purpose::Assertion;
+  const bool is_alarming =
+      purpose == Purpose::Harm || purpose == Purpose::Scaled || purpose == Purpose::Assertion;
   const std::vector<StartedScan> started = start_scans(tensors, {is_alarming, gate});
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     Use& use = entry->uses.emplace_back(Operand{&tensors[i], kNoColumn, 0, Access::Read});
@@ -157,7 +172,15 @@ std::vector<at::Tensor> living_tensors(const Entries& entries, std::uint64_t aft
   });
   std::vector<at::Tensor> living;
   std::unordered_set<StorageId> seen;
-  for (const Entry* entry : in_order_of_time(entries, logged)) {
+  const std::vector<const Entry*> all = in_order_of_time(entries, logged);
+  // Nobody waits for this scan, so it leaves out whatever another stream has touched.
+  for (const Entry* entry : all) {
+    for (const Use& use : entry->uses) {
+      if (entry->purpose == Purpose::Op && (use.holds_padding || !is_safe_to_scan(*entry, use)))
+        seen.insert(use.view.storage().id());
+    }
+  }
+  for (const Entry* entry : all) {
     if (entry->tick <= after || entry->purpose != Purpose::Op || entry->is_in_optimizer) continue;
     for (const Use& use : entry->uses) {
       if (use.is_floating() && !use.is_parameter && use.view.region().dense &&
@@ -195,8 +218,10 @@ Survivors find_survivors(const Entries& entries, std::span<const at::Tensor> gra
     if (entry->purpose == Purpose::Gated) continue;
     for (const Use& use : entry->uses | std::views::reverse) {
       const bool is_scanned = use.ticket != 0 || use.kinds;
-      if ((!use.is_result && !is_scanned) || !use.is_floating() || !is_alive(use.view.storage()))
-        continue;
+      if ((!use.is_result && !is_scanned) || !is_alive(use.view.storage())) continue;
+      if (use.is_result && entry->op->has(kLeavesGaps))
+        note_unscanned(use.view.storage(), *entry->op, entry->context);
+      if (!use.is_floating()) continue;
       const WeakView*& latest = done[use.view.storage().id()];
       if (latest != nullptr && latest->contains(use.view)) continue;
       latest = &use.view;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "anomaly/nonfinite/deferred/rerun.h"
+#include "anomaly/ops/indices.h"
 
 namespace torchblame::detail {
 namespace {
@@ -33,6 +34,24 @@ at::Tensor living(const WeakView& view) {
 // While training, a batch norm's other results do not depend on these.
 bool is_statistic(const Entry& entry, const Use& use) {
   return use.access == Access::Update && entry.op->family == Family::ChannelNorm;
+}
+
+bool are_indices_in_range(Entry& entry, std::span<const at::Tensor> operands) {
+  Call call(*entry.op);
+  for (std::size_t i = 0; i < operands.size(); ++i)
+    call.add(entry.uses[i].argument, operands[i], entry.uses[i].column);
+  for (std::size_t i = 0; i < entry.op->arguments.size(); ++i) {
+    if (const auto number = number_at(entry.arguments, i)) call.add(i, *number);
+  }
+  return std::ranges::none_of(index_rules(call), [](IndexRule rule) {
+    const at::Tensor on_host = rule.indices->cpu();
+    rule.indices = &on_host;
+    return find_bad_index(rule).has_value();
+  });
+}
+
+bool are_probabilities(const at::Tensor& tensor) {
+  return tensor.ge(0).logical_and_(tensor.le(1)).all().item<bool>();
 }
 
 }  // namespace
@@ -110,6 +129,30 @@ std::vector<at::Tensor> Recomputation::operands_of(std::size_t index) {
   return operands;
 }
 
+// On a GPU, an op that refuses its operands ends the context. A kernel that no op has seen may have
+// filled a table of indices, of which only the blank has been made again.
+bool Recomputation::would_accept(Entry& entry, std::span<const at::Tensor> operands) {
+  const OpInfo& op = *entry.op;
+  const auto is_integer = [](const Use& use) {
+    return c10::isIntegralType(use.view.type(), false);
+  };
+  bool reads_blank = false;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const Use& use = entry.uses[i];
+    reads_blank |= use.access != Access::Overwrite && is_integer(use) && has_made(operands[i]) &&
+                   from_blanks_.contains(use.view.storage().id());
+  }
+  for (const Use& result : entry.results()) {
+    if (is_integer(result) &&
+        (reads_blank || op.is(Math::Fill) || op.is(Math::Zero) || op.has(kReadsOnlyForm)))
+      from_blanks_.insert(result.view.storage().id());
+  }
+  if (op.takes_indices()) return are_indices_in_range(entry, operands);
+  if (op.has(kAssertsFinite) && !entry.uses[0].view.device().is_cpu())
+    return op.is(Family::Loss) && std::ranges::all_of(operands.first(2), are_probabilities);
+  return !reads_blank || op.has(kPointwise | kCopies);
+}
+
 bool Recomputation::run(std::size_t index, std::span<const at::Tensor> operands) {
   Entry& entry = flow_.entry(index);
   std::vector<at::Tensor> given(operands.begin(), operands.end());
@@ -122,8 +165,8 @@ bool Recomputation::run(std::size_t index, std::span<const at::Tensor> operands)
     } else if (!given[i].defined() || (use.access == Access::Update && !has_made(given[i]))) {
       return false;
     }
-    if (entry.op->has(kAssertsFinite) && !use.view.device().is_cpu() && use.is_bad()) return false;
   }
+  if (!would_accept(entry, given)) return false;
   const std::vector<at::Tensor> results = run_again(entry, given);
   for (std::size_t i = 0; i < results.size(); ++i) {
     const Use& use = entry.results()[i];

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "anomaly/nonfinite/deferred/flow.h"
@@ -32,6 +33,7 @@ class Recomputation {
   void plan(std::size_t index);
   at::Tensor value_of(Spot spot);
   at::Tensor place_for(const Use& use);
+  bool would_accept(Entry& entry, std::span<const at::Tensor> operands);
   bool run(std::size_t index, std::span<const at::Tensor> operands);
 
   const Flow& flow_;
@@ -42,6 +44,8 @@ class Recomputation {
   // Both are keyed by the program's storages, which the journal refers to.
   std::unordered_map<StorageId, std::size_t> last_needed_at_;
   std::unordered_map<StorageId, c10::Storage> twins_;
+  // These hold integers that a fill has made, or that were computed from such.
+  std::unordered_set<StorageId> from_blanks_;
 };
 
 /// A tensor of the same shape and dtype that has no values. A number keeps its value.

@@ -3,9 +3,10 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_fused_dropout.h>
+#include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <mutex>
@@ -31,20 +32,53 @@ at::Generator copy_of(at::Generator generator) {
   return on_cpu == nullptr ? generator.clone() : at::make_generator<RecordedGenerator>(*on_cpu);
 }
 
-void set_state(at::Generator generator, const at::Generator& from) {
-  const at::Tensor state = from.get_state();
-  const std::lock_guard lock(generator.mutex());
-  generator.set_state(state);
+bool has_argument(const c10::FunctionSchema& schema, std::string_view name) {
+  return std::ranges::any_of(schema.arguments(),
+                             [&](const c10::Argument& each) { return each.name() == name; });
 }
 
-// This is for an op that takes no generator, such as dropout.
-template <class Work>
-void drawing_from(const at::Generator& recorded, Work work) {
-  const at::Generator& programs = at::globalContext().defaultGenerator(recorded.device());
-  const at::Generator before = copy_of(programs);
-  set_state(programs, recorded);
-  const auto restore = c10::make_scope_exit([&] { set_state(programs, before); });
-  work();
+// The overload that takes the same arguments and a generator, as `randn_like` has one.
+std::optional<c10::OperatorHandle> with_generator(const c10::OperatorHandle& plain) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  const auto& own = plain.schema().arguments();
+  for (const char* overload : {"generator", "low_generator_dtype", "Tensor_generator"}) {
+    const auto other = dispatcher.findSchema({plain.schema().name(), overload});
+    if (!other) continue;
+    std::vector<c10::Argument> arguments = other->schema().arguments();
+    std::erase_if(arguments, [](const c10::Argument& each) { return each.name() == "generator"; });
+    if (arguments == own) return other;
+  }
+  return std::nullopt;
+}
+
+// These are the steps of torch's own dropout, which takes no generator.
+c10::Stack drop_out(const c10::Stack& arguments, const at::Generator& generator) {
+  const at::Tensor& input = arguments.at(0).toTensor();
+  const double kept = 1 - arguments.at(1).toDouble();
+  if (input.is_cuda()) {
+    TORCH_CHECK(kept > 0);
+    const auto [result, mask] = at::_fused_dropout(input, kept, generator);
+    return {result, mask.to(c10::kBool)};
+  }
+  const at::Tensor mask =
+      at::empty(input.sizes(), input.options().dtype(c10::kBool)).bernoulli_(kept, generator);
+  return {input.mul(mask).mul_(kept == 0 ? 0 : 1 / kept), mask};
+}
+
+// The program's own generator is never set back, as another thread may be drawing from it. An op
+// that can draw from no other is not run again.
+void call_drawing_from(const at::Generator& generator, const OpInfo& op,
+                       const c10::OperatorHandle& plain, c10::Stack& stack) {
+  if (op.is(Math::Dropout)) {
+    stack = drop_out(stack, generator);
+    return;
+  }
+  const bool takes_one = has_argument(plain.schema(), "generator");
+  const c10::OperatorHandle handle = takes_one ? plain : with_generator(plain).value();
+  const int position = handle.schema().argumentIndexWithName("generator").value();
+  if (!takes_one) stack.emplace(stack.begin() + position);
+  stack.at(static_cast<std::size_t>(position)) = generator;
+  handle.callBoxed(stack);
 }
 
 void add_new_tensors(const c10::IValue& value, std::vector<at::Tensor>& results) {
@@ -78,7 +112,9 @@ Unnoticed::Unnoticed() : guards_(std::make_unique<Guards>()) {}
 Unnoticed::~Unnoticed() = default;
 
 std::optional<at::Generator> copy_generator(const Call& call) {
-  if (call.number("dropout_p") == 0.0 || call.operands.empty()) return std::nullopt;
+  const auto is_zero = [&](const char* name) { return call.number(name) == 0.0; };
+  if (is_zero("dropout_p") || is_zero("dropout") || is_zero("train") || call.operands.empty())
+    return std::nullopt;
   if (call.generator != nullptr)
     return copy_of(
         at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(call.generator)));
@@ -102,7 +138,6 @@ std::vector<at::Tensor> run_again(Entry& entry, std::span<const at::Tensor> oper
       entry.op->name.c_str(), entry.op->overload.c_str());
   const std::vector<c10::Argument>& schema = handle.schema().arguments();
   c10::Stack stack = entry.boxed_arguments();
-  std::optional<at::Generator> generator = entry.generator;
   for (std::size_t i = 0; i < schema.size(); ++i) {
     const c10::TypePtr& type = schema[i].type();
     if (type->kind() == c10::TypeKind::TensorType) {
@@ -111,8 +146,6 @@ std::vector<at::Tensor> run_again(Entry& entry, std::span<const at::Tensor> oper
       c10::impl::GenericList list(type->containedType(0));
       list.resize(static_cast<std::size_t>(stack[i].toInt()));
       stack[i] = list;
-    } else if (schema[i].name() == "generator" && generator) {
-      stack.at(i) = std::exchange(generator, std::nullopt)->clone();
     } else if (schema[i].name() == "non_blocking") {
       stack.at(i) = false;
     }
@@ -127,8 +160,8 @@ std::vector<at::Tensor> run_again(Entry& entry, std::span<const at::Tensor> oper
     }
     if (use.access != Access::Read) results.push_back(operands[i]);
   }
-  if (generator) {
-    drawing_from(*generator, [&] { handle.callBoxed(stack); });
+  if (entry.generator) {
+    call_drawing_from(entry.generator->clone(), *entry.op, handle, stack);
   } else {
     handle.callBoxed(stack);
   }

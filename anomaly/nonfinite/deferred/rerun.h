@@ -33,7 +33,7 @@ std::optional<at::Generator> copy_generator(const Call& call);
 bool can_run_again(const Entry& entry);
 
 /// Runs an entry's op on a tensor for each of its operands, and returns one for each of its
-/// results. It draws the same random numbers, and leaves the program's generators as they were.
+/// results. It draws the same random numbers from a generator of its own, and throws if it cannot.
 std::vector<at::Tensor> run_again(Entry& entry, std::span<const at::Tensor> operands);
 
 }  // namespace torchblame::detail

@@ -18,13 +18,13 @@ _library = torch.library.Library("torchblame", "DEF")
 
 
 def _op(
-    arguments: str, is_ordered: bool = True
+    arguments: str, is_ordered: bool = True, tags: Sequence[torch.Tag] = ()
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Defines an op that returns nothing, and yet is neither removed nor moved."""
 
     def define(kernel: Callable[..., None]) -> Any:
         name = kernel.__name__
-        _library.define(f"{name}({arguments}) -> ()")
+        _library.define(f"{name}({arguments}) -> ()", tags=tags)
         _library.impl(name, uncompiled(kernel), "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"torchblame::{name}", lambda *_: None, lib=_library)
@@ -76,7 +76,11 @@ def predicate(
     native_predicate(definition)(tensors, keywords, message, on_fail, native_site(site))
 
 
-@_op("str key, Tensor[] tensors, SymInt[] integers, float[] reals, str site")
+# A CUDA graph would not call it again.
+@_op(
+    "str key, Tensor[] tensors, SymInt[] integers, float[] reals, str site",
+    tags=[torch.Tag.cudagraph_unsafe],
+)
 def callback(
     key: str, tensors: Sequence[Tensor], integers: Sequence[int], reals: Sequence[float], site: str
 ) -> None:

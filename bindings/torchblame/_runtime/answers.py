@@ -100,6 +100,9 @@ def inner_tensors(tensor: Tensor) -> list[object]:
     functorch = torch._C._functorch
     if functorch.is_functorch_wrapped_tensor(tensor):
         return [functorch.get_unwrapped(tensor)]
+    # Its collective may still be writing, until an op reads it.
+    if type(tensor).__name__ == "AsyncCollectiveTensor" and not getattr(tensor, "completed", True):
+        return []
     flatten = getattr(tensor, "__tensor_flatten__", None)
     return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
 

@@ -4,11 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <cstdint>
 #include <cstdlib>
 #include <deque>
 #include <map>
 #include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -21,7 +23,17 @@ constexpr int kRelaxed = 2;
 constexpr int kCaptureUnsupported = 900;
 constexpr int kCaptureInvalidated = 901;
 
-using Queued = std::pair<Stream, Work>;
+// All work has a number, in the order in which it was queued.
+struct Queued {
+  long number;
+  Work work;
+  std::vector<Bytes> written;
+};
+
+struct Point {
+  Stream stream = nullptr;
+  long number = 0;
+};
 
 struct Card {
   Card() {
@@ -39,7 +51,11 @@ struct Card {
   char* visible;
   std::size_t used = 0;
   std::map<const void*, std::size_t> sizes;
-  std::deque<Queued> queue;
+  std::map<Stream, std::deque<Queued>> queues;
+  long queued = 0;
+  Point now;  // This work is running.
+  std::map<const void*, Point> events;
+  std::set<const void*> loaded;
   std::atomic<int> sticky_error{0};
   bool is_capturing = false;
   bool is_capture_spoiled = false;
@@ -57,16 +73,29 @@ Card& card() {
 
 thread_local int capture_mode = 0;
 
-bool run_next() {
+// The caller holds the lock.
+bool is_pending(Point point) {
+  const std::deque<Queued>& queue = card().queues[point.stream];
+  return !queue.empty() && queue.front().number <= point.number;
+}
+
+int run_until(Point point) {
   const std::lock_guard running(card().running);
-  std::unique_lock lock(card().mutex);
-  if (card().queue.empty()) return false;
-  const Work work = card().queue.front().second;
-  lock.unlock();
-  if (sticky_error() == 0 || setting("work_runs_after_fault") != 0) work();
-  lock.lock();
-  card().queue.pop_front();
-  return true;
+  for (std::unique_lock lock(card().mutex); is_pending(point);) {
+    const Queued next = std::move(card().queues[point.stream].front());
+    card().queues[point.stream].pop_front();
+    const Point outer = std::exchange(card().now, {point.stream, next.number});
+    lock.unlock();
+    if (sticky_error() == 0 || setting("work_runs_after_fault") != 0) next.work();
+    lock.lock();
+    card().now = outer;
+  }
+  return sticky_error();
+}
+
+Point point_of(const void* event) {
+  const std::lock_guard lock(card().mutex);
+  return card().events[event];
 }
 
 }  // namespace
@@ -102,31 +131,73 @@ void* readable(const void* address) {
   return offset < kArenaSize ? card().visible + offset : const_cast<void*>(address);
 }
 
-int enqueue(Stream stream, Work work) {
+int enqueue(Stream stream, Work work, std::vector<Bytes> written) {
   const std::lock_guard lock(card().mutex);
   if (card().is_capturing && card().capturing == stream) {
     card().captured.push_back(std::move(work));
   } else if (sticky_error() == 0) {
-    card().queue.emplace_back(stream, std::move(work));
+    card().queues[stream].push_back({++card().queued, std::move(work), std::move(written)});
   }
   return sticky_error();
 }
 
-// Events are not followed, so a wait also runs what other streams were given before.
 int wait_for(Stream stream) {
-  while (!is_idle(stream)) run_next();
-  return sticky_error();
+  return run_until({stream, LONG_MAX});
 }
 
 int wait_for_all() {
-  while (run_next()) {
+  for (;;) {
+    std::unique_lock lock(card().mutex);
+    const auto busy =
+        std::ranges::find_if(card().queues, [](const auto& each) { return !each.second.empty(); });
+    if (busy == card().queues.end()) return sticky_error();
+    lock.unlock();
+    wait_for(busy->first);
   }
-  return sticky_error();
 }
 
 bool is_idle(Stream stream) {
   const std::lock_guard lock(card().mutex);
-  return std::ranges::count(card().queue, stream, &Queued::first) == 0;
+  return card().queues[stream].empty();
+}
+
+void record_event(const void* event, Stream stream) {
+  const std::lock_guard lock(card().mutex);
+  card().events[event] = {stream, card().queued};
+}
+
+bool has_happened(const void* event) {
+  const std::lock_guard lock(card().mutex);
+  return !is_pending(card().events[event]);
+}
+
+int wait_for_event(const void* event) {
+  return run_until(point_of(event));
+}
+
+int enqueue_wait(Stream stream, const void* event) {
+  if (has_happened(event) || is_capturing(stream)) return sticky_error();
+  return enqueue(stream, [point = point_of(event)] { run_until(point); });
+}
+
+void note_read(Bytes bytes) {
+  const auto overlaps = [&](Bytes other) {
+    return other.data() < bytes.data() + bytes.size() && bytes.data() < other.data() + other.size();
+  };
+  const std::lock_guard lock(card().mutex);
+  for (const auto& [stream, queue] : card().queues) {
+    for (const Queued& each : queue) {
+      if (each.number < card().now.number && std::ranges::any_of(each.written, overlaps))
+        ++setting("races");
+    }
+  }
+}
+
+void load_kernel(const void* kernel) {
+  std::unique_lock lock(card().mutex);
+  if (!card().loaded.insert(kernel).second || card().is_capturing) return;
+  lock.unlock();
+  wait_for_all();
 }
 
 int sticky_error() {
@@ -191,8 +262,18 @@ void* stub_readable(const void* address) {
   return readable(address);
 }
 
-void stub_enqueue(Stream stream, void (*run)(long), long number) {
-  enqueue(stream, [=] { run(number); });
+// `written` has the start and the length of each of `count` runs of bytes.
+void stub_enqueue(Stream stream, void (*run)(long), long number, const long* written, long count) {
+  std::vector<Bytes> runs;
+  for (long i = 0; i < count; ++i) {
+    const auto* start = reinterpret_cast<const char*>(written[2 * i]);  // NOLINT(*-no-int-to-ptr)
+    runs.emplace_back(start, written[(2 * i) + 1]);
+  }
+  enqueue(stream, [=] { run(number); }, std::move(runs));
+}
+
+int stub_wait_for(Stream stream) {
+  return wait_for(stream);
 }
 
 int stub_drain() {

@@ -3,7 +3,9 @@
 #include <atomic>
 #include <cstddef>
 #include <functional>
+#include <span>
 #include <string>
+#include <vector>
 
 // A card as we assume one to be. It can show that the product follows those assumptions, but not
 // that they hold.
@@ -25,11 +27,27 @@ void release(void* address);
 /// Where the stub can read that memory. Any other address stays as it is.
 void* readable(const void* address);
 
-/// Work runs as late as it may: only once somebody waits for it. The result is the sticky error.
-int enqueue(Stream stream, Work work);
+/// Some bytes of device memory, at the addresses where the stub can read them.
+using Bytes = std::span<const char>;
+
+/// Work runs as late as it may: only once a wait depends on it. The result is the sticky error.
+int enqueue(Stream stream, Work work, std::vector<Bytes> written = {});
 int wait_for(Stream stream);
 int wait_for_all();
 bool is_idle(Stream stream);
+
+/// An event stands for all that a stream had been given when it was recorded.
+void record_event(const void* event, Stream stream);
+bool has_happened(const void* event);
+int wait_for_event(const void* event);
+int enqueue_wait(Stream stream, const void* event);
+
+/// The running work reads these bytes. That counts under "races" if earlier work on another stream
+/// has yet to write them.
+void note_read(Bytes bytes);
+
+/// CUDA loads a kernel at its first launch, and has been seen to wait for the device then.
+void load_kernel(const void* kernel);
 
 int sticky_error();
 void kill_context(int error);

@@ -100,6 +100,12 @@ int cuStreamSynchronize(Stream stream) {
   return contexts.empty() ? kInvalidContext : wait_for(stream);
 }
 
+int cuStreamQuery(Stream stream) {
+  constexpr int kNotReady = 600;
+  if (const int error = unsafe_call()) return error;
+  return is_idle(stream) ? refusal(__func__) : kNotReady;
+}
+
 int cuCtxSynchronize() {
   ++setting("our_waits");
   if (const int error = unsafe_call()) return error;
@@ -119,6 +125,7 @@ int cuModuleLoadData(void** module, const char* cubin) {
 int cuModuleGetFunction(const Kernel** kernel, void* module, const char* name) {
   *kernel = module == nullptr ? nullptr : find_kernel(module, name);
   if (!std::string_view(name).starts_with("torchblame")) return 0;
+  load_kernel(*kernel);  // The driver's own interface loads a kernel as it is looked up.
   return *kernel == nullptr ? kNotFound : refusal(__func__);
 }
 

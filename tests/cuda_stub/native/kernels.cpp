@@ -77,6 +77,13 @@ void count_bytes(const std::string& kernel, const void* args) {
   }
 }
 
+void note_reads(const std::string& kernel, const void* args) {
+  if (kernel != "torchblame_scan_few" && kernel != "torchblame_scan_many") return;
+  const auto& scans = *static_cast<const abi::ManyScanArgs*>(args);
+  for (int i = 0; i < scans.count; ++i)
+    note_read({scans.jobs[i].data, static_cast<std::size_t>(scans.jobs[i].bytes_and_format >> 8)});
+}
+
 }  // namespace
 
 struct Kernel {
@@ -117,7 +124,8 @@ int launch(const Kernel& kernel, unsigned blocks, unsigned threads, const void* 
   std::vector<void*> words(kernel.args_size / sizeof(void*));
   std::memcpy(static_cast<void*>(words.data()), args, kernel.args_size);
   std::ranges::transform(words, words.begin(), readable);
-  return enqueue(stream, [run = kernel.run, words, blocks, threads] {
+  return enqueue(stream, [&kernel, run = kernel.run, words, blocks, threads] {
+    note_reads(kernel.name, static_cast<const void*>(words.data()));
     std::vector<unsigned> order(std::size_t{blocks} * threads);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::shuffle(order, std::minstd_rand(blocks));

@@ -55,8 +55,13 @@ std::size_t unused_bytes() {
          static_cast<std::size_t>(setting("bytes_allocated") + setting("bytes_of_others"));
 }
 
-std::atomic<long>& pending_records_of(const void* event) {
-  return setting("event " + std::to_string(reinterpret_cast<std::uintptr_t>(event)));
+int drop_kernel(const void* kernel) {
+  load_kernel(kernel);
+  return drop_launch();
+}
+
+std::vector<Bytes> bytes_at(const void* address, std::size_t size) {
+  return {Bytes(static_cast<const char*>(readable(address)), size)};
 }
 
 }  // namespace
@@ -74,14 +79,14 @@ int __cudaGetKernel(const void** kernel, const void* function) {
   return 0;
 }
 
-int __cudaLaunchKernel() {
-  return drop_launch();
+int __cudaLaunchKernel(const void* kernel) {
+  return drop_kernel(kernel);
 }
-int cudaLaunchKernel() {
-  return drop_launch();
+int cudaLaunchKernel(const void* kernel) {
+  return drop_kernel(kernel);
 }
-int cudaLaunchKernelExC() {
-  return drop_launch();
+int cudaLaunchKernelExC(const void* /*configuration*/, const void* kernel) {
+  return drop_kernel(kernel);
 }
 int cublasLtMatmul() {
   return drop_product();
@@ -191,11 +196,14 @@ int cudaMemcpyAsync(void* to, const void* from, std::size_t size, int /*kind*/, 
   if (moves_memory() && readable(from) == from) {
     // CUDA has read pageable memory by the time that this returns.
     const auto* bytes = static_cast<const char*>(from);
-    enqueue(stream, [to, copy = std::vector(bytes, bytes + size)] {
-      std::memcpy(readable(to), copy.data(), copy.size());
-    });
+    enqueue(
+        stream,
+        [to, copy = std::vector(bytes, bytes + size)] {
+          std::memcpy(readable(to), copy.data(), copy.size());
+        },
+        bytes_at(to, size));
   } else if (moves_memory()) {
-    enqueue(stream, [=] { std::memmove(readable(to), readable(from), size); });
+    enqueue(stream, [=] { std::memmove(readable(to), readable(from), size); }, bytes_at(to, size));
   } else if (leaves_device && setting("only_counts") != 0) {
     std::memset(to, 0, size);
   }
@@ -203,7 +211,8 @@ int cudaMemcpyAsync(void* to, const void* from, std::size_t size, int /*kind*/, 
 }
 
 int cudaMemsetAsync(void* to, int value, std::size_t size, Stream stream) {
-  if (moves_memory()) enqueue(stream, [=] { std::memset(readable(to), value, size); });
+  if (moves_memory())
+    enqueue(stream, [=] { std::memset(readable(to), value, size); }, bytes_at(to, size));
   return drop_launch();
 }
 
@@ -220,11 +229,8 @@ int cudaDeviceSynchronize() {
 }
 
 int cudaEventRecord(void* event, Stream stream) {
-  // An event that lies on an idle stream must not make that look busy.
-  std::atomic<long>& pending = pending_records_of(event);
-  if (is_idle(stream) || is_capturing(stream)) return 0;
-  ++pending;
-  return enqueue(stream, [&pending] { --pending; });
+  record_event(event, stream);
+  return 0;
 }
 
 int cudaEventRecordWithFlags(void* event, Stream stream, unsigned /*flags*/) {
@@ -232,11 +238,14 @@ int cudaEventRecordWithFlags(void* event, Stream stream, unsigned /*flags*/) {
 }
 
 int cudaEventQuery(void* event) {
-  return pending_records_of(event) == 0 ? 0 : kNotReady;
+  return has_happened(event) ? 0 : kNotReady;
 }
 
-int cudaEventSynchronize(void* /*event*/) {
-  return wait_for_all();
+int cudaEventSynchronize(void* event) {
+  return wait_for_event(event);
+}
+int cudaStreamWaitEvent(Stream stream, void* event, unsigned /*flags*/) {
+  return enqueue_wait(stream, event);
 }
 int cudaStreamQuery(Stream stream) {
   return is_idle(stream) ? sticky_error() : kNotReady;
