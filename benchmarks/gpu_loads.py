@@ -34,11 +34,12 @@ class _Block(nn.Module):
 
 def _shard(parts: Sequence[nn.Module]) -> None:
     """FSDP2 runs as one of eight ranks, whose collectives move nothing."""
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
-    mesh = torch.distributed.init_device_mesh("cuda", (8,))
+    mesh = init_device_mesh("cuda", (8,))
     for part in parts:
         fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 

@@ -56,8 +56,8 @@ def _run_shares(arguments: Sequence[str], jobs: int, deadline: float) -> dict[st
             for process in processes:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, stop)
-        output = "\n".join(log.read_text(errors="replace") for log in logs)
-        print(*re.findall(r"^=+ (?:FAILURES|ERRORS) =+$.*?(?=^=)", output, re.M | re.S), sep="\n")
+        printed = "\n".join(log.read_text(errors="replace") for log in logs)
+        print(*re.findall(r"^=+ (?:FAILURES|ERRORS) =+$.*?(?=^=)", printed, re.M | re.S), sep="\n")
         rows = (line.partition(" ") for line in outcomes.read_text().splitlines())
         return {test: outcome for outcome, _, test in rows}
 
