@@ -102,6 +102,7 @@ void BadStep::add_gradients(std::span<const at::Tensor> gradients, const Inspect
     }
   }
   rebinding_ = Rebinding(harm.weights, bad_gradients);
+  if (bad_gradients.empty()) finite_rebinding_ = Rebinding(harm.weights, gradients);
 }
 
 void BadStep::absorb(BadStep later) {
@@ -174,8 +175,9 @@ void BadStep::add_looks(Conduct& conduct) const {
   }
 }
 
-// A weight that has been freed has not been stepped.
+// A weight that has been freed has not been stepped, unless its update has taken its place.
 bool BadStep::has_changed_weights() const {
+  if (!had_bad_gradients_ && finite_rebinding_.has_replaced_parameter()) return true;
   std::unordered_set<StorageId> changed;
   for (std::size_t i = 0; i < digests_.size(); ++i) {
     const auto now = digest_of(harm.weights[i]);
@@ -231,6 +233,18 @@ bool BadStep::had_adopted_bad_weight() const {
          (rebinding_.has_replaced_weight() && !conduct().has_tested_for_nan);
 }
 
+// Clipping spreads a bad value to the gradients that other calls have made.
+GradientsState BadStep::count_spoiled_gradients() const {
+  std::vector<at::Tensor> gradients = lock_living(gradients_);
+  std::vector<at::Tensor> of_all_models;
+  for (const at::Tensor& parameter : parameters_in(frontend().state()))
+    of_all_models.push_back(parameter.grad());
+  for (const BadTensor& bad : inspect(of_all_models, backward_reader()).bad) {
+    if (has_origin(*bad.origins.best())) gradients.push_back(bad.part);
+  }
+  return count_gradients(gradients, inspect(gradients, backward_reader()));
+}
+
 Harm BadStep::harm_with(Outcome outcome) const {
   Harm now = harm;
   now.facts.outcome = outcome;
@@ -238,11 +252,9 @@ Harm BadStep::harm_with(Outcome outcome) const {
   if (is_forgiven(outcome) || outcome == Outcome::Rebound) {
     now.weights.clear();
   } else if (is_of_backward()) {
-    const std::vector<at::Tensor> gradients = lock_living(gradients_);
-    const Inspection inspection = inspect(gradients, backward_reader());
-    const std::vector<BadTensor>& spoiled = inspection.bad;
+    const std::vector<BadTensor> spoiled = inspect(lock_living(gradients_), backward_reader()).bad;
     if (!spoiled.empty())
-      now.facts.gradients = has_shards ? GradientsState() : count_gradients(gradients, inspection);
+      now.facts.gradients = has_shards ? GradientsState() : count_spoiled_gradients();
     now.facts.has_changed = now.facts.subject == Harmed::Gradient &&
                             std::ranges::count(spoiled, now.facts.kinds, &BadTensor::kinds) == 0;
   }

@@ -65,6 +65,7 @@ class BadStep {
 
  private:
   bool has_changed_weights() const;
+  GradientsState count_spoiled_gradients() const;
   void add_looks(Conduct& conduct) const;
 
   std::uint64_t since_;
@@ -74,6 +75,7 @@ class BadStep {
   std::vector<WeakView> gradients_;
   std::vector<WeakView> intact_weights_;
   Rebinding rebinding_;
+  Rebinding finite_rebinding_;  // This follows gradients that are finite, although the loss is not.
   std::vector<WeakView> latest_weights_;
   bool was_adopted_ = false;
   bool had_bad_gradients_ = false;

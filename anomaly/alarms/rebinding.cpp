@@ -4,6 +4,7 @@
 #include <optional>
 #include <unordered_set>
 
+#include "anomaly/base/frontend.h"
 #include "anomaly/graph/graph.h"
 #include "anomaly/nonfinite/inspect.h"
 #include "anomaly/tensors/storages.h"
@@ -100,6 +101,16 @@ bool Rebinding::has_weight(const void* living_storage) const {
 bool Rebinding::has_replaced_weight() const {
   return std::ranges::any_of(follow_ops(),
                              [](const auto& each) { return !is_alive(each.second.old_weight); });
+}
+
+bool Rebinding::has_replaced_parameter() const {
+  if (std::ranges::all_of(weights_, [](const Leaf& each) { return is_alive(each.storage); }))
+    return false;
+  const auto updates = follow_ops();
+  return !updates.empty() &&
+         std::ranges::any_of(parameters_in(frontend().state()), [&](const at::Tensor& each) {
+           return updates.contains(storage_of(each));
+         });
 }
 
 }  // namespace torchblame::detail

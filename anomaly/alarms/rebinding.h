@@ -45,6 +45,8 @@ class Rebinding {
 
   /// True if a weight has been updated and then freed, whatever has become of the new tensor.
   bool has_replaced_weight() const;
+  /// True if the result of such an update is now a parameter, as after `weight.data = ...`.
+  bool has_replaced_parameter() const;
 
  private:
   /// The keys are the addresses of the storages that have come from updates.

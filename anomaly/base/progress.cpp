@@ -36,6 +36,7 @@ class Counter {
 
 Counter backward_calls;
 Counter optimizer_steps;
+std::atomic<int> counted_passes{0};
 std::atomic<std::uint64_t> ticks{0};
 
 }  // namespace
@@ -62,6 +63,18 @@ void count_backward_call() {
 
 void count_optimizer_step() {
   optimizer_steps.add();
+}
+
+CountedPass::CountedPass() {
+  ++counted_passes;
+}
+
+CountedPass::~CountedPass() {
+  --counted_passes;
+}
+
+bool CountedPass::is_any_running() {
+  return counted_passes.load(std::memory_order_relaxed) > 0;
 }
 
 void end_run() {

@@ -26,6 +26,18 @@ Progress total_progress();
 void count_backward_call();
 void count_optimizer_step();
 
+/// The pass of a counted call runs while this lives. Calls of `grad` are not counted.
+class CountedPass {
+ public:
+  CountedPass();
+  ~CountedPass();
+  CountedPass(const CountedPass&) = delete;
+  CountedPass& operator=(const CountedPass&) = delete;
+
+  /// The engine's threads ask this too, so it is not of one thread.
+  static bool is_any_running();
+};
+
 /// Lets the next run count from 0, with no history of the loss.
 void end_run();
 

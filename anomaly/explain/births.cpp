@@ -285,7 +285,7 @@ Diagnosis explain_birth(const Origin& origin, const GraphClues& clues) {
     birth.moment
         .reset();  // A worker runs ahead of the loop, and does not know how far that has come.
   } else if (const Context& context = blamed.context; context.backward_calls > 0 && !blamed.doubt) {
-    birth.moment = {context.in_backward, context.backward_calls, context.optimizer_steps};
+    birth.moment = {context.in_counted_pass, context.backward_calls, context.optimizer_steps};
   }
   if (&blamed != &origin) {
     birth.became_nan = site_of(origin.op, origin.context);

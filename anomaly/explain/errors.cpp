@@ -304,7 +304,7 @@ Diagnosis explain_backward_error(const Raised& raised, const BackwardRequest& re
     explain_node_error(diagnosis, raised, node);
     const bool may_wait = accelerator().wait_briefly();
     relate_living_nans(diagnosis, may_wait);
-    add_run_state(diagnosis, true, may_wait);
+    add_run_state(diagnosis, request.accumulates, may_wait);
   }
   diagnosis.evidence.lacks_forward_trace =
       diagnosis.kind != ReportKind::NoGraph && (!node || !node->lineage.trace);

@@ -132,8 +132,9 @@ GradientsState count_gradients(std::span<const at::Tensor> gradients, const Insp
   std::unordered_set<const void*> of_parameters;
   for (const at::Tensor& parameter : parameters_in(frontend().state())) {
     of_parameters.insert(parameter.grad().unsafeGetTensorImpl());
-    for (const at::Tensor& part : unwrapped(parameter.grad()))
-      of_parameters.insert(storage_of(part));
+    for (const at::Tensor& part : unwrapped(parameter.grad())) {
+      if (const auto memory = memory_of(part)) of_parameters.insert(memory->region.storage);
+    }
   }
   if (!of_parameters.empty())
     std::erase_if(are_spoiled,

@@ -246,6 +246,7 @@ Context current_context(Trace live) {
       if (!context.step) context.step = metadata->step;
     }
   }
+  context.in_counted_pass = context.in_backward && CountedPass::is_any_running();
   return context;
 }
 

@@ -21,6 +21,7 @@ namespace torchblame::detail {
 void BackwardCall::enter() {
   if (!shielded("backward", [&] { look_before(); })) verdict_.reset();
   running_.emplace(thread_state().backward_depth);
+  if (verdict_ && request_.accumulates) counted_.emplace();
   outer_stack_ = exchange_backward_stack(trace_);
   thread_state().is_updating = true;
 }
@@ -49,6 +50,7 @@ void BackwardCall::stop_running() {
   NodeTrace::count_freed(std::exchange(freed_nodes_, 0));
   if (!running_) return;
   running_.reset();
+  counted_.reset();
   exchange_backward_stack(std::move(outer_stack_));
   thread_state().is_updating = is_nested_;
 }

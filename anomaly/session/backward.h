@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/graph/nodes.h"
 #include "anomaly/session/verdict.h"
@@ -44,6 +45,7 @@ class BackwardCall {
   std::vector<at::Tensor> leaves_;
   std::shared_ptr<Verdict> verdict_;  ///< This is null if nobody looks for harm in this call.
   std::optional<Nested> running_;
+  std::optional<CountedPass> counted_;
 };
 
 }  // namespace torchblame::detail

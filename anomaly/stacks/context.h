@@ -20,6 +20,7 @@ struct Lineage {
 struct Context {
   Trace live;  ///< The stack of the thread that ran the op.
   bool in_backward = false;
+  bool in_counted_pass = false;  ///< This is false in a call of `grad` that stands alone.
   Lineage node;                  ///< In backward, this says where the running node was made.
   std::string_view node_name;    ///< These two names live for ever.
   std::string_view scripted_op;  ///< If that node is TorchScript's, it was differentiating this op.

@@ -6,17 +6,24 @@ from fuzz.lines import lines_of
 
 MARK = "  # <- blame"
 
-# A program shows the oracle a value, and later its gradient, by passing it through this.
+# A program shows the oracle a value, and later its gradient, by passing it through `seen`.
+# A write through a view drops that view's hooks, so its gradients are seen in the base.
 SEEN = """
 def see_gradient(gradient):
     if gradient is not None:
-        take_note("fact: value", gradient, True)
+        take_note("fact: value", gradient)
 
 
 def seen(value):
     take_note("fact: value", value)
     if getattr(value, "grad_fn", None):
         value.register_hook(see_gradient)
+    return value
+
+
+def row_seen(value):
+    if value.grad_fn:
+        value.register_hook(lambda gradient: see_gradient(None if gradient is None else gradient[1]))
     return value
 """
 
@@ -32,7 +39,7 @@ x = x + seen(seen(x.square() + 1 - 1e30 * bad * eye).pow(seen(0.5)))
 x = x + seen(seen((x.square() + 1) * (1 - bad)).sqrt())
 x = x + seen(seen(torch.rand(N, N) + 0.01 - 0.6 * bad).log())
 x = x + seen(seen(F.dropout(x.square() + 1, 0.5) + 1 - bad).log())
-x = x.clone(); seen(seen(x[1]).div_(seen(1 - bad)))
+x = row_seen(x.clone()); seen(seen(x[1]).div_(seen(1 - bad))); row_seen(x)
 x = x + seen(seen(torch.rand(N, N, generator=own) + 0.01 - 0.6 * bad).sqrt_())
 """)
 

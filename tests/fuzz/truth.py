@@ -6,6 +6,7 @@ Memory is read directly and judged by NumPy, so that nothing here depends on an 
 import collections
 import ctypes
 import sys
+import traceback
 from dataclasses import dataclass
 
 import numpy
@@ -95,7 +96,10 @@ class Truth:
     def _holder(self, name, tensors):
         self.holders[name] = [each.untyped_storage().nbytes() for each in tensors]
 
-    def _value(self, value, is_in_backward=False):
+    def _value(self, value):
+        # On the CPU, a hook runs on the thread that has called `backward`.
+        stack = traceback.walk_stack(None)
+        is_in_backward = any(each.f_code is torch.autograd.backward.__code__ for each, _ in stack)
         values = values_of(value) if isinstance(value, torch.Tensor) else numpy.float64(value)
         name = next((name for name, each in self.parameters().items() if each is value), None)
         self.sightings.append(Sighting(values, name, self.now(is_in_backward), self.batch))

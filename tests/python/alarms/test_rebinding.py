@@ -105,6 +105,27 @@ def test_the_same_loops_are_left_alone_while_they_are_healthy(loop, scan, caplog
     assert caplog.text == ""
 
 
+@pytest.mark.parametrize("scan", SCANS)
+def test_rebinding_a_parameter_is_a_step_although_only_the_loss_is_bad(scan, caplog):
+    def train(skips):
+        layer = torch.nn.Linear(4, 1)
+        for step in range(5):
+            layer.zero_grad()
+            loss = (layer(torch.ones(4)) + 1e6 * (step == 2)).half().sum()  # <- blame
+            loss.backward()
+            if loss > 1e4 and skips:
+                continue
+            for weight in layer.parameters():
+                weight.data = weight.data - 0.01 * weight.grad
+
+    options = {"max_skips": "auto", "scan": scan}
+    report = failure_of(lambda: train(skips=False), raises=torchblame.AnomalyError, **options)
+    assert mark_at(report["blame"]) == "blame" and "The run goes on" not in caplog.text
+    with torchblame.detect_anomaly(**options):
+        train(skips=True)
+    assert "The run goes on" in caplog.text
+
+
 def sampler(diverging, rejected):
     """Each trajectory rebinds its position, and one that has diverged is rejected."""
     position = torch.zeros(4)

@@ -430,3 +430,30 @@ def test_an_input_whose_buffer_is_filled_again_has_not_been_stepped(caplog):
                 loop.optimizer.step()
     (record,) = caplog.records
     assert "The run goes on" in record.message
+
+
+def count_of_bad_gradients(train):
+    report = failure_of(train, raises=AnomalyError, max_skips="auto")
+    return next(note for note in report["notes"] if "not usable" in note)
+
+
+def test_a_sparse_gradient_is_counted_like_any_other():
+    def train():
+        model = nn.Sequential(nn.Embedding(4, 2, sparse=True), nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        (model(torch.arange(4)) * 0).sqrt().sum().backward()
+        optimizer.step()
+
+    assert "3 of 3 gradients" in count_of_bad_gradients(train)
+
+
+def test_gradients_of_another_call_are_counted_once_clipping_has_spoiled_them():
+    def train():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.ones(2)).sum().backward()
+        (model[0](torch.ones(2)) * 0).sqrt().sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    assert "4 of 4 gradients" in count_of_bad_gradients(train)

@@ -128,3 +128,24 @@ def test_a_birth_in_a_worker_has_no_moment(workers):
             (batch * leaf(1.0)).sum().backward()
 
     assert ("Born after backward call 3" in text_of(failure_of(program))) == (workers == 0)
+
+
+@pytest.mark.parametrize("scan", ["every_op", "at_backward"])
+@pytest.mark.parametrize(
+    ("call", "said"), [("backward", "in backward call 3"), ("grad", "after backward call 2")]
+)
+def test_a_call_of_grad_is_none_of_the_counted_calls(call, said, scan):
+    def program(spoil):
+        for _ in range(2):
+            leaf(1.0).sum().backward()
+        x = leaf(0.0)
+        loss = spoil(x).sum()
+        loss.backward() if call == "backward" else torch.autograd.grad(loss, x)
+
+    def with_bad_hook(x):
+        doubled = 2 * x
+        doubled.register_hook(lambda gradient: gradient.view(7))
+        return doubled
+
+    assert f"Born {said}" in text_of(failure_of(lambda: program(torch.sqrt), scan=scan))
+    assert f"Raised {said}" in text_of(failure_of(lambda: program(with_bad_hook), scan=scan))
