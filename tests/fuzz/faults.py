@@ -23,7 +23,7 @@ def seen(value):
 
 def row_seen(value):
     if value.grad_fn:
-        value.register_hook(lambda gradient: see_gradient(None if gradient is None else gradient[1]))
+        value.register_hook(lambda each: see_gradient(None if each is None else each[1]))
     return value
 """
 

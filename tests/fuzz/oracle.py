@@ -416,4 +416,6 @@ def judge(data, truth, source):
             yield "a claim that no rule knows", text, False
     for text in data["help"]:
         if found := re.search(rf"lower the learning rate from (?P<rate>{NUMBER})", text):
-            yield "learning_rate", found[0], is_near(found["rate"], truth.rate or 0)
+            rates = [group["lr"] for each in truth.optimizers for group in each.param_groups]
+            rates = rates if truth.rate is None else [truth.rate]
+            yield "learning_rate", found[0], any(is_near(found["rate"], each) for each in rates)
