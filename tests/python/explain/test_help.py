@@ -247,7 +247,10 @@ def test_it_never_edits_a_library(tmp_path):
     folder.mkdir(parents=True)
     share = runpy.run_path(str(write_script(folder, "def share(x):\n    return x / x.sum()")))
     report = failure_of(lambda: share["share"](leaf(0.0)).backward())
-    assert report["help"] == ["this happens inside shelf, so look at the values that you give it"]
+    assert report["help"] == [
+        "this happens inside shelf, so look at the values that you give it, "
+        "and at its eps if it has one"
+    ]
     assert report["related"][0]["relation"] == "own_code"
 
 

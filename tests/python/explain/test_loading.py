@@ -1,5 +1,6 @@
 """Checkpoints that do not fit their model."""
 
+import gc
 import io
 
 import pytest
@@ -7,6 +8,12 @@ import torch
 from torch import nn
 
 from support import failure_of, mark_at, marks_of, text_of
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_wrappers():
+    """A wrapping line is named only while one living wrapper has the keys."""
+    gc.collect()
 
 
 def build(width=3):
