@@ -56,7 +56,7 @@ def test_torchrun_under_the_command_line_shows_a_common_fault_once(tmp_path):
 
 def test_a_healthy_step_adds_no_collective(tmp_path):
     script = write_script(tmp_path, """
-        import torch, torch.distributed as dist, torchblame
+        import os, torch, torch.distributed as dist, torchblame
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         def collectives():
@@ -66,7 +66,9 @@ def test_a_healthy_step_adds_no_collective(tmp_path):
         plain = [collectives() for _ in range(3)][-1]
         with torchblame.detect_anomaly():
             assert collectives() == plain == 1
-        dist.destroy_process_group()
+        dist.barrier()
+        # gloo's thread takes the GIL to free a collective of backward, and aborts if Python is ending.
+        os._exit(0)
     """)  # fmt: skip
     done = python(*torchrun(2), script, env=LOOPBACK)
     assert done.returncode == 0, done.stderr
