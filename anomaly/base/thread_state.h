@@ -3,11 +3,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "anomaly/base/batch.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/switches.h"
+#include "exceptions/report/second_run.h"
 
 namespace torchblame::detail {
 
@@ -19,6 +21,8 @@ enum class Surveying : std::uint8_t {
   Weights,     ///< Writes to weights and gradients are noted.
   Ops,         ///< Every op of a forward pass goes into the graph too.
 };
+
+class SecondRun;
 
 struct ThreadState {
   ThreadState() = default;
@@ -45,7 +49,9 @@ struct ThreadState {
   bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
   bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.
   Surveying surveying = Surveying::AtNextNode;
-  bool was_grad_on_at_node = false;  ///< Only a survey of ops keeps this up to date.
+  bool was_grad_on_at_node = false;            ///< Only a survey of ops keeps this up to date.
+  std::optional<SecondRunEnd> second_run_end;  ///< This is about the compiled graph that runs now.
+  SecondRun* second_run = nullptr;             ///< The thread is running a compiled graph again.
   /// A GPU's verdict is due before an optimizer writes anything, or any other op writes a weight.
   std::function<void()> before_next_write;
   std::shared_ptr<const Batch> batch;  ///< An op read this batch last.
@@ -54,6 +60,20 @@ struct ThreadState {
 inline ThreadState& thread_state() {
   return per_thread<ThreadState>();
 }
+
+/// Gives a variable another value for as long as it lives.
+template <class T>
+class Replaced {
+ public:
+  Replaced(T& place, T value) : place_(place), before_(std::exchange(place, std::move(value))) {}
+  ~Replaced() { place_ = std::move(before_); }
+  Replaced(const Replaced&) = delete;
+  Replaced& operator=(const Replaced&) = delete;
+
+ private:
+  T& place_;
+  T before_;
+};
 
 /// Adds one to a counter for as long as it lives.
 class Nested {

@@ -104,11 +104,17 @@ bool is_in_unselected_branch(const Origin& origin, Edges roots) {
          is_zero(operands.front()) && find_upstream(roots, ran(origin), selects);
 }
 
-bool ran_in_compiled_graph(const Origin& birth) {
-  return std::ranges::any_of(birth.context.live.resolve(Naming::LinesOnly),
-                             [](const StackFrame& frame) {
-                               return contains(frame.file, "/torch/_functorch/_aot_autograd/");
-                             });
+Compiled compiled_code_at(const Origin& birth) {
+  if (birth.op->is(Family::CompiledGraph)) return Compiled::Fused;
+  const auto runs_graph = [](const StackFrame& frame) {
+    return contains(frame.file, "/torch/_functorch/_aot_autograd/");
+  };
+  const Stack stack = birth.context.live.resolve(Naming::LinesOnly);
+  // A compiled backward may recompute a checkpoint, whose ops have lines of their own.
+  const auto graph = std::ranges::find_if(stack | std::views::reverse, runs_graph).base();
+  return graph == stack.begin() || has_blamable_frame(Frames(graph, stack.end()))
+             ? Compiled::No
+             : Compiled::OpByOp;
 }
 
 // A Function whose backward runs no ops returns values that the next node is the first to see.
@@ -145,12 +151,7 @@ void add_computation(Diagnosis& diagnosis, const Origin& origin) {
   birth.cause = cause_at(birth.site, origin, diagnosis.phase == Phase::Optimizer);
   if (birth.cause && is_at_zero(*birth.cause)) add_underflow(diagnosis, origin);
   add_unwritten(diagnosis, origin, origin.facts.operands);
-  if (origin.op->family == Family::CompiledGraph) {
-    birth.compiled = Compiled::Fused;
-  } else {
-    birth.facts = with_names(std::move(birth.facts));
-    if (ran_in_compiled_graph(origin)) birth.compiled = Compiled::OpByOp;
-  }
+  if (birth.compiled != Compiled::Fused) birth.facts = with_names(std::move(birth.facts));
   if (origin.cause_is_mask) {
     birth.mask = origin.cause->kind;
     diagnosis.relate(Relation::Mask, place_of(origin.cause->context));
@@ -184,6 +185,10 @@ void blame_op(Diagnosis& diagnosis, const Origin& origin) {
   Birth& birth = *diagnosis.evidence.birth;
   birth.site = site_of(origin.op, context);
   birth.facts = origin.facts;
+  if (origin.how == HowBorn::Computed) birth.compiled = compiled_code_at(origin);
+  if (birth.compiled != Compiled::No || context.second_run == SecondRunEnd::Wide ||
+      context.second_run == SecondRunEnd::BadOnlyWide)
+    birth.second_run = context.second_run;
   if (origin.doubt) {
     add_candidates(diagnosis, *origin.doubt);
     diagnosis.blame.op.reset();

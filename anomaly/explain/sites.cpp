@@ -32,7 +32,9 @@ OpSite site_of(const OpInfo* op, Called called, std::string_view node) {
     site.family = op->family;
   }
   site.is_inner = !stands_for(site.called.function, site.op, site.family);
-  if (site.called.is_derivative) set_forward_op(site, op_of_node(node));
+  // The node of a compiled graph stands for all of its ops.
+  if (site.called.is_derivative && node != "CompiledFunctionBackward")
+    set_forward_op(site, op_of_node(node));
   return site;
 }
 

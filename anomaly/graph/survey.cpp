@@ -23,7 +23,11 @@ void survey_op(const OpRecord& record) {
   } catch (const std::exception& error) {
     count_own_error("a survey's graph", error.what());
   }
-  survey.graph.clear();
+  drop_surveyed_pass();
+}
+
+void drop_surveyed_pass() {
+  thread_survey().graph.clear();
   thread_state().surveying = Surveying::Paused;
 }
 

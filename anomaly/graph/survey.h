@@ -26,6 +26,9 @@ Survey& thread_survey();
 /// Adds a forward op that has just been logged in full to the graph.
 [[gnu::noinline, gnu::cold]] void survey_op(const OpRecord& record);
 
+/// Empties the graph, which begins anew with the next backward pass.
+void drop_surveyed_pass();
+
 /// Logs a forward call whose other arguments do not matter, and shows it to a survey if one runs.
 inline void log_and_survey(Call& call, const ThreadState& thread, Logging logging = {}) {
   logging.is_surveyed = thread.surveying == Surveying::Ops;

@@ -11,6 +11,7 @@
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/base/thread_state.h"
 #include "anomaly/nonfinite/collectives.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/record/node_trace.h"
@@ -253,10 +254,10 @@ OpFacts facts_of(const Call& call, const Operand* result, std::int64_t census_li
 }
 
 bool may_make_loss(const Call& call) {
-  return !call.results.empty() && is_scalar(*call.results[0].tensor) &&
-         c10::GradMode::is_enabled() && std::ranges::any_of(call.operands, [](const auto& each) {
-           return each.tensor->requires_grad();
-         });
+  return thread_state().second_run == nullptr && !call.results.empty() &&
+         is_scalar(*call.results[0].tensor) && c10::GradMode::is_enabled() &&
+         std::ranges::any_of(call.operands,
+                             [](const auto& each) { return each.tensor->requires_grad(); });
 }
 
 bool is_sampled(const OpInfo& op, std::int64_t operand_size, std::int64_t result_size) {
@@ -296,7 +297,7 @@ OriginPtr born_in_function(Context context, NonFinite kind, TensorFacts facts) {
 }
 
 void attribute_result(const Call& call, const Operand& result, Kinds kinds,
-                      const std::optional<Region>& part) {
+                      const std::optional<Region>& part, const Origins* presumed) {
   const auto memory = memory_of(*result.tensor);
   if (!memory) return;
   // A backend's own thread, which has no stack, is in the middle of a collective.
@@ -308,6 +309,7 @@ void attribute_result(const Call& call, const Operand& result, Kinds kinds,
   event.inputs = probe.read_inputs(part);
   event.output.region = part.value_or(memory->region);
   event.output.kinds = kinds;
+  event.presumed = presumed;
   Sighting sighting{attribute(event, probe).best(),
                     memory->impl->numel() == 1 && may_make_loss(call),
                     element_at(*memory, 0),

@@ -41,7 +41,7 @@ std::unique_ptr<Probe> probe_call(const Call& call, const Operand& result,
 /// Marks `result`, which holds `kinds`, with where they came from. If the call has written only a
 /// `part` of it, the rest keeps its marks.
 void attribute_result(const Call& call, const Operand& result, Kinds kinds,
-                      const std::optional<Region>& part);
+                      const std::optional<Region>& part, const Origins* presumed = nullptr);
 
 /// The origins of the `kinds` that a tensor holds, as `reader` reads it.
 Origins origins_of(const at::Tensor& tensor, Kinds kinds, const OpInfo& reader);

@@ -11,9 +11,11 @@
 #include <vector>
 
 #include "anomaly/base/shared_state.h"
+#include "anomaly/nonfinite/deferred/rerun.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/observer/unboxed_dispatch.h"
 #include "anomaly/observer/view_dispatch.h"
+#include "anomaly/record/second_run.h"
 
 namespace torchblame::detail {
 namespace {
@@ -50,6 +52,15 @@ void add_argument(Call& call, std::size_t argument, const c10::IValue& value) {
   }
 }
 
+void draw_in_second_run(SecondRun& second, const Call& call, const c10::OperatorHandle& handle,
+                        c10::Stack& stack) {
+  const c10::Device device = call.operands[0].tensor->device();
+  if (!can_draw_from_generator(call.op, handle)) second.refuse(SecondRunEnd::Draws);
+  c10::Stack own = torch::jit::pop(stack, call.op.arguments.size());
+  call_drawing_from(second.generator_for(device), call.op, handle, own);
+  std::ranges::move(own, std::back_inserter(stack));
+}
+
 class BoxedKernel final : public c10::OperatorKernel {
  public:
   explicit BoxedKernel(const OpSlot& op) : op_(op) {}
@@ -69,7 +80,11 @@ class BoxedKernel final : public c10::OperatorKernel {
     for (std::size_t i = 0; i < arguments.size(); ++i) add_argument(call, i, arguments[i]);
     Observation observation(call, *thread);
     try {
-      handle.redispatchBoxed(keys & kBelowObserver, stack);
+      if (thread->second_run != nullptr && op->is_seeded && draws(call)) [[unlikely]] {
+        draw_in_second_run(*thread->second_run, call, handle, *stack);
+      } else {
+        handle.redispatchBoxed(keys & kBelowObserver, stack);
+      }
     } catch (const std::exception& error) {
       observation.fail(error);
       throw;

@@ -15,6 +15,8 @@
 #include "anomaly/nonfinite/deferred/deferral.h"
 #include "anomaly/nonfinite/deferred/inbox.h"
 #include "anomaly/nonfinite/deferred/journal.h"
+#include "anomaly/nonfinite/deferred/judge.h"
+#include "anomaly/nonfinite/deferred/rerun.h"
 #include "anomaly/nonfinite/marks.h"
 #include "anomaly/observer/op_failure.h"
 #include "anomaly/observer/results.h"
@@ -23,6 +25,7 @@
 #include "anomaly/record/batches.h"
 #include "anomaly/record/log.h"
 #include "anomaly/record/node_trace.h"
+#include "anomaly/record/second_run.h"
 #include "anomaly/record/tensor_writer.h"
 #include "anomaly/record/writes.h"
 #include "anomaly/tensors/tensors.h"
@@ -77,6 +80,7 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
       if (operand.access == Access::Update) operand.access = Access::Read;
     }
   }
+  if (thread_state().second_run != nullptr) return;
   if (call.op.special == Special::Collective) {
     mark_sent_values(call);
     note_collective(call);
@@ -85,6 +89,19 @@ bool is_plainly_finite(const Call& call, const Operand& result) {
   if (call.op.is_seeded || call.op.has(kAssertsFinite) || call.op.is(Special::Collective))
     prepare_entry(call);
   if (call.op.takes_indices() && call.reads_device()) accelerator().check_indices(call);
+}
+
+[[gnu::noinline, gnu::cold]] void stop_before_harm(const Call& call, SecondRun& second) {
+  if (call.op.is(Special::Collective)) second.refuse(SecondRunEnd::Communicates);
+  if (call.op.custom) second.refuse(SecondRunEnd::CallsOtherCode);
+  // These kernels take no generator.
+  if (call.number("dropout_p") && draws(call)) second.refuse(SecondRunEnd::Draws);
+  for (const Operand& operand : call.operands) {
+    if (operand.access != Access::Read && second.must_not_write(*operand.tensor))
+      second.refuse(SecondRunEnd::Overwrites);
+  }
+  const Nested unobserved(thread_state().unobserved_depth);
+  if (call.reads_device() && !would_device_accept(call)) second.refuse(SecondRunEnd::Failed);
 }
 
 [[gnu::noinline, gnu::cold]] void run_before_write(const Call& call, ThreadState& thread) {
@@ -217,6 +234,8 @@ void run_after_next_op(void (*work)()) {
       recall_overwritten_bound(call_);
     }
   });
+  if (thread_.second_run != nullptr) [[unlikely]]
+    stop_before_harm(call_, *thread_.second_run);
 }
 
 // The op that is about to run may want the space of storages that have just died.
@@ -277,9 +296,25 @@ template <class Log>
   });
 }
 
+// Nothing is put off in a second run, as the judge may be waiting for it.
+bool Observation::log_in_second_run(const Arguments& arguments) {
+  if (thread_.second_run->is_outer_node(torch::autograd::get_current_node()) &&
+      is_worth_logging(call_)) {
+    Logging logging = logging_of_forward(call_);
+    logging.is_surveyed = thread_.surveying == Surveying::Ops;
+    const OpRecord& record = log_op_in_full(call_, logging, arguments.records, thread_);
+    thread_.observed_op = record.tick;
+    if (logging.is_surveyed) survey_op(record);
+  }
+  if (call_.touches_device() && is_left_to_journal(call_)) judge_at_once(call_, arguments);
+  return true;
+}
+
 [[gnu::hot, gnu::flatten]] void Observation::finish(const Arguments& arguments,
                                                     std::span<const WeakView> unheld) {
   observe([&](bool is_forward) {
+    if (thread_.second_run != nullptr) [[unlikely]]
+      return log_in_second_run(arguments);
     const bool is_collective = call_.op.is(Special::Collective);
     if (is_collective) take_target_as_results(call_);
     if (is_forward && call_.touches_device()) is_forward = !is_on_engine_thread();

@@ -43,7 +43,8 @@ inline bool is_on_engine_thread() {
 /// Spans one op. No fault of its own ever reaches the program.
 class Observation {
  public:
-  /// `call` has its operands. This throws only an alarm that an optimizer's step has put off.
+  /// `call` has its operands. This throws only an alarm that an optimizer's step has put off, or to
+  /// stop a second run.
   Observation(Call& call, ThreadState& thread)
       : call_(call), thread_(thread), hides_(call.op.custom ? 0 : 1) {
     if (thread.ops_near_large_tensor > 0) [[unlikely]]
@@ -58,7 +59,8 @@ class Observation {
   /// Once `call` has its results too, one of the two functions below must be called. This says if
   /// that is the second, which is when the op may need a full record.
   bool needs_arguments() const {
-    return is_cpu_journaled() || call_.touches_device() || thread_.surveying == Surveying::Ops;
+    return is_cpu_journaled() || call_.touches_device() || thread_.surveying == Surveying::Ops ||
+           thread_.second_run != nullptr;
   }
   void finish();
   /// `unheld` are operands that the call has not kept alive.
@@ -68,6 +70,7 @@ class Observation {
  private:
   void begin();
   [[gnu::noinline, gnu::cold]] void sweep_before_op();
+  [[gnu::noinline, gnu::cold]] bool log_in_second_run(const Arguments& arguments);
   template <class Log>
   void observe(Log log);
   void count_new_bytes(bool is_forward);

@@ -11,6 +11,7 @@
 #include "anomaly/nonfinite/collectives.h"
 #include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/nonfinite/escapes.h"
+#include "anomaly/nonfinite/inside_compiled.h"
 #include "anomaly/nonfinite/looks.h"
 #include "anomaly/nonfinite/unscanned.h"
 #include "anomaly/ops/bounds.h"
@@ -63,6 +64,17 @@ void recheck_marks_near(const Region& written, const Memory& target) {
   for (const Operand& operand : call.operands) {
     const at::Tensor& tensor = *operand.tensor;
     if (tensor.is_cuda()) update_marks(tensor, is_scalar(tensor) ? Purpose::Harm : Purpose::Upkeep);
+  }
+}
+
+[[gnu::noinline, gnu::cold]] void attribute_all(const Call& call,
+                                                std::span<const NonFiniteResult> non_finite) {
+  const Repetition second = call.compiled != nullptr ? repeat_finished_call(call) : Repetition();
+  if (second.end) thread_state().second_run_end = second.end;
+  for (const auto& [result, kinds, part] : non_finite) {
+    const auto index = static_cast<std::size_t>(result - call.results.data());
+    attribute_result(call, *result, kinds, part,
+                     second.origins.empty() ? nullptr : &second.origins[index]);
   }
 }
 
@@ -135,7 +147,7 @@ void confirm_marks_of_targets(const Call& call) {
     }
   }
   if (!non_finite.empty() && call.reads_device()) trace_operands_on_device(call);
-  for (const auto& [result, kinds, part] : non_finite) attribute_result(call, *result, kinds, part);
+  if (!non_finite.empty()) attribute_all(call, non_finite);
   // This comes last, since one result's old marks may explain another's values.
   for (const Memory& memory : cleaned) {
     replace_marks(memory.region, {});
@@ -143,7 +155,8 @@ void confirm_marks_of_targets(const Call& call) {
   }
   for (const auto& [result, kinds, part] : non_finite) {
     const auto tell = nan_listener.load();
-    if (tell && (kinds & kNaN) != 0 && !thread_state().is_updating)
+    if (tell && (kinds & kNaN) != 0 && !thread_state().is_updating &&
+        thread_state().second_run == nullptr)
       tell(call.op, *result->tensor, result->access != Access::Read);
   }
 }
@@ -166,6 +179,7 @@ void mark_sent_values(const Call& call) {
 }
 
 void observe_look(const Call& call) {
+  if (thread_state().second_run != nullptr && call.op.is(Special::Item)) return;
   for (const Operand& operand : call.operands) {
     const at::Tensor& tensor = *operand.tensor;
     if (tensor.is_cpu() && !is_cpu_journaled() && !may_be_marked(storage_of(tensor))) continue;

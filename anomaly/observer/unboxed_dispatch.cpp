@@ -103,7 +103,8 @@ class UnboxedKernel<Result(Args...)> final : public c10::OperatorKernel {
   Redispatch redispatch_;
 };
 
-// Being listed here makes an op cheaper to observe, and changes nothing else.
+// Being listed here makes an op cheaper to observe, and changes nothing else. An op that draws from
+// a generator must stay boxed, so that a second run can give it another.
 namespace ops = at::_ops;
 using CommonOps = OpList<
     UnboxedKernel, ops::add_Tensor, ops::add__Tensor, ops::add_Scalar, ops::add__Scalar,
@@ -127,17 +128,16 @@ using CommonOps = OpList<
     ops::_scaled_dot_product_flash_attention_for_cpu,
     ops::_scaled_dot_product_flash_attention_for_cpu_backward,
     ops::_scaled_dot_product_efficient_attention, ops::_scaled_dot_product_flash_attention,
-    ops::native_dropout, ops::native_dropout_backward, ops::nll_loss_forward,
-    ops::nll_loss_backward, ops::mse_loss, ops::mse_loss_backward, ops::sum, ops::sum_dim_IntList,
-    ops::mean, ops::mean_dim, ops::max, ops::max_dim, ops::min, ops::amax, ops::argmax, ops::cumsum,
-    ops::any, ops::all, ops::topk, ops::linalg_vector_norm, ops::eq_Scalar, ops::eq_Tensor,
-    ops::ne_Scalar, ops::ne_Tensor, ops::lt_Scalar, ops::lt_Tensor, ops::le_Scalar, ops::le_Tensor,
-    ops::gt_Scalar, ops::gt_Tensor, ops::ge_Scalar, ops::ge_Tensor, ops::bitwise_not,
-    ops::bitwise_and_Tensor, ops::bitwise_or_Tensor, ops::logical_not, ops::isnan, ops::copy_,
-    ops::clone, ops::cat, ops::stack, ops::fill__Scalar, ops::zero_, ops::bernoulli__float,
-    ops::normal_, ops::uniform_, ops::index_Tensor, ops::index_put_, ops::_index_put_impl_,
-    ops::index_select, ops::gather, ops::tril, ops::triu, ops::repeat, ops::constant_pad_nd,
-    ops::slice_backward, ops::select_backward, ops::detach, ops::lift_fresh,
+    ops::native_dropout_backward, ops::nll_loss_forward, ops::nll_loss_backward, ops::mse_loss,
+    ops::mse_loss_backward, ops::sum, ops::sum_dim_IntList, ops::mean, ops::mean_dim, ops::max,
+    ops::max_dim, ops::min, ops::amax, ops::argmax, ops::cumsum, ops::any, ops::all, ops::topk,
+    ops::linalg_vector_norm, ops::eq_Scalar, ops::eq_Tensor, ops::ne_Scalar, ops::ne_Tensor,
+    ops::lt_Scalar, ops::lt_Tensor, ops::le_Scalar, ops::le_Tensor, ops::gt_Scalar, ops::gt_Tensor,
+    ops::ge_Scalar, ops::ge_Tensor, ops::bitwise_not, ops::bitwise_and_Tensor,
+    ops::bitwise_or_Tensor, ops::logical_not, ops::isnan, ops::copy_, ops::clone, ops::cat,
+    ops::stack, ops::fill__Scalar, ops::zero_, ops::index_Tensor, ops::index_put_,
+    ops::_index_put_impl_, ops::index_select, ops::gather, ops::tril, ops::triu, ops::repeat,
+    ops::constant_pad_nd, ops::slice_backward, ops::select_backward, ops::detach, ops::lift_fresh,
     ops::_local_scalar_dense>;
 
 }  // namespace

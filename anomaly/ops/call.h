@@ -43,6 +43,8 @@ struct Number {
   std::uint16_t argument;
 };
 
+struct CompiledCall;
+
 /// One call of an op, in the same form whether it came boxed or not.
 struct Call {
   explicit Call(const OpInfo& info) : op(info) {}
@@ -146,6 +148,7 @@ struct Call {
   double overwritten_bound = std::numeric_limits<double>::infinity();
   double item = 0;  ///< An op that turns a tensor into a number has returned this.
   c10::GeneratorImpl* generator = nullptr;  ///< The program has passed this one.
+  const CompiledCall* compiled = nullptr;   ///< The op stands for a graph that can be run again.
   c10::SmallVector<Operand, 8> operands;    ///< By argument, then by column.
   c10::SmallVector<Number, 8> numbers;
   /// The operands that are written, then the new tensors, whose access is `Read`.

@@ -18,6 +18,7 @@
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/record/scripted.h"
+#include "anomaly/record/second_run.h"
 #include "exceptions/report/text.h"
 #include "exceptions/wording/words.h"
 
@@ -95,6 +96,11 @@ const NodeType& type_of(const Node& node) {
   return pair[0];
 }
 
+bool is_outside_second_run(const NodePtr& node) {
+  const SecondRun* second = thread_state().second_run;
+  return second != nullptr && second->is_outer_node(node);
+}
+
 struct OwnFailure {
   std::optional<NodeFailure> failure;
 };
@@ -156,6 +162,7 @@ struct BackwardCaller {
 }
 
 [[gnu::noinline]] void NodeTrace::descend_from(const NodePtr& parent) {
+  if (is_outside_second_run(parent)) return;
   if (!lineage.trace) lineage.trace = backward_caller();
   if (const NodeTrace* known = of(*parent)) {
     lineage.parent = std::make_shared<const Lineage>(known->lineage);
@@ -164,6 +171,7 @@ struct BackwardCaller {
 }
 
 void NodeTrace::print_stack(const std::string& node_name) {
+  if (thread_state().second_run != nullptr) return;
   if (!is_tracing_nodes()) {  // The node has outlived its scope, and torch's own mode is on.
     TORCH_WARN(forward_call_text(node_name, lineage.trace.resolve()));
     return;
@@ -235,7 +243,8 @@ Context current_context(Trace live) {
   context.backward_calls = progress.backward_calls;
   context.optimizer_steps = progress.optimizer_steps;
   context.in_backward = thread.backward_depth > 0;
-  if (const NodePtr node = torch::autograd::get_current_node()) {
+  if (const NodePtr node = torch::autograd::get_current_node();
+      node && !is_outside_second_run(node)) {
     context.in_backward = true;
     const std::string* name = fixed_name_of(*node);
     context.node_name = name != nullptr ? *name : interned(node->name());
@@ -247,6 +256,8 @@ Context current_context(Trace live) {
     }
   }
   context.in_counted_pass = context.in_backward && CountedPass::is_any_running();
+  context.second_run = thread.second_run_end;
+  if (thread.second_run != nullptr) thread.second_run->backdate(context);
   return context;
 }
 

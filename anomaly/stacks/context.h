@@ -7,6 +7,7 @@
 
 #include "anomaly/base/batch.h"
 #include "anomaly/stacks/trace.h"
+#include "exceptions/report/second_run.h"
 
 namespace torchblame::detail {
 
@@ -20,7 +21,8 @@ struct Lineage {
 struct Context {
   Trace live;  ///< The stack of the thread that ran the op.
   bool in_backward = false;
-  bool in_counted_pass = false;  ///< This is false in a call of `grad` that stands alone.
+  bool in_counted_pass = false;            ///< This is false in a call of `grad` that stands alone.
+  std::optional<SecondRunEnd> second_run;  ///< This is about the compiled graph that was running.
   Lineage node;                  ///< In backward, this says where the running node was made.
   std::string_view node_name;    ///< These two names live for ever.
   std::string_view scripted_op;  ///< If that node is TorchScript's, it was differentiating this op.

@@ -370,15 +370,19 @@ void Trace::fill_placeholder(const Trace& stack) const {
   ++stack.node_->children;
 }
 
-Stack Trace::resolve(Naming naming) const {
+std::vector<KeptFrame> Trace::kept_frames(Naming naming) const {
   std::vector<KeptFrame> frames;
-  FrameSource* source = nullptr;
   each_frame(node_, naming, [&](const TraceNode& node) {
-    source = node.source;
     frames.push_back(naming == Naming::WithModules ? node.frame : KeptFrame{node.frame.raw});
   });
   std::ranges::reverse(frames);
-  return source == nullptr ? Stack() : source->resolve(frames);
+  return frames;
+}
+
+Stack Trace::resolve(Naming naming) const {
+  FrameSource* source = nullptr;
+  each_frame(node_, Naming::CallOnly, [&](const TraceNode& node) { source = node.source; });
+  return source == nullptr ? Stack() : source->resolve(kept_frames(naming));
 }
 
 std::uint64_t Trace::hash_of_lines(Naming naming) const {

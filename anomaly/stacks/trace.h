@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "anomaly/base/record_memory.h"
 #include "exceptions/report/frames.h"
@@ -153,6 +154,8 @@ class Trace {
   /// The address of the innermost module being called, or null. It can only be compared.
   const void* innermost_module() const;
 
+  /// The frames come outermost first, and are valid while this handle is.
+  std::vector<KeptFrame> kept_frames(Naming naming = Naming::WithModules) const;
   Stack resolve(Naming naming = Naming::WithModules) const;
   /// A line for each frame, innermost first. See `FrameSource::sketch`.
   std::string sketch() const;

@@ -77,6 +77,11 @@ bool WeakView::contains(const WeakView& other) const {
                                   other.region_.end <= region_.end);
 }
 
+WeakView weak_view_of(const at::Tensor& tensor) {
+  const auto memory = memory_of(tensor);
+  return memory ? WeakView(*memory) : WeakView(tensor);
+}
+
 std::vector<WeakView> weak_views_of(const at::Tensor& tensor) {
   std::vector<WeakView> views;
   for (const at::Tensor& part : unwrapped(tensor)) {

@@ -50,6 +50,9 @@ class WeakView {
   c10::DimVector strides_;
 };
 
+/// The view has only the shape of a tensor whose values cannot be reached.
+WeakView weak_view_of(const at::Tensor& tensor);
+
 /// A view of each part of `tensor` that has values.
 std::vector<WeakView> weak_views_of(const at::Tensor& tensor);
 

@@ -1,5 +1,7 @@
 #include "bindings/cpython/stack.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -84,6 +86,16 @@ void append_frame(py::list& rows, const RawFrame& frame, py::object module) {
                              module ? std::move(module) : py::none()));
 }
 
+py::list rows_of(std::span<const KeptFrame> frames) {
+  py::list rows;
+  for (const KeptFrame& frame : frames) {
+    append_frame(
+        rows, frame.raw,
+        frame.module_handle == nullptr ? py::object() : referent(as_object(frame.module_handle)));
+  }
+  return rows;
+}
+
 // A code object never changes, so reading one that is running or held needs no GIL.
 std::string_view ascii_file_of(const void* code) {
   PyObject* file = static_cast<const PyCodeObject*>(code)->co_filename;
@@ -106,12 +118,40 @@ bool is_known_to_be_blamable(const void* code) {
   return (answer & 1) != 0;
 }
 
+// While `call_from` runs, these frames stand in for its caller's and all that are further out.
+struct StandIn {
+  const void* caller;
+  std::vector<RawFrame> frames;  // The innermost comes first.
+};
+
+thread_local const StandIn* standing_in = nullptr;
+std::atomic<int> stand_ins{0};
+
+[[gnu::noinline, gnu::cold]] std::size_t with_stand_in(std::span<RawFrame, kMaxFrames> frames,
+                                                       std::size_t count) {
+  if (standing_in == nullptr) return count;
+  const auto walked = frames.first(count);
+  const auto kept = static_cast<std::size_t>(
+      std::ranges::find(walked, standing_in->caller, &RawFrame::code) - walked.begin());
+  if (kept == count) return count;
+  const std::size_t added = std::min(standing_in->frames.size(), kMaxFrames - kept);
+  std::ranges::copy(std::span(standing_in->frames).first(added), frames.subspan(kept).begin());
+  return kept + added;
+}
+
 class PythonFrames final : public detail::FrameSource {
  public:
   bool would_wait() override { return PyGILState_Check() == 0; }
 
   [[gnu::hot, gnu::flatten]] std::optional<std::size_t> walk(std::span<RawFrame, kMaxFrames> frames,
                                                              bool may_wait) override {
+    const std::optional<std::size_t> count = walk_real(frames, may_wait);
+    if (stand_ins.load(std::memory_order_relaxed) == 0 || !count) [[likely]]
+      return count;
+    return with_stand_in(frames, *count);
+  }
+
+  std::optional<std::size_t> walk_real(std::span<RawFrame, kMaxFrames> frames, bool may_wait) {
     const PyThreadState* thread = is_shut_down() ? nullptr : PyGILState_GetThisThreadState();
     if (thread == nullptr) return 0;
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
@@ -126,7 +166,8 @@ class PythonFrames final : public detail::FrameSource {
   [[gnu::hot, gnu::flatten]] detail::ShortWalk walk_to_caller(
       std::span<RawFrame, kMaxFrames> frames) override {
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
-    if (!public_walk_forced.load(std::memory_order_relaxed)) {
+    if (!public_walk_forced.load(std::memory_order_relaxed) &&
+        (stand_ins.load(std::memory_order_relaxed) == 0 || standing_in == nullptr)) {
       const PyThreadState* thread = is_shut_down() ? nullptr : PyGILState_GetThisThreadState();
       if (thread == nullptr) return {};
       return walk_own_frames_until(thread, module_call_code, frames,
@@ -179,13 +220,7 @@ class PythonFrames final : public detail::FrameSource {
   detail::Stack resolve(std::span<const KeptFrame> frames) override {
     const Gil gil;
     if (!gil) return {};
-    py::list rows;
-    for (const KeptFrame& frame : frames) {
-      append_frame(
-          rows, frame.raw,
-          frame.module_handle == nullptr ? py::object() : referent(as_object(frame.module_handle)));
-    }
-    return to_stack(ask_python("describe", rows));
+    return to_stack(ask_python("describe", rows_of(frames)));
   }
 
   std::string sketch(const KeptFrame& frame) override {
@@ -232,6 +267,31 @@ py::list current_frames() {
     append_frame(rows, frames[i], py::reinterpret_borrow<py::object>(as_object(frames[i].module)));
   }
   return rows;
+}
+
+py::list frames_of(const detail::Trace& trace) {
+  return rows_of(trace.kept_frames());
+}
+
+py::object call_from(const py::list& rows, const py::object& function, const py::tuple& args,
+                     const py::dict& kwargs) {
+  std::array<RawFrame, kMaxFrames> real{};
+  detail::immortal<PythonFrames>().walk_real(real, true);
+  StandIn own{real[0].code, {}};
+  for (std::size_t i = rows.size(); i-- > 0;) {
+    const auto row = rows[i].cast<py::tuple>();
+    const py::object code = row[0];
+    const py::object module = row[2];
+    if (!PyCode_Check(code.ptr())) throw py::type_error("expected a code object");
+    own.frames.push_back({bytecode_of(code.ptr()) + row[1].cast<std::ptrdiff_t>(), code.ptr(),
+                          module.is_none() ? nullptr : module.ptr()});
+  }
+  ++stand_ins;
+  const auto restore = c10::make_scope_exit([outer = std::exchange(standing_in, &own)] {
+    standing_in = outer;
+    --stand_ins;
+  });
+  return function(*args, **kwargs);
 }
 
 detail::Stack to_stack(py::handle rows) {

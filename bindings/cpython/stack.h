@@ -15,6 +15,14 @@ void force_public_walk(bool on);
 /// This thread's frames as (code, offset, module or None), outermost first.
 py::list current_frames();
 
+/// The same for a stack that has been kept.
+py::list frames_of(const detail::Trace& trace);
+
+/// Calls `function` as if from the frames `rows`: each trace that is taken meanwhile has them in
+/// place of the caller's.
+py::object call_from(const py::list& rows, const py::object& function, const py::tuple& args,
+                     const py::dict& kwargs);
+
 /// From the rows that `torchblame._frames.describe` returns.
 detail::Stack to_stack(py::handle rows);
 

@@ -9,6 +9,8 @@ namespace torchblame::python {
 void bind_scopes(py::module_& module);
 void bind_guards(py::module_& module);
 void bind_training(py::module_& module);
+void bind_fused(py::module_& module);
+void bind_kept_graphs(py::module_& module);
 void bind_loader(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_findings(py::module_& module);

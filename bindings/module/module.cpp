@@ -100,6 +100,8 @@ PYBIND11_MODULE(_C, module) {
   bind_scopes(module);
   bind_guards(module);
   bind_training(module);
+  bind_fused(module);
+  bind_kept_graphs(module);
   bind_loader(module);
   bind_errors(module);
   bind_findings(module);

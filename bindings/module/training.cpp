@@ -1,4 +1,4 @@
-// Where the patches to torch hand over: backward, optimizers, loss scaling and compiled code.
+// Where the patches to torch hand over: backward, optimizers and loss scaling.
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pybind11/stl.h>
@@ -9,10 +9,7 @@
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/replays.h"
 #include "anomaly/base/shield.h"
-#include "anomaly/nonfinite/deferred/journal.h"
-#include "anomaly/nonfinite/marks.h"
 #include "anomaly/nonfinite/weight_sizes.h"
-#include "anomaly/observer/observer.h"
 #include "anomaly/record/log.h"
 #include "anomaly/session/backward.h"
 #include "anomaly/session/optimizer_step.h"
@@ -66,7 +63,9 @@ bool is_being_traced(const detail::BackwardRequest& request) {
 // Not written in Python, so that it adds no frame to the program's tracebacks.
 py::object run_backward(const py::object& original, const py::args& args,
                         const py::kwargs& kwargs) {
-  if (!detail::is_tracing_nodes() && !detail::has_own_policy()) return original(*args, **kwargs);
+  if ((!detail::is_tracing_nodes() && !detail::has_own_policy()) ||
+      detail::thread_state().second_run != nullptr)
+    return original(*args, **kwargs);
   detail::BackwardRequest request;
   if (!without_failing("backward", [&] { request = request_of(args, kwargs); }) ||
       is_being_traced(request))
@@ -84,61 +83,6 @@ py::object run_backward(const py::object& original, const py::args& args,
   const std::vector<at::Tensor> gradients = tensors_in(results);
   without_gil([&] { call.leave(gradients); });
   return results;
-}
-
-struct CompiledInputs {
-  std::vector<std::pair<std::size_t, at::Tensor>> held;  // Each has 1 if it is written, else 0.
-  std::vector<detail::WeakView> unheld;
-};
-
-// A backward graph frees its inputs as it goes, so only those that matter are held. CUDA graphs
-// demand that the same ones die in each step.
-CompiledInputs inputs_of(const py::object& inputs, const py::object& mutated) {
-  const bool holds_all = !torch::autograd::get_current_node();
-  CompiledInputs found;
-  int index = 0;
-  for (const py::handle input : inputs) {
-    const bool is_written = mutated.contains(index++);
-    if (!is_tensor(input)) continue;
-    const at::Tensor& tensor = to_tensor(input);
-    const bool is_journaled = detail::is_journaled(tensor);
-    if (holds_all || is_written ||
-        (!is_journaled && detail::may_be_marked(detail::storage_of(tensor)))) {
-      found.held.emplace_back(is_written ? 1 : 0, tensor);
-    } else if (const auto memory = is_journaled ? detail::memory_of(tensor) : std::nullopt) {
-      found.unheld.emplace_back(*memory);
-    }
-  }
-  return found;
-}
-
-// Fused kernels run no ops, so the call of a compiled graph is observed as one op.
-py::object run_compiled(const py::object& original, const py::object& graph,
-                        const py::object& inputs, const py::object& mutated) {
-  detail::ThreadState* thread = detail::observing_thread();
-  CompiledInputs read;
-  if (thread == nullptr ||
-      !without_failing("a compiled graph", [&] { read = inputs_of(inputs, mutated); }))
-    return original(graph, inputs);
-  static const detail::OpInfo& op = detail::pseudo_op(detail::kCompiledGraph);
-  detail::Call call(op);
-  for (const std::size_t wanted : {0, 1}) {
-    for (const auto& [argument, tensor] : read.held) {
-      if (argument == wanted) call.add(argument, tensor);
-    }
-  }
-  detail::Observation observation(call, *thread);
-  py::object outputs = original(graph, inputs);
-  const auto results =
-      py::isinstance<py::sequence>(outputs) ? tensors_in(outputs) : std::vector<at::Tensor>();
-  for (const at::Tensor& result : results) {
-    const auto is_same_storage = [&](const auto& input) {
-      return detail::storage_of(input.second) == detail::storage_of(result);
-    };
-    if (std::ranges::none_of(read.held, is_same_storage)) call.add_result(result);
-  }
-  observation.finish({}, read.unheld);
-  return outputs;
 }
 
 // The result is NaN for a rate that is no plain number.
@@ -230,12 +174,6 @@ void log_as_made_by(const detail::OpInfo& op, py::handle tensors) {
 
 void bind_training(py::module_& module) {
   module.def("run_backward", run_backward);
-  module.def("run_compiled", run_compiled);
-  module.def("run_unobserved",
-             [](const py::object& work, const py::args& args, const py::kwargs& kwargs) {
-               const detail::Nested unobserved(detail::thread_state().unobserved_depth);
-               return work(*args, **kwargs);
-             });
   module.def("run_closure", run_closure);
   module.def("before_optimizer_step", before_optimizer_step);
   module.def("after_optimizer_step", after_optimizer_step);

@@ -13,6 +13,7 @@
 #include "exceptions/report/history.h"
 #include "exceptions/report/memory.h"
 #include "exceptions/report/rejected.h"
+#include "exceptions/report/second_run.h"
 
 // The typed part of a report. It holds no sentence: `exceptions/wording/` makes those from it.
 
@@ -76,8 +77,10 @@ struct Birth {
   /// This operand has come from `to_empty`, and no op was seen to write it.
   std::optional<TensorFacts> unwritten;
   bool has_left_worker = false;  ///< The value was in a batch as that came from a loader's worker.
+  std::optional<SecondRunEnd> second_run;
   TORCHBLAME_FIELDS(way, kind, site, facts, cause, mask, became_nan, compiled, in_unselected_branch,
-                    in_worker, moment, candidates, underflow, unwritten, has_left_worker)
+                    in_worker, moment, candidates, underflow, unwritten, has_left_worker,
+                    second_run)
 };
 
 enum class Harmed : std::uint8_t {

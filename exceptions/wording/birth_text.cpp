@@ -6,6 +6,7 @@
 
 #include "exceptions/wording/call_text.h"
 #include "exceptions/wording/cause_text.h"
+#include "exceptions/wording/compiled_text.h"
 #include "exceptions/wording/tensor_text.h"
 
 namespace torchblame::detail {
@@ -45,6 +46,9 @@ void word_computed(Draft& draft, const Birth& birth) {
                             is_mixed ? "came out as" : "became");
   if (!birth.site.called.is_derivative && !speaks_for_function(birth.site))
     draft.label = "on the way to its result, " + draft.label;
+  // The tensor may as well be an input, a buffer or something that is saved for backward.
+  if (birth.compiled == Compiled::Fused)
+    draft.label = "in a tensor that the compiled graph wrote, " + draft.label;
   if (birth.underflow && birth.site.called.library.empty()) {
     if (std::string help = underflow_help(birth); !help.empty())
       draft.help.push_back(std::move(help));
@@ -94,6 +98,7 @@ void word_candidates(Draft& draft, const Birth& birth) {
     draft.notes.emplace_back(
         "The value may also have come from an earlier step, or from outside torch.");
   }
+  if (birth.compiled != Compiled::No && birth.second_run != SecondRunEnd::Freed) return;
   draft.help.emplace_back(
       "run again with --scan every_op (scan=\"every_op\") to read each result as it is made");
 }
@@ -194,10 +199,6 @@ void word_birth(Draft& draft, const Diagnosis& diagnosis) {
         "to_empty() leaves whatever the memory held; give each parameter and buffer its values "
         "afterwards, with reset_parameters() or load_state_dict()"};
   }
-  if (birth.compiled != Compiled::No) {
-    draft.help.emplace_back(
-        "fused kernels hide their ops; put @torchblame.replay on the step to get the exact line");
-  }
   if (diagnosis.evidence.lacks_forward_trace) word_missing_trace(draft);
   if (birth.in_worker) draft.notes.emplace_back("This line ran in a DataLoader worker.");
   if (birth.in_unselected_branch && birth.site.called.library.empty() && !birth.site.is_inner) {
@@ -205,6 +206,7 @@ void word_birth(Draft& draft, const Diagnosis& diagnosis) {
         "where() and masks hide a bad value from the result but not from the gradient, as "
         "0 * inf is NaN; make the input safe first, as in f(torch.where(ok, x, 1.0))"};
   }
+  word_compiled(draft, birth);
 }
 
 }  // namespace torchblame::detail

@@ -98,6 +98,7 @@ std::string function_text(const OpSite& site) {
 
 std::string site_text(const OpSite& site) {
   if (!site.called.is_derivative || site.node.empty()) return function_text(site);
+  if (site.family == Family::CompiledGraph) return "the backward pass of compiled code";
   if (site.called.function.empty() && site.forward_op.empty())
     return fmt::format("{} in {}", site.op, node_text(site));
   return "the gradient of " + function_text(site);

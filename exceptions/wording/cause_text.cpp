@@ -140,6 +140,9 @@ CauseText cause_text(Cause cause, const Birth& birth) {
   Advice advice = advice_for(cause, birth);
   const OpSite& site = birth.site;
   const std::string& library = site.called.library;
+  // Nothing tells whether this op is the program's own, or a part of one of torch's derivatives.
+  if (birth.compiled != Compiled::No && site.called.is_derivative)
+    return {advice.phrase + " in the backward pass of compiled code", advice.why};
   // In a derivative, only the causes that are named after it are about the program's own op.
   const bool is_inner =
       site.is_inner ||

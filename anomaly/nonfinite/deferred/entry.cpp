@@ -15,11 +15,6 @@
 namespace torchblame::detail {
 namespace {
 
-WeakView view_of(const at::Tensor& tensor) {
-  const auto memory = memory_of(tensor);
-  return memory ? WeakView(*memory) : WeakView(tensor);
-}
-
 void keep_bytes(Use& use, const at::Tensor& tensor) {
   if (!use.is_plain || !use.view.storage()) return;
   const std::byte* data = data_of(*storage_of(tensor));
@@ -37,6 +32,20 @@ void mark_padding(Entry& entry) {
     entry.results()[i].holds_padding = entry.op->pads(i);
 }
 
+// A backward call holds none of its operands, as its graph frees them one by one.
+void add_compiled_call(Entry& entry, const CompiledCall& call) {
+  entry.compiled = call.shared_from_this();
+  if (!call.forward) return;
+  const std::vector<const KeptInput*> operands = call.operands();
+  entry.uses.reserve(operands.size() + call.result_positions.size());
+  for (const KeptInput* operand : operands) {
+    Use& use = entry.uses.emplace_back(operand->view);
+    use.is_plain = true;
+    use.is_parameter = operand->is_parameter;
+    use.is_shared = operand->is_shared;
+  }
+}
+
 std::unique_ptr<Entry> entry_without_uses(const OpRecord& record) {
   auto entry = std::make_unique<Entry>();
   entry->tick = record.tick;
@@ -51,6 +60,7 @@ std::unique_ptr<Entry> entry_without_uses(const OpRecord& record) {
     entry->context.node_name = *running.name;
     entry->context.scripted_op = {};
   }
+  entry->context.second_run.reset();
   entry->context.live = record.trace();
   entry->context.tick = record.tick;
   entry->is_in_optimizer = record.has(OpRecord::kIsUpdating) && !entry->context.in_backward;
@@ -60,7 +70,7 @@ std::unique_ptr<Entry> entry_without_uses(const OpRecord& record) {
 }  // namespace
 
 Use::Use(const Operand& operand)
-    : view(view_of(*operand.tensor)),
+    : view(weak_view_of(*operand.tensor)),
       column(operand.column),
       argument(operand.argument),
       access(operand.access) {
@@ -115,7 +125,10 @@ std::vector<Use*> Entry::feeding(const Use& result) {
 std::size_t Entry::bytes() const {
   constexpr std::size_t kGeneratorBytes = 2560;  // One on the CPU has a Mersenne Twister.
   return sizeof(Entry) + (uses.capacity() * sizeof(Use)) +
-         (arguments.capacity() * sizeof(ArgumentRecord)) + (generator ? kGeneratorBytes : 0);
+         (arguments.capacity() * sizeof(ArgumentRecord)) + (generator ? kGeneratorBytes : 0) +
+         (compiled ? (compiled->inputs.capacity() * sizeof(KeptInput)) +
+                         (compiled->generators.size() * kGeneratorBytes)
+                   : 0);
 }
 
 std::vector<c10::IValue> Entry::boxed_arguments() const {
@@ -137,6 +150,7 @@ std::unique_ptr<Entry> entry_of(Call& call, const Arguments& arguments,
   if (may_make_loss(call)) entry->node_sequence = at::sequence_number::peek() - 1;
   entry->uses.reserve(unheld.size() + call.operands.size() + call.results.size());
   for (const WeakView& view : unheld) entry->uses.emplace_back(view);
+  if (call.compiled != nullptr) add_compiled_call(*entry, *call.compiled);
   for (const Operand& operand : call.operands) {
     Use& use = entry->uses.emplace_back(operand);
     if (operand.access != Access::Read) continue;

@@ -12,6 +12,7 @@
 #include "anomaly/nonfinite/origin.h"
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/record/arguments.h"
+#include "anomaly/record/compiled_call.h"
 #include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
@@ -111,6 +112,9 @@ struct Entry : InRecordMemory {
   std::vector<std::pair<std::size_t, c10::IValue>> other_arguments;
   std::optional<at::Generator> generator;  ///< This is a copy from before the op drew from it.
   std::shared_ptr<Answers> answers;
+  std::shared_ptr<const CompiledCall>
+      compiled;                      ///< The op stands for a graph that can be run again.
+  std::vector<Origins> born_inside;  ///< That run has found these, for each result.
 };
 
 using Entries = std::vector<std::unique_ptr<Entry>>;

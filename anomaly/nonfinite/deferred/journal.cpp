@@ -194,7 +194,9 @@ LockedJournal* shared_journal = new LockedJournal();
   stop_holding(latest_tick());
 });
 
+// The judge itself may be behind a second run, whose ops are all scanned at once.
 void with_journal_locked(const std::function<void(Journal&)>& work) {
+  if (thread_state().second_run != nullptr) return;
   frontend().run_unlocked([&] {
     accelerator().beside_captures([&] {
       const std::lock_guard lock(shared_journal->mutex);
@@ -300,6 +302,7 @@ void trace_now(std::span<const at::Tensor> tensors, Purpose purpose) {
   static const OpInfo& reader = pseudo_op("the program");
   // Each judgement goes through the whole journal, so a loop that reads bad values gets short ones.
   constexpr int kMaxJudgements = 4;
+  if (thread_state().second_run != nullptr) return;
   start_reading(tensors, reader, purpose);
   with_journal_locked([](Journal& journal) {
     journal.settle();

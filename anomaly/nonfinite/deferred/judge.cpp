@@ -83,6 +83,10 @@ class Judge {
     Entry& entry = flow_.entry(index);
     std::vector<at::Tensor> tensors = values.operands_of(index);
     if (wanted_[index]) read(index, entry.operands(), tensors, values);
+    // The ops inside a compiled graph would take an operand without marks for one from outside.
+    for (Use& operand : entry.compiled ? entry.operands() : std::span<Use>()) {
+      if (operand.is_bad() && !operand.origins) mark_by_guess({index, &operand});
+    }
     std::vector<at::Tensor> results = values.results_of(index, tensors);
     if (!wanted_[index]) return;
     read(index, entry.results(), results, values);
@@ -141,15 +145,20 @@ class Judge {
     }
   }
 
-  void judge_operand(Spot spot, EntryCall& call) const {
-    Use& use = *spot.use;
-    const Region& region = use.view.region();
+  void mark_by_guess(Spot spot) const {
+    const Region& region = spot.use->view.region();
     const Origins marked = marks_in(region);
     for (const NonFinite kind : kEachKind) {
-      if ((*use.kinds & kind) == 0 || marked[kind]) continue;
+      if ((*spot.use->kinds & kind) == 0 || marked[kind]) continue;
       if (const OriginPtr origin = guess_origin(flow_, spot, kind, is_refuted_).origin)
         add_mark(region, kind, origin);
     }
+  }
+
+  void judge_operand(Spot spot, EntryCall& call) const {
+    Use& use = *spot.use;
+    const Region& region = use.view.region();
+    mark_by_guess(spot);
     const Purpose purpose = call.entry.purpose;
     // A value from outside is blamed on the first op that takes it in, so nothing else may claim
     // it.
@@ -172,9 +181,11 @@ class Judge {
     Use& use = *spot.use;
     Entry& entry = call.entry;
     Origins presumed;
+    if (!entry.born_inside.empty() && !is_refuted_)
+      presumed = entry.born_inside[static_cast<std::size_t>(&use - entry.results().data())];
     Kinds kinds = *use.kinds;
     for (const NonFinite kind : kEachKind) {
-      if ((kinds & kind) == 0) continue;
+      if ((kinds & kind) == 0 || presumed[kind]) continue;
       const Guess guessed = guess_origin(flow_, spot, kind, is_refuted_);
       presumed[kind] = guessed.origin;
       if (guessed.is_from_outside) kinds &= ~kind;
@@ -221,6 +232,17 @@ void drop_stale_marks(Entry& entry) {
 void judge(const Entries& entries, const Effort& effort) {
   const Unnoticed unnoticed;
   Judge(entries, effort).run();
+}
+
+void judge_at_once(Call& call, const Arguments& arguments) {
+  Entries entries;
+  Entry& entry = *entries.emplace_back(entry_of(call, arguments, {}));
+  std::vector<at::Tensor> results;
+  for (const Use& result : entry.results())
+    results.push_back(result.is_floating() ? *call.results[results.size()].tensor : at::Tensor());
+  const auto found = scan_now(results);
+  for (std::size_t i = 0; i < found.size(); ++i) entry.results()[i].kinds = found[i];
+  judge(entries, {.is_for_harm = true});
 }
 
 }  // namespace torchblame::detail

@@ -22,4 +22,7 @@ void drop_stale_marks(Entry& entry);
 /// that it came from. That marks their storages, as it would have had each result been scanned.
 void judge(const Entries& entries, const Effort& effort);
 
+/// Waits for the results of an op on a GPU and judges them alone, outside the journal.
+void judge_at_once(Call& call, const Arguments& arguments);
+
 }  // namespace torchblame::detail

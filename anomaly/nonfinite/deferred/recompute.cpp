@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "anomaly/nonfinite/deferred/rerun.h"
-#include "anomaly/ops/indices.h"
+#include "anomaly/nonfinite/inside_compiled.h"
 
 namespace torchblame::detail {
 namespace {
@@ -33,25 +33,23 @@ at::Tensor living(const WeakView& view) {
 
 // While training, a batch norm's other results do not depend on these.
 bool is_statistic(const Entry& entry, const Use& use) {
-  return use.access == Access::Update && entry.op->family == Family::ChannelNorm;
+  if (use.access != Access::Update) return false;
+  if (!entry.compiled) return entry.op->family == Family::ChannelNorm;
+  const auto same = std::ranges::find_if(entry.uses, [&](const Use& each) {
+    return each.view.storage().id() == use.view.storage().id();
+  });
+  return entry.compiled->use_of(static_cast<std::size_t>(same - entry.uses.begin())) ==
+         InputUse::Statistic;
 }
 
-bool are_indices_in_range(Entry& entry, std::span<const at::Tensor> operands) {
+bool are_acceptable(Entry& entry, std::span<const at::Tensor> operands) {
   Call call(*entry.op);
   for (std::size_t i = 0; i < operands.size(); ++i)
     call.add(entry.uses[i].argument, operands[i], entry.uses[i].column);
   for (std::size_t i = 0; i < entry.op->arguments.size(); ++i) {
     if (const auto number = number_at(entry.arguments, i)) call.add(i, *number);
   }
-  return std::ranges::none_of(index_rules(call), [](IndexRule rule) {
-    const at::Tensor on_host = rule.indices->cpu();
-    rule.indices = &on_host;
-    return find_bad_index(rule).has_value();
-  });
-}
-
-bool are_probabilities(const at::Tensor& tensor) {
-  return tensor.ge(0).logical_and_(tensor.le(1)).all().item<bool>();
+  return would_device_accept(call);
 }
 
 }  // namespace
@@ -147,14 +145,14 @@ bool Recomputation::would_accept(Entry& entry, std::span<const at::Tensor> opera
         (reads_blank || op.is(Math::Fill) || op.is(Math::Zero) || op.has(kReadsOnlyForm)))
       from_blanks_.insert(result.view.storage().id());
   }
-  if (op.takes_indices()) return are_indices_in_range(entry, operands);
-  if (op.has(kAssertsFinite) && !entry.uses[0].view.device().is_cpu())
-    return op.is(Family::Loss) && std::ranges::all_of(operands.first(2), are_probabilities);
+  if (op.takes_indices() || (op.has(kAssertsFinite) && !entry.uses[0].view.device().is_cpu()))
+    return are_acceptable(entry, operands);
   return !reads_blank || op.has(kPointwise | kCopies);
 }
 
 bool Recomputation::run(std::size_t index, std::span<const at::Tensor> operands) {
   Entry& entry = flow_.entry(index);
+  if (entry.compiled) return run_compiled(index, operands);
   std::vector<at::Tensor> given(operands.begin(), operands.end());
   for (std::size_t i = 0; i < given.size(); ++i) {
     const Use& use = entry.uses[i];
@@ -169,16 +167,41 @@ bool Recomputation::run(std::size_t index, std::span<const at::Tensor> operands)
   if (!would_accept(entry, given)) return false;
   const std::vector<at::Tensor> results = run_again(entry, given);
   for (std::size_t i = 0; i < results.size(); ++i) {
-    const Use& use = entry.results()[i];
-    if (use.access != Access::Read || !use.view.storage()) continue;
-    const auto is_operand = [&](const at::Tensor& each) { return each.is_alias_of(results[i]); };
-    if (use.view.has_layout_of(results[i]) && std::ranges::none_of(given, is_operand)) {
-      twins_[use.view.storage().id()] = results[i].storage();
-    } else {
-      place_for(use).copy_(results[i]);
-    }
+    if (entry.results()[i].access == Access::Read) keep(entry.results()[i], results[i], given);
   }
   return true;
+}
+
+bool Recomputation::run_compiled(std::size_t index, std::span<const at::Tensor> operands) {
+  Entry& entry = flow_.entry(index);
+  std::vector<FirstResult> first;
+  for (Use& result : entry.results()) {
+    const bool is_left = result.is_bad() && flow_.is_current({index, &result});
+    first.push_back({is_left ? living(result.view) : at::Tensor(), result.kinds});
+  }
+  Repetition second = repeat_call(*entry.compiled, operands, first);
+  entry.context.second_run = second.end;
+  entry.born_inside = std::move(second.origins);
+  for (std::size_t i = 0; i < second.results.size(); ++i) {
+    const Use& use = entry.results()[i];
+    if (second.results[i].defined() && !is_statistic(entry, use))
+      keep(use, second.results[i], operands);
+  }
+  return !second.results.empty();
+}
+
+void Recomputation::keep(const Use& use, const at::Tensor& result,
+                         std::span<const at::Tensor> operands) {
+  if (!use.view.storage()) return;
+  const auto is_operand = [&](const at::Tensor& each) {
+    return each.defined() && each.is_alias_of(result);
+  };
+  if (use.access == Access::Read && use.view.has_layout_of(result) &&
+      std::ranges::none_of(operands, is_operand)) {
+    twins_[use.view.storage().id()] = result.storage();
+  } else {
+    place_for(use).copy_(result);
+  }
 }
 
 std::vector<at::Tensor> Recomputation::results_of(std::size_t index,

@@ -35,6 +35,8 @@ class Recomputation {
   at::Tensor place_for(const Use& use);
   bool would_accept(Entry& entry, std::span<const at::Tensor> operands);
   bool run(std::size_t index, std::span<const at::Tensor> operands);
+  bool run_compiled(std::size_t index, std::span<const at::Tensor> operands);
+  void keep(const Use& use, const at::Tensor& result, std::span<const at::Tensor> operands);
 
   const Flow& flow_;
   std::vector<bool> needs_operands_;

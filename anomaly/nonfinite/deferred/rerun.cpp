@@ -12,6 +12,7 @@
 #include <mutex>
 
 #include "anomaly/base/thread_state.h"
+#include "anomaly/ops/indices.h"
 #include "exceptions/report/text.h"
 
 namespace torchblame::detail {
@@ -25,12 +26,6 @@ struct RecordedGenerator final : at::CPUGeneratorImpl, InRecordMemory {
     set_next_double_normal_sample(original.next_double_normal_sample());
   }
 };
-
-at::Generator copy_of(at::Generator generator) {
-  const std::lock_guard lock(generator.mutex());
-  auto* on_cpu = dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl());
-  return on_cpu == nullptr ? generator.clone() : at::make_generator<RecordedGenerator>(*on_cpu);
-}
 
 bool has_argument(const c10::FunctionSchema& schema, std::string_view name) {
   return std::ranges::any_of(schema.arguments(),
@@ -65,20 +60,8 @@ c10::Stack drop_out(const c10::Stack& arguments, const at::Generator& generator)
   return {input.mul(mask).mul_(kept == 0 ? 0 : 1 / kept), mask};
 }
 
-// The program's own generator is never set back, as another thread may be drawing from it. An op
-// that can draw from no other is not run again.
-void call_drawing_from(const at::Generator& generator, const OpInfo& op,
-                       const c10::OperatorHandle& plain, c10::Stack& stack) {
-  if (op.is(Math::Dropout)) {
-    stack = drop_out(stack, generator);
-    return;
-  }
-  const bool takes_one = has_argument(plain.schema(), "generator");
-  const c10::OperatorHandle handle = takes_one ? plain : with_generator(plain).value();
-  const int position = handle.schema().argumentIndexWithName("generator").value();
-  if (!takes_one) stack.emplace(stack.begin() + position);
-  stack.at(static_cast<std::size_t>(position)) = generator;
-  handle.callBoxed(stack);
+bool are_probabilities(const at::Tensor& tensor) {
+  return tensor.ge(0).logical_and_(tensor.le(1)).all().item<bool>();
 }
 
 void add_new_tensors(const c10::IValue& value, std::vector<at::Tensor>& results) {
@@ -111,10 +94,51 @@ struct Unnoticed::Guards {
 Unnoticed::Unnoticed() : guards_(std::make_unique<Guards>()) {}
 Unnoticed::~Unnoticed() = default;
 
-std::optional<at::Generator> copy_generator(const Call& call) {
+at::Generator copy_of(at::Generator generator) {
+  const std::lock_guard lock(generator.mutex());
+  auto* on_cpu = dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl());
+  return on_cpu == nullptr ? generator.clone() : at::make_generator<RecordedGenerator>(*on_cpu);
+}
+
+bool draws(const Call& call) {
   const auto is_zero = [&](const char* name) { return call.number(name) == 0.0; };
-  if (is_zero("dropout_p") || is_zero("dropout") || is_zero("train") || call.operands.empty())
-    return std::nullopt;
+  return !is_zero("dropout_p") && !is_zero("dropout") && !is_zero("train") &&
+         !call.operands.empty() && !call.operands[0].tensor->is_meta();
+}
+
+bool can_draw_from_generator(const OpInfo& op, const c10::OperatorHandle& plain) {
+  return op.is(Math::Dropout) || has_argument(plain.schema(), "generator") || with_generator(plain);
+}
+
+void call_drawing_from(const at::Generator& generator, const OpInfo& op,
+                       const c10::OperatorHandle& plain, c10::Stack& stack) {
+  if (op.is(Math::Dropout)) {
+    stack = drop_out(stack, generator);
+    return;
+  }
+  const bool takes_one = has_argument(plain.schema(), "generator");
+  const c10::OperatorHandle handle = takes_one ? plain : with_generator(plain).value();
+  const int position = handle.schema().argumentIndexWithName("generator").value();
+  if (!takes_one) stack.emplace(stack.begin() + position);
+  stack.at(static_cast<std::size_t>(position)) = generator;
+  handle.callBoxed(stack);
+}
+
+bool would_device_accept(const Call& call) {
+  if (call.op.takes_indices()) {
+    return std::ranges::none_of(index_rules(call), [](IndexRule rule) {
+      const at::Tensor on_host = rule.indices->cpu();
+      rule.indices = &on_host;
+      return find_bad_index(rule).has_value();
+    });
+  }
+  return !call.op.has(kAssertsFinite) ||
+         (call.op.is(Family::Loss) && are_probabilities(*call.operands[0].tensor) &&
+          are_probabilities(*call.operands[1].tensor));
+}
+
+std::optional<at::Generator> copy_generator(const Call& call) {
+  if (!draws(call)) return std::nullopt;
   if (call.generator != nullptr)
     return copy_of(
         at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(call.generator)));
@@ -122,6 +146,7 @@ std::optional<at::Generator> copy_generator(const Call& call) {
 }
 
 bool can_run_again(const Entry& entry) {
+  if (entry.compiled) return true;
   const OpInfo& op = *entry.op;
   // The recurrent layers of cuDNN and MIOpen write to these, and do not declare it.
   const auto is_secretly_written = [&](const Use& use) {

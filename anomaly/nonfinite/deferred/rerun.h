@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/stack.h>
 
 #include <optional>
 #include <span>
@@ -8,7 +9,11 @@
 
 #include "anomaly/nonfinite/deferred/entry.h"
 
-// Runs one op of the journal again.
+// Runs one op again.
+
+namespace c10 {
+class OperatorHandle;
+}
 
 namespace torchblame::detail {
 
@@ -25,6 +30,20 @@ class Unnoticed {
   struct Guards;
   std::unique_ptr<Guards> guards_;
 };
+
+at::Generator copy_of(at::Generator generator);
+
+/// False for a call of a random op that draws nothing, as dropout does in evaluation.
+bool draws(const Call& call);
+bool can_draw_from_generator(const OpInfo& op, const c10::OperatorHandle& plain);
+
+/// Calls an op so that it draws from `generator`, and throws if it cannot. The program's own
+/// generator is never set back, as another thread may be drawing from it.
+void call_drawing_from(const at::Generator& generator, const OpInfo& op,
+                       const c10::OperatorHandle& plain, torch::jit::Stack& stack);
+
+/// False if a device's kernel would assert against these operands, which ends its context.
+bool would_device_accept(const Call& call);
 
 /// A copy of the generator that a call is about to draw from, if it draws at all.
 std::optional<at::Generator> copy_generator(const Call& call);

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchblame._compile import dynamo
+from torchblame._graphs.tracing import traced_frames
 from torchblame._reports.attach import attach, stored_report
 from torchblame._runtime.annotate import report_of_error
 from torchblame._runtime.own_errors import without_failing
@@ -74,7 +75,7 @@ def register(function: Callable[..., object], template: Template) -> str:
 @dynamo.at_trace_time
 def register_traced() -> str:
     """`register` for the locals ``fn`` and ``template`` of the frame that Dynamo is tracing."""
-    frame = dynamo.traced_frames()[-1]
+    frame = traced_frames()[-1]
     return register(dynamo.real_local(frame, "fn"), dynamo.real_local(frame, "template"))
 
 

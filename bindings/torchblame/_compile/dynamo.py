@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch.nn import Module
+from torchblame._graphs.tracing import local_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -14,41 +14,6 @@ def at_trace_time(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, without the import of Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-def traced_frames() -> list[Any]:
-    """The frames that Dynamo is tracing on this thread, outermost first."""
-    from torch._dynamo.symbolic_convert import tls
-
-    root = getattr(tls, "current_tx", None)
-    frame = None if root is None else root.output.current_tx
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = getattr(frame, "parent", None)
-    return frames[::-1]
-
-
-def _local(frame: Any, name: str) -> Any:
-    variable = frame.symbolic_locals.get(name)
-    if type(variable).__name__ == "CellVariable":
-        return frame.output.side_effects.load_cell(variable)
-    return variable
-
-
-def module_of(frame: Any) -> Module | None:
-    """The module whose ``forward`` a traced frame runs."""
-    if "forward" not in frame.f_code.co_name:
-        return None
-    variable = _local(frame, "self")
-    if variable is None:  # Dynamo drops a local that is not used again.
-        variable = frame.f_locals.get("self")
-    if not hasattr(type(variable), "realize"):
-        return variable if isinstance(variable, Module) else None
-    variable = variable.realize()
-    key = vars(variable).get("module_key")
-    module = frame.output.get_submodule(key) if key else vars(variable).get("value")
-    return module if isinstance(module, Module) else None
 
 
 def _from_source(source: Any, output: Any) -> object:
@@ -101,4 +66,4 @@ def _real(variable: Any, output: Any) -> Any:
 
 def real_local(frame: Any, name: str) -> Any:
     """The object behind a local of a traced frame. The graph is guarded on its identity."""
-    return _real(_local(frame, name), frame.output)
+    return _real(local_of(frame, name), frame.output)

@@ -8,12 +8,13 @@ from typing import Any
 
 from torchblame._compile import dynamo
 from torchblame._extension import C
+from torchblame._graphs.tracing import module_of, traced_frames
 from torchblame._introspect.frames import Frame, describe, describe_position
 from torchblame._introspect.modules import names_along
 
 
 def _traced_stack() -> list[Frame]:
-    traced = dynamo.traced_frames()
+    traced = traced_frames()
     frames = [
         describe_position(each.f_code, tuple(each.current_instruction.positions), "")
         for each in traced
@@ -21,7 +22,7 @@ def _traced_stack() -> list[Frame]:
     calls = [
         (frame, module)
         for frame, each in zip(frames, traced, strict=True)
-        if (module := dynamo.module_of(each)) is not None
+        if (module := module_of(each)) is not None
     ]
     names = names_along([module for _, module in calls], may_search=False)
     # One graph serves all modules of a class, so a name is kept relative to the compiled module.

@@ -4,7 +4,6 @@ import contextlib
 import enum
 import linecache
 import os
-import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torchblame._extension import C
 from torchblame._introspect.callee import TORCH, callee_of
 from torchblame._introspect.modules import names_along
 from torchblame._introspect.nan_tests import names_a_test
+from torchblame._introspect.rewritten import as_written, is_rewritten
 from torchblame._introspect.source import Position, has_changed, position_at
 
 RawFrame = tuple[CodeType, int, Module | None]
@@ -92,13 +92,16 @@ def _role(code: CodeType, caller: str) -> Role:
 
 
 def describe_position(code: CodeType, position: Position, caller: str) -> Frame:
+    running, code = code, as_written(code)
     file = code.co_filename
     line, end_line, column, end_column = position
     owner = owner_of(file, caller, code.co_name)
     frame = Frame(file, line or 0, code.co_qualname, owner, _role(code, caller))
     if frame.owner != Owner.FRAMEWORK and line:
         frame.names_a_test = names_a_test(code)
-        frame.has_changed = has_changed(code, position)
+        # Dynamo's own instructions are at no position of the source.
+        is_of_source = running is code or position in code.co_positions()
+        frame.has_changed = is_of_source and has_changed(code, position)
     if frame.owner != Owner.FRAMEWORK and line and not frame.has_changed:
         linecache.checkcache(file)
         frame.source = linecache.getline(file, line).rstrip()[:_MAX_SOURCE] or None
@@ -112,13 +115,19 @@ def describe_position(code: CodeType, position: Position, caller: str) -> Frame:
 
 def _hide_compiled_frames(raw: Sequence[RawFrame], frames: list[Frame]) -> None:
     """Dynamo rewrites a function to call its graph, from a line that has nothing to do with it."""
-    rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
     calls_graph = False
     for (code, _, _), frame in zip(reversed(raw), reversed(frames), strict=True):
-        if calls_graph and code in rewritten:
+        if calls_graph and is_rewritten(code):
             frame.owner = Owner.FRAMEWORK
         else:
             calls_graph = code.co_filename == TORCH + "_dynamo/eval_frame.py"
+
+
+def _is_compilers(module: Module) -> bool:
+    """Dynamo cuts the graph of a DDP model into modules of its own."""
+    return type(module).__module__ == "torch._dynamo.backends.distributed" or any(
+        name.startswith("compiled_submod_") for name in vars(module).get("_modules", ())
+    )
 
 
 def _name_callee(raw: Sequence[RawFrame], frames: list[Frame]) -> None:
@@ -143,7 +152,7 @@ def describe(raw: Sequence[RawFrame], may_search: bool = True) -> list[Frame]:
     calls = [
         (frame, module)
         for frame, (_, _, module) in zip(frames, raw, strict=True)
-        if module is not None
+        if module is not None and not _is_compilers(module)
     ]
     names = names_along([module for _, module in calls], may_search)
     for (frame, _), name in zip(calls, names, strict=True):

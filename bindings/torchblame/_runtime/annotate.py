@@ -99,14 +99,14 @@ def _frame_facts(
     }
 
 
-def _message_of(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     first = error.args[0] if error.args else None
     return first[:100_000] if type(first) is str else ""  # `str(error)` could run any code.
 
 
-def _is_shortage(error: BaseException) -> bool:
+def is_shortage(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or C.tells_of_shortage(
-        type_name_of(error), _message_of(error)
+        type_name_of(error), message_of(error)
     )
 
 
@@ -116,7 +116,7 @@ def _read_call(
     """The call that has failed as far as frames show it, and the tensors that its line names."""
     if not unwound:
         return None, {}
-    message = _message_of(error)
+    message = message_of(error)
     finished = [frame for frame, _ in unwound]
     call = (
         unfit_state(finished, message)
@@ -141,21 +141,26 @@ def report_of_error(
     traceback: TracebackType | None,
     backward_call: object = None,
     callback_site: dict[str, Any] | None = None,
+    *,
+    callers: list[RawFrame] | None = None,
+    type_name: str | None = None,
 ) -> dict[str, Any]:
     """Hands the extension all that Python's frames tell of an exception, and gets its report."""
     unwound = list(walk_traceback(traceback))
-    if backward_call is None:
+    if callers is not None:
+        outer = callers
+    elif backward_call is None:
         outer = _callers_of(unwound[0][0] if unwound else None)
     else:  # The engine may have run the failing node on another thread.
         outer = [each for each in C.current_frames() if not each[0].co_filename.startswith(OURS)]
     raw = [*outer, *(raw_frame(*each) for each in unwound[-_MAX_FRAMES:])][-_MAX_FRAMES:]
     finished = [frame for frame, _ in unwound]
-    message = _message_of(error)
-    if _is_shortage(error):
+    message = message_of(error)
+    if is_shortage(error):
         return report_shortage(error, message, finished, raw, backward_call is not None)
     frames = describe(raw)
     data = C.report_error(
-        type(error).__name__,
+        type_name or type(error).__name__,
         message,
         frames,
         rejected_tensors(finished, message) if finished else [],
@@ -174,7 +179,7 @@ def _report(
 ) -> dict[str, Any] | None:
     is_lent, data = False, None
     try:
-        if is_lent := _is_shortage(error):  # Even the next line may need memory.
+        if is_lent := is_shortage(error):  # Even the next line may need memory.
             C.lend_reserve()
         if stored_report(error, since) is None:
             data = report_of_error(error, error.__traceback__, backward_call)
