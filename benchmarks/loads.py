@@ -48,17 +48,19 @@ def lstm_on_threads(count: int = 8) -> Load:
     return Load(models, lambda: list(pool.map(lambda each: each.step(), loads)))
 
 
-def _gpt2(width: int) -> Any:
+def _gpt2(width: int, vocabulary: int = 1000) -> Any:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config: dict[str, Any] = {"n_layer": 4, "n_head": 4, "n_embd": width, "n_positions": 128}
-    model = GPT2LMHeadModel(GPT2Config(**config, vocab_size=1000, bos_token_id=0, eos_token_id=0))
+    model = GPT2LMHeadModel(
+        GPT2Config(**config, vocab_size=vocabulary, bos_token_id=0, eos_token_id=0)
+    )
     vars(model)["loss_type"] = "ForCausalLM"
     return model
 
 
-def gpt2(width: int, batch: int, tokens: int) -> Load:
-    model, ids = _gpt2(width), torch.randint(1000, (batch, tokens))
+def gpt2(width: int, batch: int, tokens: int, vocabulary: int = 1000) -> Load:
+    model, ids = _gpt2(width, vocabulary), torch.randint(vocabulary, (batch, tokens))
     return _training(model, lambda: model(ids, labels=ids).loss)
 
 

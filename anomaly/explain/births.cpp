@@ -11,6 +11,7 @@
 #include "anomaly/explain/sites.h"
 #include "anomaly/graph/graph.h"
 #include "anomaly/graph/trail.h"
+#include "anomaly/nonfinite/branches.h"
 #include "anomaly/nonfinite/collectives.h"
 #include "anomaly/record/node_trace.h"
 #include "anomaly/tensors/tensors.h"
@@ -85,25 +86,6 @@ bool leaves_memory_uninitialised(const OpSite& site) {
           site.called.function.ends_with("Tensor"));
 }
 
-auto ran(const Origin& origin) {
-  return [sequence = origin.context.node_sequence](const Node& node) {
-    return node.sequence_nr() == sequence;
-  };
-}
-
-// In backward, 0 * inf and 0 / 0 arise where the zero is the gradient of a branch that was left
-// out.
-bool is_in_unselected_branch(const Origin& origin, Edges roots) {
-  const auto is_zero = [](const TensorFacts& operand) { return operand.witness == 0.0; };
-  const auto selects = [](const Node& node) {
-    const Family family = row_of_node(node.name()).family;
-    return family == Family::Where || family == Family::MaskedFill;
-  };
-  const auto& operands = origin.facts.operands;
-  return origin.kind == kNaN && origin.context.in_backward && !operands.empty() &&
-         is_zero(operands.front()) && find_upstream(roots, ran(origin), selects);
-}
-
 Compiled compiled_code_at(const Origin& birth) {
   if (birth.op->is(Family::CompiledGraph)) return Compiled::Fused;
   const auto runs_graph = [](const StackFrame& frame) {
@@ -121,7 +103,8 @@ Compiled compiled_code_at(const Origin& birth) {
 std::optional<GraphClues::Function> function_behind(const Origin& birth, Edges roots) {
   const auto holds_it = [&](const Node& node) {
     const at::Tensor* leaf = leaf_of(node);
-    if (leaf == nullptr) return birth.context.in_backward && ran(birth)(node);
+    if (leaf == nullptr)
+      return birth.context.in_backward && node.sequence_nr() == birth.context.node_sequence;
     return leaf->grad().defined() && leaf->grad().has_storage() &&
            birth.holder.refers_to(storage_of(leaf->grad()));
   };
@@ -250,7 +233,8 @@ void add_samples(Diagnosis& diagnosis, const Origin& origin) {
 }  // namespace
 
 GraphClues find_graph_clues(const Origin& origin, Edges roots) {
-  return {is_in_unselected_branch(origin, roots), function_behind(origin.blamed(), roots)};
+  return {origin.is_in_unselected_branch || is_in_unselected_branch(origin, roots),
+          function_behind(origin.blamed(), roots)};
 }
 
 Diagnosis explain_birth(const Origin& origin, const GraphClues& clues) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "anomaly/findings/describe.h"
 #include "anomaly/findings/host_copy.h"
@@ -52,6 +53,43 @@ struct Flat {
   std::optional<Form> normalised;
 };
 
+std::optional<Flat> flat_op_of(const Value& value) {
+  if (!value.has_graph) return std::nullopt;
+  if (value.is(Math::Round) && !isComplexType(value.form.type)) return Flat{value.op, value.trace};
+  if (normalises_one_element(value)) return Flat{value.op, value.trace, value.form};
+  return std::nullopt;
+}
+
+// The edges of torch's graph that a walk has reached, and those that lie behind a flat op.
+struct Frontier {
+  std::vector<Edge> open;
+  std::vector<std::pair<Edge, Flat>> blocked;
+};
+
+// One node stands for a whole compiled graph, whose outline says which of its edges are open.
+void pass_through(const Node& node, const Graph::Outline& outline, Frontier& frontier) {
+  std::unordered_map<const Value*, const Edge*> edges;
+  for (std::size_t i = 0; i < outline.inputs.size(); ++i)
+    edges[outline.inputs[i]] = &node.next_edge(i);
+  const auto follow = [&](std::span<Value* const> roots, auto at_edge, auto stops) {
+    each_behind(roots, [&](const Value& value) {
+      const auto edge = edges.find(&value);
+      if (edge != edges.end()) at_edge(*edge->second);
+      return edge == edges.end() && value.has_graph && !stops(value);
+    });
+  };
+  const auto open = [&](const Edge& edge) { frontier.open.push_back(edge); };
+  follow(outline.outputs, open, [&](const Value& value) {
+    // A custom Function may pass a gradient to any input.
+    if (value.source == Source::Function) std::ranges::for_each(node.next_edges(), open);
+    const std::optional<Flat> flat = flat_op_of(value);
+    if (!flat) return false;
+    const auto block = [&](const Edge& edge) { frontier.blocked.emplace_back(edge, *flat); };
+    follow(value.inputs, block, [](const Value& /*behind*/) { return false; });
+    return true;
+  });
+}
+
 class FlatOp final : public Detector {
  public:
   using Detector::Detector;
@@ -62,31 +100,37 @@ class FlatOp final : public Detector {
     if (pass.differentiated.empty() || std::ranges::none_of(pass.reached, is_open)) return;
     std::unordered_map<std::uint64_t, Flat> flat_nodes;
     for (const Value& value : pass.graph.values()) {
-      if (!value.has_graph) continue;
-      if (value.is(Math::Round) && !isComplexType(value.form.type)) {
-        flat_nodes[value.node] = {value.op, value.trace};
-      } else if (normalises_one_element(value)) {
-        flat_nodes[value.node] = {value.op, value.trace, value.form};
-        // A division in place makes one more node after its own, for a copy of its target.
-        if (value.is(Math::Divide)) flat_nodes[value.node - 1] = flat_nodes[value.node];
-      }
+      const std::optional<Flat> flat = flat_op_of(value);
+      if (!flat) continue;
+      flat_nodes[value.node] = *flat;
+      // A division in place makes one more node after its own, for a copy of its target.
+      if (value.is(Math::Divide)) flat_nodes[value.node - 1] = *flat;
     }
     std::unordered_set<const Node*> seen;
-    std::vector<const Node*> blocking;
-    walk(pass.roots, seen, [&](const Node& node) {
-      const auto flat = flat_nodes.find(node.sequence_nr());
-      if (flat == flat_nodes.end() || op_of_node(node.name()) != flat->second.op->stem)
-        return false;
-      blocking.push_back(&node);
-      return true;
-    });
+    Frontier frontier{{pass.roots.begin(), pass.roots.end()}};
+    while (!frontier.open.empty()) {
+      walk(std::exchange(frontier.open, {}), seen, [&](const Node& node) {
+        if (const Graph::Outline* outline = pass.graph.outline_of(node.sequence_nr());
+            outline != nullptr && is_custom_function(node) &&
+            outline->inputs.size() == node.num_outputs()) {
+          pass_through(node, *outline, frontier);
+          return true;
+        }
+        const auto flat = flat_nodes.find(node.sequence_nr());
+        if (flat == flat_nodes.end() || op_of_node(node.name()) != flat->second.op->stem)
+          return false;
+        for (const Edge& edge : node.next_edges())
+          frontier.blocked.emplace_back(edge, flat->second);
+        return true;
+      });
+    }
     std::set<WeightPtr> blocked;
-    for (const Node* node : blocking) {
-      walk(node->next_edges(), seen, [&](const Node& behind) {
+    for (const auto& each : frontier.blocked) {
+      walk({&each.first, 1}, seen, [&](const Node& behind) {
         const at::Tensor* leaf = leaf_of(behind);
         const WeightPtr weight = leaf == nullptr ? nullptr : pass.ledger.find(*leaf);
         if (weight) blocked.insert(weight);
-        if (weight && is_open(weight)) streaks_[weight].flat = flat_nodes.at(node->sequence_nr());
+        if (weight && is_open(weight)) streaks_[weight].flat = each.second;
         return false;
       });
     }
@@ -131,7 +175,6 @@ class FlatOp final : public Detector {
   };
 
   static void walk(Edges roots, std::unordered_set<const Node*>& seen,
-
                    const std::function<bool(const Node&)>& stops) {
     const auto enters = [&](const NodePtr& node) {
       return seen.insert(node.get()).second && !stops(*node);

@@ -46,6 +46,7 @@ std::vector<Route> routes_into(const Pass& pass, bool follows_exits, Inquiry& in
     auto [value, route] = pending.back();
     pending.pop_back();
     if (!seen.emplace(value, route.exit, route.is_label, route.is_detached).second) continue;
+    if (value->source == Source::Exit) route.exit = value;
     if (value->cut) routes.emplace_back(route).cut = value;
     if (value->source == Source::Lift && follows_exits) {
       for (Value* exit : exits_into(*value, pass.graph, inquiry))

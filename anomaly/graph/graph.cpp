@@ -212,6 +212,10 @@ void Graph::add_exit(const OpRecord& record, Value* input) {
   exit.number = number_at(record.arguments(), ArgumentRecord::kValue).value_or(exit.number);
   if (input->has_graph) exit.cut = CutKind::Item;
   exits_.push_back(&exit);
+  // In compiled code an array is a tensor too, and the ops on it are seen.
+  for (const TensorRecord& array : record.results()) {
+    if (Slot* slot = slot_of(array, record.tick, nullptr)) slot->writer = &exit;
+  }
 }
 
 void Graph::add_result(const OpRecord& record, const TensorRecord& result, Slot& slot,
@@ -299,6 +303,11 @@ Value* Graph::value_with_node(std::uint64_t sequence) {
   return found == values_.rend() ? nullptr : &*found;
 }
 
+const Graph::Outline* Graph::outline_of(std::uint64_t node) const {
+  const auto found = outlines_.find(node);
+  return found == outlines_.end() ? nullptr : &found->second;
+}
+
 const Value* Graph::find(std::uint64_t id) const {
   return id >= first_id_ && id < next_id() ? &values_[id - first_id_] : nullptr;
 }
@@ -318,6 +327,7 @@ void Graph::clear() {
   first_id_ = next_id();
   values_.clear();
   exits_.clear();
+  outlines_.clear();
   slots_.clear();
 }
 

@@ -32,6 +32,14 @@ class Graph {
   const Value* find(std::uint64_t id) const;
   bool has_read(StorageId storage) const { return slots_.contains(storage); }
 
+  /// The ops inside a compiled call, for whose node they stand.
+  struct Outline {
+    std::vector<Value*> inputs;  ///< There is one for each of the node's edges.
+    std::vector<Value*> outputs;
+  };
+  void add_outline(std::uint64_t node, Outline outline) { outlines_[node] = std::move(outline); }
+  const Outline* outline_of(std::uint64_t node) const;
+
   const RecordDeque<Value>& values() const { return values_; }
   /// The exits of values that ops of this graph have computed.
   std::span<Value* const> exits() const { return exits_; }
@@ -78,6 +86,7 @@ class Graph {
   WeightLedger* weights_ = nullptr;
   RecordDeque<Value> values_;
   std::vector<Value*> exits_;
+  RecordMap<std::uint64_t, Outline> outlines_;
   RecordMap<StorageId, Slot> slots_;
   StorageIdentities storages_;
   std::uint64_t first_id_ = 1;

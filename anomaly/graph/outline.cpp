@@ -33,7 +33,7 @@ void survey_copy(const at::Tensor& from, const at::Tensor& to, const Trace& stac
 }  // namespace
 
 void survey_outline(const CompiledCall& call, std::span<const c10::IValue> inputs,
-                    std::span<const at::Tensor> outputs) {
+                    std::span<const at::Tensor> outputs, const Node* node) {
   KeptGraph& graph = *call.graph;
   if (!graph.has_outline) return;
   const SecondRun second(call.context, call.context, {}, {}, true);
@@ -54,10 +54,34 @@ void survey_outline(const CompiledCall& call, std::span<const c10::IValue> input
     graph.has_outline = false;
     return drop_surveyed_pass();
   }
+  if (thread_state().surveying != Surveying::Ops) return;
+  Graph& values = thread_survey().graph;
+  Graph::Outline outline;
+  for (const c10::IValue& twin : twins) {
+    if (twin.isTensor())
+      outline.inputs.push_back(values.value_of(twin.toTensor(), call.context.live));
+  }
   for (const std::size_t position : call.result_positions) {
     if (position < outputs.size() && results.tensors[position].defined())
       survey_copy(results.tensors[position], outputs[position], call.context.live);
   }
+  if (thread_state().surveying != Surveying::Ops || node == nullptr ||
+      outline.inputs.size() != node->num_outputs())
+    return;
+  for (const at::Tensor& result : results.tensors) {
+    if (result.defined()) outline.outputs.push_back(values.value_of(result, call.context.live));
+  }
+  values.add_outline(node->sequence_nr(), std::move(outline));
+}
+
+at::Tensor outline_of_array(const at::Tensor& tensor) {
+  static const OpInfo& op = pseudo_op(kNumPyCall);
+  at::Tensor array = twin_of(tensor);
+  Call call(op);
+  call.add(0, tensor);
+  call.add_result(array);
+  log_and_survey(call, thread_state(), {.is_forward = false});
+  return array;
 }
 
 }  // namespace torchblame::detail

@@ -4,11 +4,13 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/equal.h>
 #include <ATen/ops/isfinite.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "anomaly/base/thread_state.h"
+#include "anomaly/nonfinite/branches.h"
 #include "anomaly/nonfinite/deferred/rerun.h"
 #include "anomaly/nonfinite/deferred/scans.h"
 #include "anomaly/nonfinite/marks.h"
@@ -31,6 +33,13 @@ at::Tensor own_tensor_for(const KeptInput& input, const at::Tensor& values, Inpu
       .set_(values.storage(), values.storage_offset(), values.sizes(), values.strides());
 }
 
+void note_branch(const Origin& nan, std::span<const at::Tensor> outputs) {
+  std::vector<Edge> roots;
+  for (const at::Tensor& output : outputs)
+    roots.push_back(torch::autograd::impl::gradient_edge(output));
+  if (is_in_unselected_branch(nan, roots)) nan.is_in_unselected_branch = true;
+}
+
 // One second run, with its results in the order of the first run's.
 class Attempt {
  public:
@@ -42,7 +51,9 @@ class Attempt {
     if (!failure) failure = all.failure;
     if (failure) return;
     for (const std::size_t position : call.result_positions)
-      results_.push_back(position < all.tensors.size() ? all.tensors[position] : at::Tensor());
+      results_.push_back(position < (call.forward ? call.graph->uses.size() : all.tensors.size())
+                             ? all.tensors[position]
+                             : at::Tensor());
     for (const std::optional<Kinds>& found : scan_now(results_)) {
       const auto memory = memory_of(results_[kinds_.size()]);
       kinds_.push_back(found.value_or(0));
@@ -52,6 +63,8 @@ class Attempt {
       }
       likeliest_.offer(held);
     }
+    if (call.forward && likeliest_[kNaN])
+      note_branch(*likeliest_[kNaN], std::span(all.tensors).subspan(call.graph->uses.size()));
   }
 
   bool is_finite() const { return !failure && std::ranges::count(kinds_, 0) == std::ssize(kinds_); }
@@ -93,6 +106,12 @@ class Attempt {
     return own->blamed().context.stacks_hash() == theirs->blamed().context.stacks_hash();
   }
 
+  std::vector<FirstResult> as_first() const {
+    std::vector<FirstResult> first;
+    for (const at::Tensor& result : results_) first.push_back({result, kinds_[first.size()]});
+    return first;
+  }
+
   Repetition accept() && {
     return {std::move(results_), std::move(origins_), SecondRunEnd::Differed};
   }
@@ -122,7 +141,8 @@ Repetition choose_run(const CompiledCall& call, std::span<const at::Tensor> oper
     const bool is_rival = wide.agrees_with(first) && !wide.blames_same_line_as(written);
     const bool is_tested =
         std::ranges::any_of(first, [](const auto& each) { return !!each.kinds; });
-    if (is_rival && !is_tested) return {.end = SecondRunEnd::Differed};
+    if (is_rival && !is_tested && !wide.agrees_with(written.as_first()))
+      return {.end = SecondRunEnd::Differed};
     if (is_rival || (!agrees && wide.agrees_with(first))) return std::move(wide).accept();
     if (wide.failure && agrees) return {.end = wide.failure};
   }

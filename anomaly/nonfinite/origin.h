@@ -95,6 +95,9 @@ struct Origin : BirthRecord {
   mutable std::atomic<std::int64_t> reported_in{kNeverReported};
   /// The value was in a loss or a gradient, so that the alarms decide about it.
   mutable std::atomic<bool> has_reached_backward{false};
+  /// The second run of a compiled graph has found this, and its nodes are gone by the time of a
+  /// report.
+  mutable std::atomic<bool> is_in_unselected_branch{false};
   /// The value reached this storage of lasting state first. Only the audit touches it, under its
   /// lock.
   mutable WeakStorage first_damaged;

@@ -129,7 +129,7 @@ ForwardObservation::ForwardObservation(CompiledCall& kept, std::span<const c10::
   observation_.emplace(call_, thread);
 }
 
-void ForwardObservation::finish(std::span<const at::Tensor> outputs, bool has_node) {
+void ForwardObservation::finish(std::span<const at::Tensor> outputs, const Node* node) {
   if (!kept_.graph->has_run.exchange(true) && !accelerator().is_capturing_anywhere()) {
     const Unnoticed unnoticed;
     kept_.graph->may_draw = std::ranges::any_of(kept_.generators, has_drawn);
@@ -138,7 +138,8 @@ void ForwardObservation::finish(std::span<const at::Tensor> outputs, bool has_no
   for (std::size_t written = 0; written < call_.results.size(); ++written)
     kept_.result_positions.push_back(outputs.size() + written);
   add_results(call_, kept_, outputs);
-  for (std::size_t i = 0; has_node && !has_hooks_for_saving() && i < kept_.inputs.size(); ++i)
+  for (std::size_t i = 0; node != nullptr && !has_hooks_for_saving() && i < kept_.inputs.size();
+       ++i)
     hold_for_backward(kept_.inputs[i], *call_.operands[i].tensor);
   {
     // The op says nothing of where gradients flow, as an output need not depend on each input.
@@ -149,7 +150,8 @@ void ForwardObservation::finish(std::span<const at::Tensor> outputs, bool has_no
   // The call is the first op to read a loader's batch, unless the program has moved that.
   kept_.context.batch = thread_.batch;
   kept_.has_returned = true;
-  if (has_node && thread_.surveying == Surveying::Ops) survey_outline(kept_, inputs_, outputs);
+  if (thread_.surveying == Surveying::Ops && c10::GradMode::is_enabled())
+    survey_outline(kept_, inputs_, outputs, node);
 }
 
 BackwardObservation::BackwardObservation(std::shared_ptr<const CompiledCall> forward,

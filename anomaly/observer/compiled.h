@@ -23,9 +23,9 @@ class ForwardObservation {
  public:
   ForwardObservation(CompiledCall& kept, std::span<const c10::IValue> inputs, ThreadState& thread);
 
-  /// `outputs` has an undefined tensor for each that is none. If the call `has_node`, its small
-  /// inputs are kept alive for as long as `kept` is.
-  void finish(std::span<const at::Tensor> outputs, bool has_node);
+  /// `outputs` has an undefined tensor for each that is none. If the call has made a `node`, its
+  /// small inputs are kept alive for as long as `kept` is.
+  void finish(std::span<const at::Tensor> outputs, const Node* node);
 
  private:
   CompiledCall& kept_;

@@ -191,6 +191,13 @@ Logging logging_of_forward(const Call& call) {
   return {call.op.is(Special::Detach) ? Act::Views : Act::Makes, rounding_of(call)};
 }
 
+// To describe the compiler's tensors runs its Python, which would lose the exception in flight.
+bool is_fake(const Operand& operand) {
+  const c10::StorageImpl* storage = storage_of(*operand.tensor);
+  return operand.tensor->key_set().has(c10::DispatchKey::Python) && storage != nullptr &&
+         storage->device_type() == c10::kMeta;
+}
+
 // `numpy()` goes through `detach`.
 bool is_look(Special special) {
   return special == Special::Test || special == Special::Repair || special == Special::Item ||
@@ -338,7 +345,7 @@ bool Observation::log_in_second_run(const Arguments& arguments) {
 }
 
 void Observation::fail(const std::exception& error) {
-  if (!is_scanning_ops()) return;
+  if (!is_scanning_ops() || std::ranges::any_of(call_.operands, is_fake)) return;
   if (call_.op.written != 0) forget_bounds();  // The op may have written a part.
   observe_safely(call_, [&] {
     if (has_batches()) track_batches(call_, thread_);

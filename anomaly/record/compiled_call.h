@@ -36,8 +36,8 @@ enum class RunAs : std::uint8_t {
 /// The graph as the compiler was given it. The frontend knows how to run that.
 class KeptGraph {
  public:
-  /// The graph's outputs and then its written inputs, or for a backward call the gradient of each
-  /// input. `inputs` has a value for each input, and then the incoming gradients.
+  /// These are the graph's outputs and then its written inputs. For a backward call they are the
+  /// gradient of each input, and then the outputs that were differentiated.
   struct Results {
     std::vector<at::Tensor> tensors;
     std::optional<SecondRunEnd> failure;
@@ -51,6 +51,7 @@ class KeptGraph {
   };
 
   virtual ~KeptGraph() = default;
+  /// `inputs` has a value for each input, and then any incoming gradients.
   virtual Results run(const CompiledCall& call, std::span<const c10::IValue> inputs,
                       RunAs how) const = 0;
 

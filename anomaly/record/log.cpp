@@ -98,7 +98,8 @@ bool is_current(const Context& context, const ThreadState& thread, std::optional
          context.node.parent.get() ==
              (metadata != nullptr ? metadata->lineage.parent.get() : nullptr) &&
          context.step == (step || metadata == nullptr ? step : metadata->step) &&
-         context.batch == thread.batch && context.backward_calls == progress.backward_calls &&
+         context.batch == thread.batch && context.second_run == thread.second_run_end &&
+         context.backward_calls == progress.backward_calls &&
          context.optimizer_steps == progress.optimizer_steps;
 }
 

@@ -11,6 +11,7 @@
 #include <cmath>
 #include <utility>
 
+#include "anomaly/graph/outline.h"
 #include "anomaly/nonfinite/inside_compiled.h"
 #include "anomaly/observer/compiled.h"
 #include "anomaly/record/node_trace.h"
@@ -142,9 +143,9 @@ bool is_being_traced() {
   return c10::impl::TorchDispatchModeTLS::stack_len() > 0;
 }
 
-// The result is true if the call has made a node.
-bool await_backward(AwaitedBackward awaited, std::span<const c10::IValue> inputs,
-                    std::span<const at::Tensor> outputs, std::uint64_t first_sequence) {
+// The result is the node that the call has made, or null.
+detail::NodePtr await_backward(AwaitedBackward awaited, std::span<const c10::IValue> inputs,
+                               std::span<const at::Tensor> outputs, std::uint64_t first_sequence) {
   py::object node = py::none();
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const auto is_it = [&](const c10::IValue& input) {
@@ -162,9 +163,9 @@ bool await_backward(AwaitedBackward awaited, std::span<const c10::IValue> inputs
       if (made.is_same(outputs[i])) awaited.outputs.at(made.output_nr()) = i;
     }
   }
-  if (node.is_none() || !py::bool_(ask_python("watch_backward", node))) return false;
+  if (node.is_none() || !py::bool_(ask_python("watch_backward", node))) return {};
   node.attr(kAwaited) = py::cast(std::move(awaited));
-  return true;
+  return to_node(node);
 }
 
 py::object run_kept(const GraphPtr& graph, const py::object& compiled, const py::tuple& args) {
@@ -191,9 +192,9 @@ py::object run_kept(const GraphPtr& graph, const py::object& compiled, const py:
   }
   without_failing("a compiled graph", [&] {
     const std::vector<at::Tensor> outputs = tensor_for_each(results);
-    const bool has_node =
+    const detail::NodePtr node =
         await_backward({call, {}, detail::has_hooks_for_saving()}, inputs, outputs, first_sequence);
-    if (observation) observation->finish(outputs, has_node);
+    if (observation) observation->finish(outputs, node.get());
   });
   return results;
 }
@@ -267,6 +268,9 @@ void bind_kept_graphs(py::module_& module) {
   const py::class_<AwaitedBackward> awaited(module, "AwaitedBackward", py::module_local());
   module.def("run_kept_backward", run_kept_backward);
   module.def("call_from", call_from);
+  module.def("outline_of_array", [](py::handle tensor) {
+    return from_tensor(detail::outline_of_array(to_tensor(tensor)));
+  });
   module.def("inductor_numbers", inductor_numbers);
 }
 

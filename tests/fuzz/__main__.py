@@ -10,7 +10,7 @@ import textwrap
 import time
 
 from fuzz import judging, workers
-from fuzz.programs import program_of
+from fuzz.programs import compiled_program_of, program_of
 from fuzz.results import AT_BACKWARD, EVERY_OP, UNWATCHED
 
 SEEDS_PER_BATCH = 20
@@ -32,6 +32,7 @@ def parse_flags():
     parser.add_argument(
         "--jobs", type=positive, default=cores, metavar="N", help="how many workers"
     )
+    parser.add_argument("--compiled", action="store_true", help="compile them, with aot_eager")
     parser.add_argument("--keep", metavar="FOLDER", help="leave each program there, as SEED.py")
     parser.add_argument(
         "--no-memory-bound", action="store_true", help="judge no memory, as under a sanitizer"
@@ -42,10 +43,12 @@ def parse_flags():
 def batches_of(flags):
     """Batches begin at fixed seeds, so that a program has the same forerunners in every run."""
     seeds = itertools.count(flags.first)
+    make = compiled_program_of if flags.compiled else program_of
     if flags.seconds is None:
         seeds = itertools.islice(seeds, flags.count or 100)
     for _, batch in itertools.groupby(seeds, lambda seed: seed // SEEDS_PER_BATCH):
-        yield [program_of(seed) for seed in batch]
+        if programs := list(filter(None, map(make, batch))):
+            yield programs
 
 
 def for_seconds(batches, seconds):
@@ -74,7 +77,8 @@ def judge(program, results, flags, tallies):
         print(f"seed {program.seed} ({program.sort}), {mode}: {failure}")
     if failures:
         first = max(flags.first, program.seed - program.seed % SEEDS_PER_BATCH)
-        print(f"    repeat it with --first {first} --count {program.seed - first + 1}", flush=True)
+        again = f"--first {first} --count {program.seed - first + 1}"
+        print(f"    repeat it with {again}{' --compiled' * flags.compiled}", flush=True)
     return not failures
 
 

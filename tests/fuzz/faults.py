@@ -27,6 +27,14 @@ def row_seen(value):
     return value
 """
 
+UNSEEN = """
+def seen(value):
+    return value
+
+
+row_seen = seen
+"""
+
 # `bad` is 1.0 in the one bad pass, and 0.0 otherwise.
 NON_FINITE = lines_of("""
 x = x + seen(seen(x.square() + 1 - 1e30 * bad).log())

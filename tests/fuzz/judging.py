@@ -85,7 +85,7 @@ def wrong_alarms(program, unwatched, watched, mode):
             yield "missed log: a bad step was skipped, and no report was logged"
         return
     alarm = watched.alarms[0]
-    must_be_right = alarm.is_certain or mode == EVERY_OP
+    must_be_right = (alarm.is_certain or mode == EVERY_OP) and not alarm.why_not_inside
     if is_due is False:
         kind = "false stop" if unwatched.has_skipped else "false alarm"
         yield f"{kind}: {alarm.message}"
@@ -110,7 +110,9 @@ def outcomes_of(program, unwatched, watched, mode):
     """Names what a run has shown, so that a tally tells whether the checks had work to do."""
     if watched.alarms and not program.finding:
         alarm = watched.alarms[0]
-        if alarm.line == program.planted_line:
+        if alarm.why_not_inside:
+            yield f"{mode}: alarm, no line inside compiled code: {alarm.why_not_inside}"
+        elif alarm.line == program.planted_line:
             yield f"{mode}: alarm, " + ("certain" if alarm.is_certain else "first candidate")
         elif program.planted_line in alarm.related_lines:
             yield f"{mode}: alarm, later candidate"

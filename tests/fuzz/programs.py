@@ -2,7 +2,7 @@
 
 import random
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fuzz import faults, lines, loops, stories
 from fuzz.faults import MARK, SilentFault
@@ -14,6 +14,7 @@ STORY = "story"
 SEEDS_PER_LARGE = 30
 SEEDS_PER_STORY = 5
 NO_FAULT = SilentFault("", 0)
+COMPILED = '@torch.compile(backend="aot_eager")\n'
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Program:
     max_skips: int | str = 0
     has_scaler: bool = False
     traits: tuple[str, ...] = ()
+    is_compiled: bool = False
 
 
 @dataclass
@@ -89,6 +91,19 @@ def program_of(seed):
         has_scaler=plan.scale is not None,
         traits=traits_of(plan),
     )
+
+
+def compiled_program_of(seed):
+    """The same program, with its model and its loss under `torch.compile`, or None."""
+    program = program_of(seed)
+    if program.sort in (STORY, LARGE):
+        return None
+    # The oracle's hooks would break the graph at the very line that is to be found inside it.
+    source = program.source.replace(faults.SEEN.strip("\n"), faults.UNSEEN.strip("\n"))
+    source = re.sub(
+        r"^(def (forward|criterion)\(\w+, \w+, \w+\))", COMPILED + r"\1", source, flags=re.M
+    )
+    return replace(program, source=source, planted_line=marked_line(source), is_compiled=True)
 
 
 def traits_of(plan):

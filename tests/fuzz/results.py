@@ -14,6 +14,7 @@ class Blame:
     code: str | None = None
     is_certain: bool = True
     related_lines: tuple[int, ...] = ()
+    why_not_inside: str | None = None  # The report says so if it blames the call of compiled code.
 
 
 @dataclass

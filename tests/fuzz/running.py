@@ -9,6 +9,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -21,12 +22,14 @@ from fuzz.truth import Truth
 
 def blame_of(report, path):
     data = report.to_dict()
-    candidates = (data["evidence"].get("birth") or {}).get("candidates")
+    birth = data["evidence"].get("birth") or {}
+    candidates = birth.get("candidates")
     return Blame(
         line=data["blame"]["line"] if data["blame"]["file"] == str(path) else None,
         message=data["message"],
         code=data["code"],
         is_certain=not candidates or (candidates["lines"] == 1 and candidates["is_complete"]),
+        why_not_inside=birth.get("second_run") if birth.get("compiled", "no") != "no" else None,
         related_lines=tuple(each["line"] for each in data["related"]),
     )
 
@@ -83,7 +86,8 @@ def run(program, path, mode):
     if mode != UNWATCHED:
         os.environ["TORCHBLAME_OWN_ERRORS"] = str(own_errors)
     names = {"__name__": "program", "__file__": str(path)}
-    truth = Truth() if mode != UNWATCHED and program.sort in (NON_FINITE, STORY) else None
+    has_facts = program.sort in (NON_FINITE, STORY) and not program.is_compiled
+    truth = Truth() if mode != UNWATCHED and has_facts else None
     scope = watching(program, path, mode, result, truth)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -94,6 +98,9 @@ def run(program, path, mode):
         except Exception as error:
             result.error = f"{type(error).__name__}: {error}"
     result.warnings = sorted({str(each.message)[:80] for each in caught})
+    if program.is_compiled:
+        result.notes.append(("graphs", str(torch._dynamo.utils.counters.pop("stats", None))))
+        torch.compiler.reset()
     result.peak_megabytes = peak_megabytes()
     names.clear()
     del truth, scope

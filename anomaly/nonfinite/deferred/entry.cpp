@@ -60,7 +60,6 @@ std::unique_ptr<Entry> entry_without_uses(const OpRecord& record) {
     entry->context.node_name = *running.name;
     entry->context.scripted_op = {};
   }
-  entry->context.second_run.reset();
   entry->context.live = record.trace();
   entry->context.tick = record.tick;
   entry->is_in_optimizer = record.has(OpRecord::kIsUpdating) && !entry->context.in_backward;

@@ -28,7 +28,12 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 def _drawn(
-    eager: Callable[..., Tensor], empty: Callable[..., Tensor], is_normal: bool, /, *args: Any, **kwargs: Any
+    eager: Callable[..., Tensor],
+    empty: Callable[..., Tensor],
+    is_normal: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
     like = None if "generator" in kwargs else empty(*args, **kwargs)
     if like is None or not like.is_cpu or like.is_complex():

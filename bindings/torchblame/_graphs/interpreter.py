@@ -15,6 +15,7 @@ from torchblame._graphs import inductor_random, vetting
 from torchblame._graphs.kept import NARROW, KeptGraph, ResultOf, Step, Steps
 from torchblame._graphs.stacks import Stacks
 from torchblame._introspect.frames import RawFrame
+from torchblame._introspect.source import expression_at
 from torchblame._util.headroom import headroom
 
 _BYTES_BETWEEN_LOOKS = 16 << 20
@@ -57,6 +58,12 @@ def _call_body(own_arguments: int) -> Callable[..., object]:
     return lambda body, *args, **_: body(*args[own_arguments:])
 
 
+def _is_call_of_numpy(step: Step) -> bool:
+    """Dynamo traces NumPy as torch, and leaves only a view where the program calls `numpy`."""
+    call = step.site and expression_at(step.site[-1].code.co_filename, step.site[-1].position)
+    return getattr(getattr(call, "func", None), "attr", None) == "numpy"
+
+
 class Interpreter:
     """One run. It is a context manager, which ends whatever autocast the graph has begun."""
 
@@ -78,7 +85,9 @@ class Interpreter:
         while self._autocasts:
             self._exit_autocast()
 
-    def _enter_autocast(self, device: str, dtype: Any = None, enabled: bool = True, *_: object) -> None:
+    def _enter_autocast(
+        self, device: str, dtype: Any = None, enabled: bool = True, *_: object
+    ) -> None:
         # torch's cache of casts is the program's.
         mode = torch.autocast(device, dtype, enabled and not self._is_wide, cache_enabled=False)
         self._autocasts.append(mode.__enter__())
@@ -100,7 +109,8 @@ class Interpreter:
         values: dict[int, Any] = {}
         for index, step in enumerate(body.steps):
             args, kwargs = fx.node.map_aggregate(
-                (step.args, step.kwargs), lambda each: self._argument(each, values, step)  # noqa: B023
+                (step.args, step.kwargs),
+                lambda each: self._argument(each, values, step),  # noqa: B023
             )
             if step.kind == "output":
                 return args[0] if body is not self._graph.body else self._narrowed(step, args[0])
@@ -146,6 +156,8 @@ class Interpreter:
                 name = "float"
             if self._is_outline and name in ("cpu", "cuda"):
                 return args[0].to, ("meta",), {}
+            if self._is_outline and name == "view_as" and _is_call_of_numpy(step):
+                return C.outline_of_array, args[:1], {}
             return getattr(args[0], name), args[1:], kwargs
         if name in ("_enter_autocast", "_exit_autocast"):
             return getattr(self, name), args, kwargs
@@ -165,7 +177,9 @@ class Interpreter:
         for position, given in enumerate(output.args[0] if self._is_wide else ()):
             maker = self._graph.body.steps[given.index] if isinstance(given, ResultOf) else None
             if maker is not None and maker.dtype in NARROW:
-                narrowed[position] = self.call(self._stack_of(maker, 0), results[position].to, maker.dtype)
+                narrowed[position] = self.call(
+                    self._stack_of(maker, 0), results[position].to, maker.dtype
+                )
         return narrowed
 
     def _count_memory(self, result: object) -> None:

@@ -45,13 +45,18 @@ class Steps:
         for node in graph.nodes:
             results[node] = ResultOf(len(self.steps))
             self.refusal = self.refusal or vetting.refusal_of(node)
-            target = self._constant(attribute(node.target)) if node.op == "get_attr" else node.target
+            target = (
+                self._constant(attribute(node.target)) if node.op == "get_attr" else node.target
+            )
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), results.__getitem__)  # type: ignore[arg-type]
             example = node.meta.get("example_value")
             dtype = example.dtype if isinstance(example, torch.Tensor) else None
             self.steps.append(Step(node.op, target, args, kwargs, site_of(node), dtype, []))
             self.is_narrow |= dtype in NARROW
-            self.differentiates |= vetting.name_of(target) in ("grad", "_saved_tensors_hooks_disable")
+            self.differentiates |= vetting.name_of(target) in (
+                "grad",
+                "_saved_tensors_hooks_disable",
+            )
         for node, result in results.items():
             last = max((results[user].index for user in node.users), default=result.index)
             self.steps[last].last_reads.append(result.index)

@@ -32,7 +32,11 @@ def _prepared(value: Any, use: str, is_wide: bool) -> Any:
 
 
 def _gradients(
-    run: Interpreter, outputs: list[Any], inputs: list[Any], incoming: Sequence[Tensor], backward: Backward
+    run: Interpreter,
+    outputs: list[Any],
+    inputs: list[Any],
+    incoming: Sequence[Tensor],
+    backward: Backward,
 ) -> list[object]:
     run.backward_stack, positions = backward
     pairs = [
@@ -54,11 +58,17 @@ def _gradients(
             False,
         )
     )
-    return [next(found) if getattr(each, "requires_grad", False) else None for each in inputs]
+    gradients = [next(found) if getattr(each, "requires_grad", False) else None for each in inputs]
+    return gradients + [output for output, _ in pairs]
 
 
 def _results(
-    run: Interpreter, graph: KeptGraph, values: list[Any], stack: list[RawFrame], is_wide: bool, backward: Backward | None
+    run: Interpreter,
+    graph: KeptGraph,
+    values: list[Any],
+    stack: list[RawFrame],
+    is_wide: bool,
+    backward: Backward | None,
 ) -> list[object]:
     inputs, incoming = values[: len(graph.uses)], values[len(graph.uses) :]
     torch._C._set_grad_enabled(graph.has_grad_mode)
@@ -67,8 +77,13 @@ def _results(
             inputs[position] = _with_graph(value, graph.is_leaf[position])
     with contextlib.ExitStack() as modes:
         if backward is None and not graph.body.differentiates:  # Nothing need be saved then.
-            modes.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None))  # type: ignore[arg-type,return-value]
-        own = [run.call(stack, _prepared, *each, is_wide) for each in zip(inputs, graph.uses, strict=True)]
+            modes.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
+            )  # type: ignore[arg-type,return-value]
+        own = [
+            run.call(stack, _prepared, *each, is_wide)
+            for each in zip(inputs, graph.uses, strict=True)
+        ]
         outputs = list(modes.enter_context(run).run(graph.body, own))
     if backward is not None:
         return _gradients(run, outputs, inputs, incoming, backward)

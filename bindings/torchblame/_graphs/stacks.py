@@ -22,7 +22,9 @@ _IN_MODULE_CALL = len(MODULE_CALL.co_code) - 2
 def _callers_of_graph(live: Sequence[RawFrame]) -> list[RawFrame]:
     """The frames outside the function that a graph was traced from, or is being traced from."""
     codes = [code for code, _, _ in live]
-    compiling = (i for i, code in enumerate(codes) if code.co_filename == TORCH + "_dynamo/convert_frame.py")
+    compiling = (
+        i for i, code in enumerate(codes) if code.co_filename == TORCH + "_dynamo/convert_frame.py"
+    )
     running = (i for i in reversed(range(len(codes))) if is_rewritten(codes[i]))
     return list(live[: next(itertools.chain(compiling, running), len(live))])
 
@@ -43,7 +45,9 @@ class Stacks:
         callers = self._callers
         if is_resumed(site[0].code):  # The earlier parts of the function are still on the stack.
             resumed = as_written(site[0].code)
-            while callers and is_rewritten(callers[-1][0]) and as_written(callers[-1][0]) is resumed:
+            while (
+                callers and is_rewritten(callers[-1][0]) and as_written(callers[-1][0]) is resumed
+            ):
                 is_first_part = not is_resumed(callers[-1][0])
                 callers = callers[:-1]
                 if is_first_part:
@@ -61,7 +65,9 @@ class Stacks:
                 live = self._live_modules(root).get(id(module))
                 if live is not None and live is not running:
                     frames.append((MODULE_CALL, _IN_MODULE_CALL, running := live))
-            if frame.code is not MODULE_CALL and not frame.code.co_filename.startswith(TORCH + "_dynamo/"):
+            if frame.code is not MODULE_CALL and not frame.code.co_filename.startswith(
+                TORCH + "_dynamo/"
+            ):
                 code = as_written(frame.code)
                 frames.append((code, self._offset_of(code, frame), None))
         return frames

@@ -34,8 +34,20 @@ _STATEFUL_MODULES = (
     "torch.cuda",
     "torch.random",
 )
-_STATEFUL_NAMES = ("_set_", "set_", "_enter_dual_level", "_print", "print", "record_stream", "backward")
-_SETTINGS_OF_THREAD = ("_set_grad_enabled", "_set_fwd_grad_enabled", "set_inplace_requires_grad_allowed")
+_STATEFUL_NAMES = (
+    "_set_",
+    "set_",
+    "_enter_dual_level",
+    "_print",
+    "print",
+    "record_stream",
+    "backward",
+)
+_SETTINGS_OF_THREAD = (
+    "_set_grad_enabled",
+    "_set_fwd_grad_enabled",
+    "set_inplace_requires_grad_allowed",
+)
 
 
 def name_of(target: object) -> str:

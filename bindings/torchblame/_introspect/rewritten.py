@@ -21,6 +21,8 @@ def is_resumed(code: CodeType) -> bool:
 
 def as_written(code: CodeType) -> CodeType:
     code = _before_rewriting(code)
-    cache = getattr(sys.modules.get("torch._dynamo.resume_execution"), "ContinueExecutionCache", None)
+    cache = getattr(
+        sys.modules.get("torch._dynamo.resume_execution"), "ContinueExecutionCache", None
+    )
     resumed = getattr(cache, "generated_code_metadata", {}).get(code)
     return code if resumed is None else as_written(resumed.code)

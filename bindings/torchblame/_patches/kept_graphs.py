@@ -45,7 +45,9 @@ def _keep(module: object, examples: Any, options: dict[str, Any]) -> C.KeptGraph
 @wrapping
 def _keeping_graph(original: Function) -> Function:
     @transparent
-    def aot_module_simplified(module: object, examples: Any, *args: object, **kwargs: Any) -> object:
+    def aot_module_simplified(
+        module: object, examples: Any, *args: object, **kwargs: Any
+    ) -> object:
         # The compiler's passes change the graph in place, so the copy comes first.
         kept = without_failing(_keep, module, examples, kwargs)
         compiled = original(module, examples, *args, **kwargs)
@@ -74,7 +76,9 @@ def _explain(error: Exception) -> None:
     if output.current_tracer.parent is None:
         given = [node.meta.get("grapharg") for node in output.graph.find_nodes(op="placeholder")]
         inputs = [_real_value(getattr(each, "example", None)) for each in given]
-        C.KeptGraph(KeptGraph(output.graph, output.nn_modules.get, inputs, False)).explain(inputs, error)
+        C.KeptGraph(KeptGraph(output.graph, output.nn_modules.get, inputs, False)).explain(
+            inputs, error
+        )
     if stored_report(error) is None:
         callers = Stacks(C.current_frames(), ()).at(tracing.current_site(output))
         attach(error, report_of_error(error, None, callers=callers))

@@ -19,8 +19,6 @@ below = torchblame.predicate(
 
 @pytest.fixture(params=["aot_eager", "inductor"])
 def compiled(request):
-    torch.compiler.reset()
-    counters.clear()
     return functools.partial(torch.compile, backend=request.param, fullgraph=True, dynamic=True)
 
 
@@ -117,7 +115,9 @@ class Attention(nn.Module):
 
 
 @pytest.mark.parametrize("value", [-1.0, 0.0], ids=["forward", "backward"])
-def test_a_nan_in_compiled_code_is_blamed_on_its_call_without_recompiling(compiled, value):
+def test_code_that_was_compiled_before_watching_is_blamed_as_a_call_and_not_recompiled(
+    compiled, value
+):
     model = compiled(Attention())
 
     def program(value):
@@ -130,7 +130,7 @@ def test_a_nan_in_compiled_code_is_blamed_on_its_call_without_recompiling(compil
         program(1.0)
     report = failure_of(program, value, raises=AnomalyError)
     assert mark_at(report["blame"]) == "blame" and counters["stats"]["unique_graphs"] == 1
-    assert any("replay" in line for line in report["help"])
+    assert any("TORCH_COMPILE_DISABLE" in line for line in report["help"])
 
 
 def test_a_compiled_training_step_is_left_as_it_is():
