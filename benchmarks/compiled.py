@@ -9,10 +9,11 @@ import resource
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 from loads import Load, gpt2
-from measure import in_new_process, median_ratio
+from measure import STEADY_HEAP, in_new_process, median_ratio
 from modes import MODES, Step, unwatched
 
 # Each has its width, its batch, its tokens and its vocabulary.
@@ -27,7 +28,7 @@ def _compiled(size: str, way: str) -> Load:
     load.model.config.use_cache = False  # type: ignore[union-attr]
     blocks = load.model.get_submodule("transformer.h").children()
     for part in [load.model] if way == "whole" else blocks:
-        part.compile()  # type: ignore[no-untyped-call]
+        part.compile()
     return load
 
 
@@ -67,6 +68,7 @@ def _side_by_side(size: str, way: str, is_cold: bool) -> list[tuple[float, float
 
 def _row(size: str, way: str, budget: float, is_cold: bool) -> str:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, STEADY_HEAP))
         never, *watched = (
             stack.enter_context(in_new_process(functools.partial(_step_in, size, way, mode), 1))
             for mode in ("never", "full", "at_backward")
@@ -74,8 +76,13 @@ def _row(size: str, way: str, budget: float, is_cold: bool) -> str:
         milliseconds = 1000 * min(never() for _ in range(3))
         ratios = [median_ratio(timer, never, budget, 20) for timer in watched]
     (plain_time, plain_peak), (time_taken, peak) = _side_by_side(size, way, is_cold)
-    cells = [f"{each:.3f}" for each in (*ratios, time_taken / plain_time)]
-    return f"| {size} | {way} | {milliseconds:.0f} | {' | '.join(cells)} | {plain_peak:.0f} | {peak - plain_peak:+.0f} |"
+    cells = [
+        size,
+        way,
+        f"{milliseconds:.0f}",
+        *(f"{each:.3f}" for each in (*ratios, time_taken / plain_time)),
+    ]
+    return f"| {' | '.join(cells)} | {plain_peak:.0f} | {peak - plain_peak:+.0f} |"
 
 
 def main() -> None:

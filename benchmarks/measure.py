@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 Timer = Callable[[], float]
+# Otherwise glibc returns and refetches large blocks by chance, which moves a step by 20%.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:

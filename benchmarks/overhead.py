@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from loads import LOADS, Load, gpt2
-from measure import in_new_process, median_ratio, seconds
+from measure import STEADY_HEAP, in_new_process, median_ratio, seconds
 from modes import MODES, PEERS, Mode, Step, unwatched
 
 _PLOTTED = {
@@ -113,9 +113,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=4, help="for most ratios")
     parser.add_argument("--plot", type=Path, help="draw cost against model size instead")
     options = parser.parse_args()
-    # Otherwise glibc returns and refetches large blocks by chance, which moves a step by 20%.
-    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 32), MALLOC_MMAP_THRESHOLD_=str(1 << 25))
+    if not STEADY_HEAP.keys() <= os.environ.keys():
+        os.environ.update(STEADY_HEAP)
         os.execv(sys.executable, sys.orig_argv)
     torch.set_num_threads(options.threads)
     if options.plot:

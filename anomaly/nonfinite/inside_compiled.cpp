@@ -106,6 +106,11 @@ class Attempt {
     return own->blamed().context.stacks_hash() == theirs->blamed().context.stacks_hash();
   }
 
+  bool blames_float16() const {
+    const OriginPtr origin = likeliest_.best();
+    return origin && origin->blamed().facts.result.dtype == name_of(c10::kHalf);
+  }
+
   std::vector<FirstResult> as_first() const {
     std::vector<FirstResult> first;
     for (const at::Tensor& result : results_) first.push_back({result, kinds_[first.size()]});
@@ -144,7 +149,7 @@ Repetition choose_run(const CompiledCall& call, std::span<const at::Tensor> oper
     if (is_rival && !is_tested && !wide.agrees_with(written.as_first()))
       return {.end = SecondRunEnd::Differed};
     if (is_rival || (!agrees && wide.agrees_with(first))) return std::move(wide).accept();
-    if (wide.failure && agrees) return {.end = wide.failure};
+    if (wide.failure && written.blames_float16()) return {.end = wide.failure};
   }
   if (agrees) return std::move(written).accept();
   if (!written.is_finite()) return {.end = SecondRunEnd::Differed};

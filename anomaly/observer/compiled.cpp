@@ -17,7 +17,8 @@
 namespace torchblame::detail {
 namespace {
 
-constexpr std::size_t kMaxCopiedBytes = 1 << 20;
+constexpr std::size_t kMaxCopiedBytes = 4 << 20;
+constexpr std::size_t kSmallBytes = 1 << 20;
 
 const OpInfo& compiled_op() {
   static const OpInfo& op = pseudo_op(kCompiledGraph);
@@ -36,14 +37,15 @@ std::optional<SecondRunEnd> refusal_for(const KeptGraph& graph,
                                         std::span<const c10::IValue> inputs) {
   if (graph.refusal) return graph.refusal;
   if (inputs.size() != graph.uses.size()) return SecondRunEnd::HasUnusualInput;
+  std::size_t copied_bytes = 0;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].isScalar()) continue;
     if (!inputs[i].isTensor() || !is_plain(inputs[i].toTensor()))
       return SecondRunEnd::HasUnusualInput;
     const at::Tensor& tensor = inputs[i].toTensor();
-    if (graph.uses[i] == InputUse::Written &&
-        (is_parameter(tensor) || (tensor.is_cpu() && tensor.nbytes() > kMaxCopiedBytes)))
-      return SecondRunEnd::Overwrites;
+    if (graph.uses[i] != InputUse::Written) continue;
+    copied_bytes += tensor.is_cpu() ? tensor.nbytes() : 0;
+    if (is_parameter(tensor) || copied_bytes > kMaxCopiedBytes) return SecondRunEnd::Overwrites;
   }
   return std::nullopt;
 }
@@ -67,7 +69,7 @@ bool has_drawn(const at::Generator& copy) {
 void hold_for_backward(KeptInput& input, const at::Tensor& tensor) {
   const bool is_worth_it = is_journaled(tensor)
                                ? !tensor.requires_grad() && (tensor.is_cpu() || !input.is_shared) &&
-                                     tensor.storage().nbytes() <= kMaxCopiedBytes
+                                     tensor.storage().nbytes() <= kSmallBytes
                                : !input.is_parameter && !input.before.defined();
   if (is_worth_it) input.held = HeldStorage::within_budget(tensor.storage());
 }
@@ -138,9 +140,11 @@ void ForwardObservation::finish(std::span<const at::Tensor> outputs, const Node*
   for (std::size_t written = 0; written < call_.results.size(); ++written)
     kept_.result_positions.push_back(outputs.size() + written);
   add_results(call_, kept_, outputs);
-  for (std::size_t i = 0; node != nullptr && !has_hooks_for_saving() && i < kept_.inputs.size();
-       ++i)
-    hold_for_backward(kept_.inputs[i], *call_.operands[i].tensor);
+  const bool may_hold = node != nullptr && !has_hooks_for_saving();
+  for (std::size_t i = 0; node != nullptr && i < kept_.inputs.size(); ++i) {
+    kept_.inputs[i].follow_writes(*call_.operands[i].tensor);
+    if (may_hold) hold_for_backward(kept_.inputs[i], *call_.operands[i].tensor);
+  }
   {
     // The op says nothing of where gradients flow, as an output need not depend on each input.
     const c10::AutoGradMode without_graph(false);
@@ -160,9 +164,8 @@ BackwardObservation::BackwardObservation(std::shared_ptr<const CompiledCall> for
   kept_->graph = forward->graph;
   kept_->context = current_context();
   kept_->forward = std::move(forward);
-  bool is_deferred = false;
+  bool is_deferred = is_cpu_journaled();
   for (const auto& [tensor, output] : incoming) {
-    is_deferred |= is_journaled(tensor);
     if (!output || !is_plain(tensor)) kept_->refusal = SecondRunEnd::HasUnusualInput;
     if (is_plain(tensor)) kept_->inputs.emplace_back(tensor, output.value_or(0));
   }
@@ -174,6 +177,7 @@ BackwardObservation::BackwardObservation(std::shared_ptr<const CompiledCall> for
     if (kept_->use_of(i) != InputUse::Statistic && !operand.before.defined() &&
         (kept_->use_of(i) == InputUse::Written || operand.has_been_written()))
       kept_->refusal = SecondRunEnd::Overwrites;
+    is_deferred |= operand.view.device().is_cuda();
     (operand.is_parameter ? gradient_bytes : bytes) += operand.view.storage_bytes();
   }
   if (is_deferred) return;

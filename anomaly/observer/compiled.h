@@ -47,6 +47,7 @@ class BackwardObservation {
   BackwardObservation(std::shared_ptr<const CompiledCall> forward,
                       std::span<const IncomingGradient> incoming);
 
+  const CompiledCall& call() const { return *kept_; }
   void finish(std::span<const at::Tensor> gradients, ThreadState& thread);
 
  private:

@@ -53,9 +53,12 @@ KeptInput::KeptInput(const at::Tensor& tensor, std::size_t position)
     : view(weak_view_of(tensor)),
       position(position),
       is_parameter(detail::is_parameter(base_of(tensor)) || detail::is_parameter(tensor)),
-      is_shared(may_be_shared(*storage_of(tensor))),
-      versions(tensor.unsafeGetTensorImpl()->version_counter()),
-      version(versions.enabled() ? versions.current_version() : 0) {}
+      is_shared(may_be_shared(*storage_of(tensor))) {}
+
+void KeptInput::follow_writes(const at::Tensor& tensor) {
+  versions = tensor.unsafeGetTensorImpl()->version_counter();
+  if (versions.enabled()) version = versions.current_version();
+}
 
 // FSDP frees the memory of a storage that lives on.
 at::Tensor KeptInput::values() const {

@@ -89,14 +89,16 @@ struct KeptInput {
 
   /// The values as the call read them. The tensor is undefined if they are gone.
   at::Tensor values() const;
+  /// The second tells whether anything has written to the tensor since the first was called.
+  void follow_writes(const at::Tensor& tensor);
   bool has_been_written() const;
 
   WeakView view;
   std::size_t position;  ///< For an incoming gradient, this is the position of its output.
   bool is_parameter;
   bool is_shared;  ///< See `may_be_shared`.
-  c10::VariableVersion versions;
-  std::uint32_t version;
+  c10::VariableVersion versions{c10::VariableVersion::DISABLED};
+  std::uint32_t version = 0;
   HeldStorage held;
   at::Tensor before;  ///< This copy was made before the graph overwrote the input.
 };
@@ -113,7 +115,7 @@ struct CompiledCall : std::enable_shared_from_this<CompiledCall> {
   Context context;
   RecordVector<KeptInput> inputs;  ///< Those that are only read come first.
   RecordVector<std::pair<std::size_t, c10::Scalar>> numbers;
-  std::vector<at::Generator> generators;  ///< These are copies from before the call.
+  RecordVector<at::Generator> generators;  ///< These are copies from before the call.
   /// Each result of the op that stands for the call has this position in `KeptGraph::Results`.
   RecordVector<std::size_t> result_positions;
   std::optional<SecondRunEnd> refusal;  ///< This call cannot be run again.

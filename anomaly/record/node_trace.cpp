@@ -105,6 +105,10 @@ struct OwnFailure {
   std::optional<NodeFailure> failure;
 };
 
+struct SecondRunFailure : OwnFailure {
+  bool is_adopted = false;
+};
+
 // A device's nodes run on an engine thread, which cannot tell who called backward.
 struct EngineThreadFailure : OwnFailure {};
 
@@ -171,14 +175,20 @@ struct BackwardCaller {
 }
 
 void NodeTrace::print_stack(const std::string& node_name) {
-  if (thread_state().second_run != nullptr) return;
   if (!is_tracing_nodes()) {  // The node has outlived its scope, and torch's own mode is on.
     TORCH_WARN(forward_call_text(node_name, lineage.trace.resolve()));
     return;
   }
   failure = static_cast<std::uint32_t>(next_tick());
   NodeFailure record{failure, node_name, lineage, step, made_at, freed_by};
-  if (thread_state().backward_depth > 0) {
+  const SecondRunFailure inner = std::exchange(per_thread<SecondRunFailure>(), {});
+  if (inner.is_adopted && inner.failure) {
+    record.name = inner.failure->name;
+    record.lineage = inner.failure->lineage;
+  }
+  if (thread_state().second_run != nullptr) {
+    per_thread<SecondRunFailure>().failure = std::move(record);
+  } else if (thread_state().backward_depth > 0) {
     per_thread<OwnFailure>().failure = std::move(record);
   } else {
     Locked<EngineThreadFailure>()->failure = std::move(record);
@@ -230,6 +240,10 @@ Trace exchange_backward_stack(Trace stack) {
 std::optional<NodeFailure> take_node_failure() {
   if (auto own = std::exchange(per_thread<OwnFailure>().failure, std::nullopt)) return own;
   return std::exchange(Locked<EngineThreadFailure>()->failure, std::nullopt);
+}
+
+void adopt_failure_of_second_run() {
+  per_thread<SecondRunFailure>().is_adopted = true;
 }
 
 Context current_context(Trace live) {

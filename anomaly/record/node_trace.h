@@ -74,6 +74,9 @@ struct NodeFailure {
 /// The node at which this thread's latest backward pass failed, once.
 std::optional<NodeFailure> take_node_failure();
 
+/// The node that has failed in a second run is to stand for the compiled one, which fails next.
+void adopt_failure_of_second_run();
+
 /// Where and when this thread is, for a value that is born now.
 Context current_context(Trace live = Trace::capture());
 

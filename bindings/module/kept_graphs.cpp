@@ -119,7 +119,12 @@ class PythonGraph final : public detail::KeptGraph {
         detail::with_second_run(call, detail::living_operands(call), [&](auto inputs) {
           second = ask(call, inputs, "until_error");
         }).has_value();
-    ask_python("annotate_compiled", error, is_stopped ? py::none() : second);
+    if (is_stopped) return;
+    if (!call.forward) {
+      ask_python("annotate_compiled", error, second);
+    } else if (py::bool_(ask_python("is_same_fault", error, second))) {
+      detail::adopt_failure_of_second_run();  // The report is made as the error leaves `backward`.
+    }
   }
 
  private:
@@ -228,11 +233,16 @@ py::object run_kept_backward(const py::object& original, const py::object& node,
                        [&] { observation.emplace(awaited.forward, incoming_of(awaited, args)); }))
     return original(node, *args);
   py::object gradients;
-  {
+  try {
     // A checkpoint's hook runs the program's own code again in there, which must be seen.
     std::optional<detail::Nested> unobserved;
     if (!awaited.has_hooks) unobserved.emplace(thread->unobserved_depth);
     gradients = original(node, *args);
+  } catch (const py::error_already_set& error) {
+    const detail::CompiledCall& call = observation->call();
+    without_failing("a compiled graph",
+                    [&] { static_cast<PythonGraph&>(*call.graph).explain(call, error.value()); });
+    throw;
   }
   without_failing("a compiled graph",
                   [&] { observation->finish(tensor_for_each(gradients), *thread); });

@@ -103,6 +103,9 @@ def wrong_findings(program, unwatched, watched):
         elif (finding.code, finding.line) not in allowed:
             yield f"false finding: {finding.code} at line {finding.line}: {finding.message}"
     for code, line in expected:
+        # The manual says that a trip through Python's numbers is not followed into compiled code.
+        if program.is_compiled and ".item()" in program.source.splitlines()[line - 1]:
+            continue
         yield f"missed finding: {code} at line {line}"
 
 

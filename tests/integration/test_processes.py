@@ -67,7 +67,7 @@ def test_a_healthy_step_adds_no_collective(tmp_path):
         with torchblame.detect_anomaly():
             assert collectives() == plain == 1
         dist.barrier()
-        # gloo's thread takes the GIL to free a collective of backward, and aborts if Python is ending.
+        # gloo's thread takes the GIL after a backward pass, and aborts if Python is ending.
         os._exit(0)
     """)  # fmt: skip
     done = python(*torchrun(2), script, env=LOOPBACK)

@@ -91,7 +91,11 @@ class Broken(Scaled):
 
 class Dropped(Scaled):
     def forward(self, x):
-        kept = F.dropout(x * self.gain, 0.5) + torch.rand_like(x) + torch.randn(x.shape).abs()
+        kept = (
+            F.dropout(x * self.gain, 0.5)
+            + torch.rand_like(x)
+            + torch.randn(x.shape, device=x.device).abs()
+        )
         return (kept + 0.1).sqrt()  # <- blame
 
 

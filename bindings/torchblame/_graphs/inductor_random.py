@@ -14,7 +14,7 @@ from torchblame._extension import C
 def _numbers_like(like: Tensor, is_normal: bool) -> Tensor:
     seed = int(torch.randint(-(2**63), 2**63 - 1, [1], device="cpu"))  # Each op has the next one.
     numbers: Tensor = C.inductor_numbers(seed, like.numel(), is_normal)
-    order = sorted(range(like.dim()), key=lambda axis: -like.stride(axis))
+    order = sorted(range(like.dim()), key=like.stride().__getitem__, reverse=True)
     in_memory = numbers.view([like.size(axis) for axis in order])
     return in_memory.permute([order.index(axis) for axis in range(like.dim())]).to(like.dtype)
 

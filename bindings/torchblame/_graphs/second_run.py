@@ -1,7 +1,6 @@
 """Runs a kept graph again for the extension, which has set the thread apart for that."""
 
 import contextlib
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torchblame._graphs.interpreter import Failure, Interpreter
 from torchblame._graphs.kept import NARROW, KeptGraph
 from torchblame._graphs.stacks import Stacks
 from torchblame._introspect.frames import RawFrame
+from torchblame._util.quiet import without_warnings
 
 Backward = tuple[list[RawFrame], list[int]]  # It has its stack, and the output of each gradient.
 
@@ -21,6 +21,10 @@ def _with_graph(value: Tensor, is_leaf: bool) -> Tensor:
     """A report calls a leaf that requires grad a parameter, so an activation must not be one."""
     value.requires_grad_()
     return value if is_leaf else C.run_unobserved(torch.ops.aten._unsafe_view, value, value.shape)  # type: ignore[return-value]
+
+
+def _drop(_saved: object) -> Any:
+    return None
 
 
 def _prepared(value: Any, use: str, is_wide: bool) -> Any:
@@ -77,9 +81,7 @@ def _results(
             inputs[position] = _with_graph(value, graph.is_leaf[position])
     with contextlib.ExitStack() as modes:
         if backward is None and not graph.body.differentiates:  # Nothing need be saved then.
-            modes.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
-            )  # type: ignore[arg-type,return-value]
+            modes.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _drop))
         own = [
             run.call(stack, _prepared, *each, is_wide)
             for each in zip(inputs, graph.uses, strict=True)
@@ -100,7 +102,7 @@ def run_graph(
     is_wide = how == "wide" or is_outline
     run = Interpreter(graph, Stacks(stack, values), is_wide, is_outline)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with without_warnings():
             return _results(run, graph, values, stack, is_wide, backward)
     except Exception as error:
         if run.failure is not None and run.failure.error is error:

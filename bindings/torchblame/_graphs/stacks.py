@@ -10,11 +10,12 @@ import torch
 from torch.nn import Module
 
 from torchblame._extension import C
-from torchblame._graphs.tracing import Site, TracedFrame
+from torchblame._graphs.tracing import Site
 from torchblame._introspect.callee import TORCH
 from torchblame._introspect.frames import MODULE_CALL, RawFrame
 from torchblame._introspect.modules import Path, descendants, state_of
 from torchblame._introspect.rewritten import as_written, is_resumed, is_rewritten
+from torchblame._introspect.source import Position
 
 _IN_MODULE_CALL = len(MODULE_CALL.co_code) - 2
 
@@ -29,6 +30,22 @@ def _callers_of_graph(live: Sequence[RawFrame]) -> list[RawFrame]:
     return list(live[: next(itertools.chain(compiling, running), len(live))])
 
 
+@functools.lru_cache(maxsize=16)
+def _instructions_of(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))[::-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _offset_in(code: CodeType, position: Position, instruction: str) -> int:
+    """Dynamo's own offsets are those of its copy of the instructions."""
+
+    def likeness(each: dis.Instruction) -> tuple[bool, bool, bool]:
+        line = each.positions and each.positions.lineno
+        return each.positions == position, line == position[0], each.opname == instruction
+
+    return max(_instructions_of(code), key=likeness).offset
+
+
 class Stacks:
     """The stacks for the nodes of one call."""
 
@@ -36,7 +53,6 @@ class Stacks:
         self.of_call = list(live)
         self._callers = _callers_of_graph(live)
         self._storages = {C.storage_id(each) for each in inputs if isinstance(each, torch.Tensor)}
-        self._instructions = functools.cache(lambda code: list(dis.get_instructions(code)))
         self._trees: dict[int, dict[int, Module | None]] = {}
 
     def at(self, site: Site) -> list[RawFrame]:
@@ -56,7 +72,7 @@ class Stacks:
 
     def frames_of(self, site: Site, first: int = 0) -> list[RawFrame]:
         """The frames of a site from the one at ``first`` on, with the calls of their modules."""
-        traced = [frame.module and frame.module() for frame in site]
+        traced = [frame.module() if frame.module else None for frame in site]
         root = next((module for module in traced if module is not None), None)
         running = self._running_module()
         frames: list[RawFrame] = []
@@ -69,7 +85,7 @@ class Stacks:
                 TORCH + "_dynamo/"
             ):
                 code = as_written(frame.code)
-                frames.append((code, self._offset_of(code, frame), None))
+                frames.append((code, _offset_in(code, frame.position, frame.instruction), None))
         return frames
 
     def _running_module(self) -> Module | None:
@@ -77,7 +93,9 @@ class Stacks:
         return None if module is None else vars(module).get("_modules", {}).get("_orig_mod", module)
 
     def _is_of_this_call(self, module: Module) -> bool:
-        weights = [each for each in itertools.chain(*state_of([module])) if each is not None]
+        weights = [
+            each for each in itertools.chain(*state_of([module])) if isinstance(each, torch.Tensor)
+        ]
         return not weights or any(C.storage_id(each) in self._storages for each in weights)
 
     def _live_modules(self, root: Module) -> dict[int, Module | None]:
@@ -93,14 +111,3 @@ class Stacks:
                 traced: by_path.get(path) for traced, (path, _) in descendants(root).items()
             }
         return self._trees[id(root)]
-
-    def _offset_of(self, code: CodeType, frame: TracedFrame) -> int:
-        """Dynamo's own offsets are those of its copy of the instructions."""
-
-        def likeness(each: dis.Instruction) -> tuple[bool, bool, bool]:
-            line = each.positions and each.positions.lineno
-            is_there = each.positions == frame.position
-            return is_there, line == frame.position[0], each.opname == frame.instruction
-
-        offset: int = max(reversed(self._instructions(code)), key=likeness).offset
-        return offset

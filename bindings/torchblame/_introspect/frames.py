@@ -100,7 +100,7 @@ def describe_position(code: CodeType, position: Position, caller: str) -> Frame:
     if frame.owner != Owner.FRAMEWORK and line:
         frame.names_a_test = names_a_test(code)
         # Dynamo's own instructions are at no position of the source.
-        is_of_source = running is code or position in code.co_positions()
+        is_of_source = running is code or position in set(code.co_positions())
         frame.has_changed = is_of_source and has_changed(code, position)
     if frame.owner != Owner.FRAMEWORK and line and not frame.has_changed:
         linecache.checkcache(file)

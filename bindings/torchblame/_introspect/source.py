@@ -7,10 +7,11 @@ import itertools
 import linecache
 import os
 import time
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
+
+from torchblame._util.quiet import without_warnings
 
 Position = tuple[int | None, ...]  # It has the first and last line, and then their columns.
 
@@ -39,7 +40,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 @functools.lru_cache(maxsize=8)
 def _compiled_anew(file: str, _changed_at: float) -> list[CodeType]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with without_warnings():
             return list(_nested(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)))
     except (SyntaxError, ValueError):
         return []
@@ -82,7 +83,7 @@ def expression_at(file: str, position: Position) -> ast.expr | None:
         return None
     rows[-1] = rows[-1][:end_column]
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with without_warnings():
             text = b"".join(rows)[column:]
             # An assignment such as `x += y` has the position of its whole statement.
             (statement,) = ast.parse(b"(" + text + b"\n)" if len(rows) > 1 else text).body

@@ -3,10 +3,11 @@
 import ast
 import functools
 import linecache
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from torchblame._util.quiet import without_warnings
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -94,7 +95,7 @@ def _names_bound_in(function: Function) -> set[str]:
 @functools.lru_cache(maxsize=8)
 def _parsed(source: str) -> SourceFile | None:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with without_warnings():
             return SourceFile(ast.parse(source))
     except (SyntaxError, ValueError, RecursionError):
         return None

@@ -18,7 +18,13 @@ from torchblame._reports.errors import AnomalyError, AnomalyWarning, CheckError 
 from torchblame._reports.outlet import outlet
 from torchblame._reports.report import Report, render
 from torchblame._runtime.annotate import annotate
-from torchblame._runtime.compiled import annotate_compiled, may_recur, run_graph, watch_backward  # noqa: F401
+from torchblame._runtime.compiled import (  # noqa: F401
+    annotate_compiled,
+    is_same_fault,
+    may_recur,
+    run_graph,
+    watch_backward,
+)
 from torchblame._runtime.hints import restore_hint
 from torchblame._runtime.own_errors import is_interruption, without_failing  # noqa: F401
 from torchblame._runtime.suspicions import (  # noqa: F401

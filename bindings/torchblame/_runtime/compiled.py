@@ -2,7 +2,6 @@
 
 import functools
 import re
-import traceback
 from typing import Any
 
 from torchblame._extension import C
@@ -17,18 +16,23 @@ _ABOUT_INDICES = re.compile(r"out of (bounds|range)", re.IGNORECASE)
 _FIRST_WORDS = 24
 
 
-@uncompiled
-def run_graph(graph: Any, values: Any, stack: Any, how: str, backward: Any) -> object:
-    """The result is a list of results, or the name of a `SecondRunEnd`, or the error asked for."""
-    answer = second_run.run_graph(graph, values, stack, how, backward)
+def _for_extension(answer: list[object] | Failure, wants_error: bool) -> object:
     if not isinstance(answer, Failure):
         return answer
     if is_interruption(answer.error, answer.error.__traceback__):
         raise answer.error
-    if how == "until_error" and answer.callers:
+    if wants_error and answer.callers:
         return answer
-    traceback.clear_frames(answer.error.__traceback__)
     return "out_of_memory" if is_shortage(answer.error) else "failed"
+
+
+@uncompiled
+def run_graph(graph: Any, values: Any, stack: Any, how: str, backward: Any) -> object:
+    """The result is a list of results, or the name of a `SecondRunEnd`, or the error asked for."""
+    # An error leads back to this frame, where a variable for it would keep its tensors alive.
+    return _for_extension(
+        second_run.run_graph(graph, values, stack, how, backward), how == "until_error"
+    )
 
 
 @uncompiled
@@ -54,7 +58,10 @@ def may_recur(error: BaseException) -> bool:
     )
 
 
-def _is_same_fault(first: Exception, second: Failure) -> bool:
+@uncompiled
+def is_same_fault(first: Exception, second: object) -> bool:
+    if not isinstance(second, Failure) or is_shortage(second.error):
+        return False
     said, says = message_of(first), message_of(second.error)
     return (
         type(first).__name__ == "TorchRuntimeError"  # Fake tensors have their own words.
@@ -66,11 +73,9 @@ def _is_same_fault(first: Exception, second: Failure) -> bool:
 @uncompiled
 def annotate_compiled(error: Exception, second: object) -> None:
     """Gives an error the report of the one that the same graph has raised op by op."""
-    if not isinstance(second, Failure):
-        return
-    if not is_shortage(second.error) and _is_same_fault(error, second):
-        data = report_of_error(
-            second.error, second.inside, callers=second.callers, type_name=type(error).__name__
+    if isinstance(second, Failure) and is_same_fault(error, second):
+        name = type(error).__name__
+        attach(
+            error,
+            report_of_error(second.error, second.inside, callers=second.callers, type_name=name),
         )
-        attach(error, data)
-    traceback.clear_frames(second.error.__traceback__)

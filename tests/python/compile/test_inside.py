@@ -223,7 +223,7 @@ RANKS = """
 """
 
 
-@pytest.mark.parametrize(("way", "mode"), [("ddp", "every_op"), ("fsdp2", "every_op")])
+@pytest.mark.parametrize(("way", "mode"), [("ddp", "at_backward"), ("fsdp2", "every_op")])
 def test_ranks(way, mode, tmp_path):
     script = write_script(tmp_path, RANKS)
     done, report = run_watched(
@@ -298,3 +298,26 @@ def test_a_bad_shape_inside_a_checkpoint_at_trace_time_has_its_line():
 
     compiled = aot_eager(functools.partial(checkpoint, inner, use_reentrant=False), fullgraph=True)
     assert mark_at(failure_of(compiled, healthy().requires_grad_())["blame"]) == "blame"
+
+
+def test_an_error_in_a_compiled_backward_has_its_forward_line():
+    class Picking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, index):
+            ctx.save_for_backward(index)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient.index_select(0, *ctx.saved_tensors), None  # <- inside
+
+    @aot_eager
+    def picked(x, index):
+        doubled = Picking.apply(x, index)  # <- blame
+        return doubled.sum()
+
+    report = failure_of(
+        lambda: picked(healthy().requires_grad_(), torch.tensor([0, 1, 7])).backward()
+    )
+    marks = {mark_at(place) for place in (report["blame"], *report["related"])}
+    assert report["kind"] == "backward_error" and "blame" in marks, text_of(report)

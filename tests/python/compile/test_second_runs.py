@@ -1,7 +1,10 @@
 """A second run does no harm, and never gives a false line."""
 
+import contextlib
+import gc
 import itertools
 import time
+import warnings
 
 import pytest
 import torch
@@ -280,3 +283,33 @@ def test_a_compiled_optimizer_gets_no_false_sentence():
     report = failure_of(program)
     assert why_no_line(report) == "overwrites"
     assert "fused" not in text_of(report) and "has changed" not in text_of(report)
+
+
+def test_a_warning_that_has_been_shown_is_not_shown_again():
+    compiled = aot_eager(Logarithm())
+    with warnings.catch_warnings(record=True) as shown, torchblame.detect_anomaly():
+        compiled(healthy())
+        warnings.simplefilter("default")
+        filters = list(warnings.filters)
+        for _ in range(3):
+            warnings.warn("once", stacklevel=1)
+            compiled(with_row(0.0))
+        assert warnings.filters == filters
+    assert [str(each.message) for each in shown].count("once") == 1
+
+
+def test_the_tensors_of_a_run_that_has_failed_are_freed_at_once():
+    gc.collect()
+    gc.disable()
+    try:
+        with torchblame.detect_anomaly():
+            pick, x = aot_eager(lambda x, index: (x + 1)[index]), healthy()
+            pick(x, torch.tensor([0]))
+            gc.collect()
+            alive = StorageWeakRef(x.untyped_storage())
+            with contextlib.suppress(IndexError):
+                pick(x, torch.tensor([9]))
+            del x
+            assert alive.expired()
+    finally:
+        gc.enable()
