@@ -169,9 +169,12 @@ void blame_op(Diagnosis& diagnosis, const Origin& origin) {
   birth.site = site_of(origin.op, context);
   birth.facts = origin.facts;
   if (origin.how == HowBorn::Computed) birth.compiled = compiled_code_at(origin);
+  // The program's own code can run inside a graph that is not run again, and has lines of its own.
   if (birth.compiled != Compiled::No || context.second_run == SecondRunEnd::Wide ||
-      context.second_run == SecondRunEnd::BadOnlyWide)
+      context.second_run == SecondRunEnd::BadOnlyWide ||
+      context.second_run == SecondRunEnd::TooOften)
     birth.second_run = context.second_run;
+  if (origin.may_have_other_numbers) birth.second_run = SecondRunEnd::OtherNumbers;
   if (origin.doubt) {
     add_candidates(diagnosis, *origin.doubt);
     diagnosis.blame.op.reset();

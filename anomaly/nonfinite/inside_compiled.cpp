@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/nonfinite/branches.h"
 #include "anomaly/nonfinite/deferred/rerun.h"
@@ -44,7 +45,8 @@ void note_branch(const Origin& nan, std::span<const at::Tensor> outputs) {
 class Attempt {
  public:
   Attempt(const CompiledCall& call, std::span<const at::Tensor> operands, RunAs how,
-          std::optional<SecondRunEnd> remark = {}) {
+          std::optional<SecondRunEnd> remark = {})
+      : may_draw_otherwise_(call.graph->has_own_numbers && !call.of_forward().generators.empty()) {
     KeptGraph::Results all;
     failure = with_second_run(
         call, operands, [&](auto inputs) { all = call.graph->run(call, inputs, how); }, remark);
@@ -75,8 +77,12 @@ class Attempt {
     for (std::size_t i = 0; i < first.size(); ++i) {
       if (!first[i].kinds) continue;
       if ((first[i].kinds != 0) != (kinds_[i] != 0)) return false;
-      if (kinds_[i] != 0 && first[i].values.defined() &&
-          !at::equal(at::isfinite(first[i].values), at::isfinite(results_[i])))
+      if (kinds_[i] == 0 || !first[i].values.defined()) continue;
+      const at::Tensor was_finite = at::isfinite(first[i].values);
+      const at::Tensor is_finite = at::isfinite(results_[i]);
+      // Another mask of dropout shields other values from the same NaN.
+      if (may_draw_otherwise_ ? was_finite.logical_or(is_finite).all().item<bool>()
+                              : !at::equal(was_finite, is_finite))
         return false;
     }
     return true;
@@ -117,13 +123,23 @@ class Attempt {
     return first;
   }
 
-  Repetition accept() && {
+  Repetition accept(std::span<const FirstResult> first) && {
+    if (may_draw_otherwise_ && !has_values_of(first)) {
+      for (const Origins& held : origins_) {
+        for (const NonFinite kind : kEachKind) {
+          if (held[kind] && held[kind]->blamed().context.tick > began_)
+            held[kind]->blamed().may_have_other_numbers = true;
+        }
+      }
+    }
     return {std::move(results_), std::move(origins_), SecondRunEnd::Differed};
   }
 
   std::optional<SecondRunEnd> failure;
 
  private:
+  bool may_draw_otherwise_;
+  std::uint64_t began_ = latest_tick();
   std::vector<at::Tensor> results_;
   std::vector<Kinds> kinds_;
   std::vector<Origins> origins_;
@@ -135,7 +151,7 @@ Repetition choose_run(const CompiledCall& call, std::span<const at::Tensor> oper
   Attempt written(call, operands, RunAs::Written);
   if (written.failure) return {.end = written.failure};
   const bool agrees = written.agrees_with(first);
-  if (agrees && written.is_finite()) return std::move(written).accept();
+  if (agrees && written.is_finite()) return std::move(written).accept(first);
   const bool has_same_numbers =
       call.of_forward().generators.empty() || (written.is_finite() && written.has_values_of(first));
   // A fused kernel keeps 16-bit values in float32, so an op alone may overflow where it did not.
@@ -148,10 +164,10 @@ Repetition choose_run(const CompiledCall& call, std::span<const at::Tensor> oper
         std::ranges::any_of(first, [](const auto& each) { return !!each.kinds; });
     if (is_rival && !is_tested && !wide.agrees_with(written.as_first()))
       return {.end = SecondRunEnd::Differed};
-    if (is_rival || (!agrees && wide.agrees_with(first))) return std::move(wide).accept();
+    if (is_rival || (!agrees && wide.agrees_with(first))) return std::move(wide).accept(first);
     if (wide.failure && written.blames_float16()) return {.end = wide.failure};
   }
-  if (agrees) return std::move(written).accept();
+  if (agrees) return std::move(written).accept(first);
   if (!written.is_finite()) return {.end = SecondRunEnd::Differed};
   return {.end = has_same_numbers ? SecondRunEnd::Finite : SecondRunEnd::FiniteWithOtherNumbers};
 }
@@ -175,6 +191,38 @@ void count_try(KeptGraph::Tries& tries, Clock::time_point began) {
   constexpr int kPauses = 100;
   const Clock::duration taken = Clock::now() - began;
   tries = {tries.count + 1, tries.spent + taken, began + (kPauses * taken)};
+}
+
+void remember_culprit(KeptGraph::Tries& tries, const Repetition& repetition, std::uint64_t began) {
+  Origins all;
+  for (const Origins& each : repetition.origins) all.offer(each);
+  if (all.kinds() == 0) return;
+  const Origin& blamed = all.best()->blamed();
+  tries.is_literal = blamed.how == HowBorn::Literal;
+  if (blamed.context.tick <= began || (blamed.how != HowBorn::Computed && !tries.is_literal))
+    return;
+  tries.culprit = blamed.op;
+  tries.culprit_context = blamed.context;
+  tries.culprit_context.batch = nullptr;
+}
+
+// A fault that recurs may be raised only after many steps, as when a scaler gives up.
+Repetition guess_from(const KeptGraph::Tries& tries, const CompiledCall& call, Kinds kinds) {
+  Repetition guess{.end = SecondRunEnd::TooOften};
+  if (tries.culprit == nullptr) return guess;
+  Context context = tries.culprit_context;
+  context.step = call.context.step;
+  context.second_run = guess.end;
+  Origins origins;
+  for (const NonFinite kind : kEachKind) {
+    if ((kinds & kind) == 0) continue;
+    auto origin = make_origin(kind, tries.is_literal ? HowBorn::Literal : HowBorn::Computed,
+                              tries.culprit, context);
+    origin->doubt = std::make_shared<Doubt>(Doubt{.may_be_older = true});
+    origins[kind] = std::move(origin);
+  }
+  guess.origins.assign(call.result_positions.size(), origins);
+  return guess;
 }
 
 }  // namespace
@@ -244,10 +292,12 @@ Repetition repeat_finished_call(const Call& call) {
   }
   KeptGraph::Tries& tries =
       compiled.graph->tries.at(pattern + (compiled.forward ? kAllKinds + 1 : 0));
-  if (!may_try(tries)) return {.end = SecondRunEnd::TooOften};
+  if (!may_try(tries)) return guess_from(tries, compiled, pattern);
+  const std::uint64_t tick = latest_tick();
   const Clock::time_point began = Clock::now();
   Repetition repetition = repeat_call(compiled, living_operands(compiled), first);
   count_try(tries, began);
+  remember_culprit(tries, repetition, tick);
   return repetition;
 }
 

@@ -21,7 +21,7 @@ struct FirstResult {
   std::optional<Kinds> kinds;
 };
 
-/// Both lists have an item for each result of the first run, or none if the second does not count.
+/// Each list has an item for each result of the first run, or none if nothing is known of them.
 struct Repetition {
   std::vector<at::Tensor> results;
   std::vector<Origins> origins;

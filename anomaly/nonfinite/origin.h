@@ -95,9 +95,9 @@ struct Origin : BirthRecord {
   mutable std::atomic<std::int64_t> reported_in{kNeverReported};
   /// The value was in a loss or a gradient, so that the alarms decide about it.
   mutable std::atomic<bool> has_reached_backward{false};
-  /// The second run of a compiled graph has found this, and its nodes are gone by the time of a
-  /// report.
+  /// These two are known only as the second run of a compiled graph ends, and not at a report.
   mutable std::atomic<bool> is_in_unselected_branch{false};
+  mutable std::atomic<bool> may_have_other_numbers{false};
   /// The value reached this storage of lasting state first. Only the audit touches it, under its
   /// lock.
   mutable WeakStorage first_damaged;

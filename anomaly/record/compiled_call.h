@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "anomaly/base/record_memory.h"
+#include "anomaly/ops/op_info.h"
 #include "anomaly/stacks/context.h"
 #include "anomaly/tensors/weak_view.h"
 
@@ -48,6 +49,9 @@ class KeptGraph {
     int count = 0;
     std::chrono::steady_clock::duration spent{};
     std::chrono::steady_clock::time_point not_before;
+    const OpInfo* culprit = nullptr;  ///< The latest run has blamed this op, at `culprit_context`.
+    Context culprit_context;
+    bool is_literal = false;
   };
 
   virtual ~KeptGraph() = default;
@@ -58,6 +62,7 @@ class KeptGraph {
   std::vector<InputUse> uses;
   std::optional<SecondRunEnd> refusal;  ///< The graph must never be run again.
   bool fuses_narrow_values = false;
+  bool has_own_numbers = false;  ///< Its kernels draw other random numbers than torch's ops do.
   std::atomic<bool> has_run{false};
   std::atomic<bool> may_draw{true};  ///< The first call shows whether it draws random numbers.
   std::atomic<bool> has_outline{true};

@@ -79,6 +79,7 @@ class PythonGraph final : public detail::KeptGraph {
     for (const py::handle use : graph.attr("uses")) uses.push_back(read_as<detail::InputUse>(use));
     refusal = read_as<std::optional<SecondRunEnd>>(graph.attr("refusal"));
     fuses_narrow_values = graph.attr("fuses_narrow_values").cast<bool>();
+    has_own_numbers = graph.attr("has_inductors_numbers").cast<bool>();
   }
   ~PythonGraph() override {
     if (const Gil gil; gil) graph_.dec_ref();

@@ -89,6 +89,7 @@ void word_candidates(Draft& draft, const Birth& birth) {
   const bool is_line_certain = candidates.lines == 1 && candidates.is_complete;
   draft.label = is_line_certain ? "the value was born on this line"
                                 : "the likeliest candidate: " + site_text(birth.site);
+  if (birth.second_run == SecondRunEnd::TooOften) return;
   draft.notes.emplace_back(
       "The results that would tell more were not scanned as they were made, and could not be "
       "computed again.");

@@ -20,6 +20,9 @@ std::string sentence_for(SecondRunEnd end) {
       return again +
              "is finite. It fails here once its 16-bit values are kept in float32, as Inductor's "
              "kernels keep them.";
+    case SecondRunEnd::OtherNumbers:
+      return "The compiled graph was run again to find this line. Its random numbers may have been "
+             "other ones, and so may the values that are shown.";
     case SecondRunEnd::Finite:
       return again + "gave only finite values, so the fault is there only when compiled.";
     case SecondRunEnd::FiniteWithOtherNumbers:
@@ -54,13 +57,16 @@ std::string sentence_for(SecondRunEnd end) {
 
 void word_compiled(Draft& draft, const Birth& birth) {
   if (birth.second_run) draft.notes.push_back(sentence_for(*birth.second_run));
+  const bool is_guess =
+      birth.second_run == SecondRunEnd::TooOften && birth.way == BirthWay::Candidate;
+  if (is_guess) draft.notes.emplace_back("Those of an earlier call were traced to this line.");
   if (birth.second_run == SecondRunEnd::BadOnlyWide) {
     draft.help.emplace_back(
         "TORCHINDUCTOR_EMULATE_PRECISION_CASTS=1 makes Inductor round as uncompiled code does");
   } else if (birth.second_run == SecondRunEnd::Finite) {
     draft.help.emplace_back(
         "compile smaller parts, or use backend=\"aot_eager\", to see where the results part");
-  } else if (birth.compiled != Compiled::No) {
+  } else if (birth.compiled != Compiled::No || is_guess) {
     draft.help.emplace_back(
         "run again with TORCH_COMPILE_DISABLE=1, which compiles nothing, to look for the line");
   }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
+from torchblame._introspect.rewritten import as_written
 from torchblame._introspect.source import Position
 
 # A node's own data is copied and pickled, so it gets only a number.
@@ -52,11 +53,12 @@ def local_of(frame: Any, name: str) -> Any:
 
 def module_of(frame: Any) -> Module | None:
     """The module whose ``forward`` a traced frame runs."""
-    if "forward" not in frame.f_code.co_name:
+    code = as_written(frame.f_code)
+    if "forward" not in code.co_name or code.co_argcount == 0:
         return None
-    variable = local_of(frame, "self")
+    variable = local_of(frame, code.co_varnames[0])
     if variable is None:  # Dynamo drops a local that is not used again.
-        module = frame.f_locals.get("self")
+        module = frame.f_locals.get(code.co_varnames[0])
     elif "Lazy" in type(variable).__name__ and not variable.is_realized():
         module = variable.peek_value()  # To realize the variable would add guards.
     else:

@@ -321,3 +321,14 @@ def test_an_error_in_a_compiled_backward_has_its_forward_line():
     )
     marks = {mark_at(place) for place in (report["blame"], *report["related"])}
     assert report["kind"] == "backward_error" and "blame" in marks, text_of(report)
+
+
+def test_other_numbers_inside_attention_still_give_the_line_and_are_mentioned():
+    class Attending(Root):
+        def forward(self, x):
+            parts = (x * self.gain)[None, None].expand(3, 1, 1, 3, WIDTH)
+            attended = F.scaled_dot_product_attention(*parts, dropout_p=0.5)[0, 0]
+            return super().forward(F.dropout(attended + 1, 0.5) * x.sign() + x)
+
+    report = alarm_of(Attending, 0.0, torch.compile)
+    assert mark_at(report["blame"]) == "blame" and "may have been other ones" in text_of(report)

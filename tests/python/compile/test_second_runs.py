@@ -313,3 +313,24 @@ def test_the_tensors_of_a_run_that_has_failed_are_freed_at_once():
             assert alive.expired()
     finally:
         gc.enable()
+
+
+def test_a_fault_at_which_a_scaler_gives_up_has_the_line_of_its_first_steps(monkeypatch):
+    def slow(*args):
+        time.sleep(0.2)
+        return original(*args)
+
+    def program():
+        model, scaler = aot_eager(Root()), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(100):
+            optimizer.zero_grad()
+            scaler.scale(model(with_row(0.0)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    original = second_run.run_graph
+    monkeypatch.setattr(second_run, "run_graph", slow)
+    report = failure_of(program, max_skips="auto", on_finding="off")
+    assert mark_at(report["blame"]) == "blame" and "not known for certain" in report["message"]
+    assert "an earlier call" in text_of(report) and "every_op" not in text_of(report)
