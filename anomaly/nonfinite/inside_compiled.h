@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "anomaly/nonfinite/origin.h"
-#include "anomaly/ops/call.h"
 #include "anomaly/record/compiled_call.h"
 
 // Finds where inside a compiled graph a bad value was born, by running the graph again under the
@@ -30,12 +29,9 @@ struct Repetition {
 };
 
 /// `operands` has a tensor for each of the call's, which is undefined if the values are gone.
+/// Unless they `are_originals`, a finite run says nothing about the compiler.
 Repetition repeat_call(const CompiledCall& call, std::span<const at::Tensor> operands,
-                       std::span<const FirstResult> first);
-
-/// Does that for a call on the CPU that has just returned bad values, unless it is of no use or
-/// has been done too often.
-Repetition repeat_finished_call(const Call& call);
+                       std::span<const FirstResult> first, bool are_originals = true);
 
 /// Calls `run` inside a `SecondRun`, with what `KeptGraph::run` takes. The result is the reason if
 /// that cannot be done, or if the run has been stopped.

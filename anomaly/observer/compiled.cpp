@@ -5,10 +5,10 @@
 #include <ATen/ops/equal.h>
 
 #include <algorithm>
-#include <mutex>
 #include <utility>
 
 #include "anomaly/graph/outline.h"
+#include "anomaly/nonfinite/deferred/deferral.h"
 #include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/nonfinite/deferred/rerun.h"
 #include "anomaly/nonfinite/marks.h"
@@ -26,11 +26,7 @@ const OpInfo& compiled_op() {
 }
 
 bool is_plain(const at::Tensor& tensor) {
-  using c10::DispatchKey;
-  constexpr c10::DispatchKeySet kPlain({DispatchKey::CPU, DispatchKey::CUDA,
-                                        DispatchKey::AutogradCPU, DispatchKey::ADInplaceOrView,
-                                        DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
-  return kPlain.isSupersetOf(tensor.key_set()) && (tensor.numel() == 0 || memory_of(tensor));
+  return kPlainKeys.isSupersetOf(tensor.key_set()) && (tensor.numel() == 0 || memory_of(tensor));
 }
 
 std::optional<SecondRunEnd> refusal_for(const KeptGraph& graph,

@@ -28,7 +28,8 @@ std::string sentence_for(SecondRunEnd end) {
     case SecondRunEnd::FiniteWithOtherNumbers:
       return again + "gave only finite values, but its random numbers may have been other ones.";
     case SecondRunEnd::Differed:
-      return again + "did not have the same bad values, so the line inside it is not known.";
+      return "Run again uncompiled, the graph did not have the same bad values, so the line inside "
+             "it is not known.";
     case SecondRunEnd::OutOfMemory:
       return "There was too little memory to run the compiled graph again and find the line "
              "inside it.";

@@ -53,15 +53,11 @@ bool is_written_down(const Call& call) {
 }
 
 Deferral deferral_of(const Call& call, const Arguments& arguments, const ThreadState& thread) {
-  using c10::DispatchKey;
-  constexpr c10::DispatchKeySet kPlain({DispatchKey::CPU, DispatchKey::CUDA,
-                                        DispatchKey::AutogradCPU, DispatchKey::ADInplaceOrView,
-                                        DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
   if (!is_written_down(call)) return Deferral::None;
   const OpInfo& op = call.op;
   const bool is_plain = !op.is_seeded && !op.custom && !op.is_pseudo &&
                         !op.is(Special::Collective) && arguments.others.empty() &&
-                        kPlain.isSupersetOf(call.keys);
+                        kPlainKeys.isSupersetOf(call.keys);
   return is_plain && !may_scan_with_op(call, thread) &&
                  std::ranges::none_of(call.operands, has_fleeting_origin)
              ? Deferral::InLog

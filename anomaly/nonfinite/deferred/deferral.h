@@ -10,6 +10,13 @@
 
 namespace torchblame::detail {
 
+/// A view of its storage is all there is to a tensor that has only these keys.
+inline constexpr c10::DispatchKeySet kPlainKeys({c10::DispatchKey::CPU, c10::DispatchKey::CUDA,
+                                                 c10::DispatchKey::AutogradCPU,
+                                                 c10::DispatchKey::ADInplaceOrView,
+                                                 c10::DispatchKey::AutocastCPU,
+                                                 c10::DispatchKey::AutocastCUDA});
+
 /// False for an op on a device that cannot be scanned now, of which the journal learns nothing.
 bool is_written_down(const Call& call);
 

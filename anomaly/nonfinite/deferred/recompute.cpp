@@ -179,7 +179,11 @@ bool Recomputation::run_compiled(std::size_t index, std::span<const at::Tensor> 
     const bool is_left = result.is_bad() && flow_.is_current({index, &result});
     first.push_back({is_left ? living(result.view) : at::Tensor(), result.kinds});
   }
-  Repetition second = repeat_call(*entry.compiled, operands, first);
+  const auto is_recomputed = [&](const at::Tensor& each) {
+    return each.defined() && has_made(each);
+  };
+  Repetition second =
+      repeat_call(*entry.compiled, operands, first, std::ranges::none_of(operands, is_recomputed));
   entry.context.second_run = second.end;
   entry.born_inside = std::move(second.origins);
   for (std::size_t i = 0; i < second.results.size(); ++i) {
