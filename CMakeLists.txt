@@ -75,12 +75,13 @@ endfunction()
 
 compile_together(_sources anomaly anomaly/*.cpp)
 compile_together(_sources nonfinite anomaly/record/*.cpp anomaly/graph/*.cpp anomaly/nonfinite/*.cpp)
-compile_together(_sources findings anomaly/findings/*.cpp anomaly/explain/memory_*.cpp)
+compile_together(_sources findings anomaly/findings/*.cpp anomaly/explain/memory_*.cpp
+  anomaly/death/*.cpp)
 compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.
 compile_together(_sources hot anomaly/base/blocks.cpp anomaly/base/frontend.cpp
   anomaly/base/switches.cpp anomaly/record/node_trace.cpp anomaly/record/*log.cpp
-  anomaly/record/writes.cpp anomaly/nonfinite/deferred/deferral.cpp
+  anomaly/record/running_op.cpp anomaly/record/writes.cpp anomaly/nonfinite/deferred/deferral.cpp
   anomaly/observer/observer.cpp anomaly/session/engine.cpp)
 compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/results.cpp
   anomaly/record/batches.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
@@ -91,18 +92,19 @@ if(TORCHBLAME_PYTHON)
   add_library(bindings OBJECT ${_bindings})
 endif()
 
-# This part needs no torch. Its headers are on the path only for fmt.
-compile_together(_torch_free exceptions exceptions/*.cpp)
-compile_together(_torch_free core anomaly/alarms/recovery.cpp anomaly/base/own_errors.cpp
+# These two parts need no torch. Its headers are on the path only for fmt.
+compile_together(_reports exceptions exceptions/*.cpp)
+add_library(torchblame_reports OBJECT ${_reports})
+target_include_directories(torchblame_reports SYSTEM PUBLIC "${TORCHBLAME_TORCH_DIR}/include")
+target_compile_definitions(torchblame_reports PUBLIC _GLIBCXX_USE_CXX11_ABI=1)
+compile_together(_torch_free core anomaly/alarms/recovery.cpp anomaly/base/own_*.cpp
   anomaly/base/pending.cpp anomaly/base/process_end.cpp anomaly/base/progress.cpp
   anomaly/base/record_memory.cpp anomaly/base/shared_state.cpp anomaly/ops/op_*.cpp
   anomaly/nonfinite/marks.cpp anomaly/nonfinite/origin.cpp anomaly/nonfinite/provenance.cpp
   anomaly/nonfinite/unscanned.cpp anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp anomaly/tensors/storages.cpp)
 list(REMOVE_ITEM _sources ${_torch_free})
 add_library(torchblame_core OBJECT ${_torch_free})
-target_include_directories(torchblame_core SYSTEM PUBLIC "${TORCHBLAME_TORCH_DIR}/include")
-target_compile_definitions(torchblame_core PUBLIC _GLIBCXX_USE_CXX11_ABI=1)
-target_link_libraries(torchblame_core PUBLIC Threads::Threads)
+target_link_libraries(torchblame_core PUBLIC torchblame_reports Threads::Threads)
 
 # A wheel may hold a folder like this one for each of several builds of torch.
 set(TORCHBLAME_BINARY_DIR "torchblame/_binaries/${TORCHBLAME_TORCH_BUILD}")
@@ -116,8 +118,9 @@ foreach(_file kernel_abi.h elementwise.cuh kernels.cu scan.cu predicate_prelude.
 endforeach()
 configure_file(cmake/kernel_sources.cpp.in kernel_sources.cpp @ONLY)
 add_library(torchblame SHARED ${_sources} kernel_sources.cpp)
-set_target_properties(torchblame torchblame_core PROPERTIES UNITY_BUILD_MODE GROUP)
-target_link_libraries(torchblame PUBLIC torchblame::torch PRIVATE torchblame_core ${CMAKE_DL_LIBS})
+set_target_properties(torchblame torchblame_core torchblame_reports PROPERTIES UNITY_BUILD_MODE GROUP)
+target_link_libraries(torchblame PUBLIC torchblame::torch PRIVATE torchblame_core torchblame_reports
+  ${CMAKE_DL_LIBS})
 target_link_options(torchblame PRIVATE
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" LINKER:-Bsymbolic-functions)
 

@@ -7,3 +7,5 @@ add_dependencies(torchblame bindings)
 Python_add_library(_C MODULE WITH_SOABI $<TARGET_OBJECTS:bindings>)
 target_link_libraries(_C PRIVATE torchblame "${TORCHBLAME_TORCH_DIR}/lib/libtorch_python.so")
 install(TARGETS _C LIBRARY DESTINATION "${TORCHBLAME_BINARY_DIR}")
+
+add_subdirectory(deaths)

@@ -9,7 +9,7 @@ endif()
 
 file(GLOB_RECURSE _core CONFIGURE_DEPENDS cpp/core/*.cpp)
 add_executable(core_tests ${_core} cpp/own_errors.cpp)
-target_link_libraries(core_tests PRIVATE torchblame_core GTest::gtest_main)
+target_link_libraries(core_tests PRIVATE torchblame_core torchblame_reports GTest::gtest_main)
 add_test(NAME core_tests COMMAND core_tests)
 
 # With line tables, which is all that a report needs.

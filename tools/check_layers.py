@@ -21,6 +21,7 @@ LAYERS = [
     "anomaly/graph",
     "anomaly/nonfinite",
     "anomaly/observer",
+    "anomaly/death",
     "anomaly/explain",
     "anomaly/findings",
     "anomaly/alarms",
@@ -30,6 +31,7 @@ LAYERS = [
     "cuda_assert/checks",
     "cuda_assert/runtime",
     "bindings/viewer",
+    "bindings/deaths",
     "bindings/cpython",
     "bindings/module",
 ]
@@ -37,7 +39,7 @@ LAYERS = [
 PARTS = ("anomaly/nonfinite/deferred",)
 # The rest of the code reaches this folder only through `Accelerator`.
 SEALED = "cuda_assert/runtime"
-TORCH_FREE = ("exceptions", "bindings/viewer")
+TORCH_FREE = ("exceptions", "bindings/viewer", "bindings/deaths")
 STATE_TABLE = "docs/state.md"
 
 _INCLUDE = re.compile(r'^#include ([<"])(.+)[>"]', re.MULTILINE)

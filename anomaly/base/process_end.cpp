@@ -10,10 +10,10 @@
 #include <cstdlib>
 #include <ctime>
 
+#include "anomaly/base/own_record.h"
+
 namespace torchblame::detail {
 namespace {
-
-using SignalHandler = void (*)(int);
 
 // A main thread that is stuck in a collective never comes to say anything.
 constexpr timespec kWaitForMainThread{.tv_sec = 2};
@@ -24,11 +24,13 @@ std::atomic<int> last_words_signal{0};
 std::atomic<bool> has_last_words{false};
 std::atomic<pid_t> terminating_process{0};
 std::atomic<int> termination_timer{-1};
+std::atomic<SignalHandler> end_by_sigterm{nullptr};
+siginfo_t first_sigterm{};
 
-SignalHandler handler_of(int signal) {
+struct sigaction action_of(int signal) {
   struct sigaction action = {};
   sigaction(signal, nullptr, &action);
-  return action.sa_handler;
+  return action;
 }
 
 // A signal handler may make system calls, but may not use libc's timers.
@@ -44,20 +46,31 @@ int signal_main_thread_after(int signal, timespec delay, timespec interval) {
   return is_set ? timer : -1;
 }
 
-void on_sigterm(int /*signal*/) {
-  // A library that has put its own handler in front of this one has other plans.
-  if (handler_of(SIGTERM) != on_sigterm) return;
-  const int interrupted_errno = errno;
-  terminating_process = getpid();
-  std::signal(SIGTERM, SIG_DFL);
+bool ask_for_last_words() {
   const int request = last_words_signal;
-  const bool is_heard = handler_of(request) != SIG_DFL && handler_of(request) != SIG_IGN;
-  termination_timer = is_heard ? signal_main_thread_after(SIGTERM, kWaitForMainThread, {}) : -1;
-  if (termination_timer < 0) {
-    terminate_now();
-  } else {
-    signal_main_thread_after(request, kBetweenRequests, kBetweenRequests);
-    syscall(SYS_tgkill, getpid(), getpid(), request);
+  if (!has_last_words || request == 0 || action_of(request).sa_handler == SIG_DFL ||
+      action_of(request).sa_handler == SIG_IGN)
+    return false;
+  termination_timer = signal_main_thread_after(SIGTERM, kWaitForMainThread, {});
+  if (termination_timer < 0) return false;
+  signal_main_thread_after(request, kBetweenRequests, kBetweenRequests);
+  syscall(SYS_tgkill, getpid(), getpid(), request);
+  return true;
+}
+
+void on_sigterm(int signal, siginfo_t* info, void* context) {
+  // A library that has put its own handler in front of this one has other plans.
+  if (action_of(SIGTERM).sa_sigaction != on_sigterm) return;
+  const int interrupted_errno = errno;
+  const bool is_first = terminating_process.exchange(getpid()) != getpid();
+  if (is_first) first_sigterm = *info;
+  if (!is_first || !ask_for_last_words()) {
+    if (const SignalHandler end = end_by_sigterm) {
+      end(signal, &first_sigterm, context);
+    } else {
+      std::signal(SIGTERM, SIG_DFL);
+      kill(getpid(), SIGTERM);
+    }
   }
   errno = interrupted_errno;
 }
@@ -69,6 +82,7 @@ void fail_at_exit() {
       [](int status, void* /*unused*/) {
         if (status != 0) return;
         std::fflush(nullptr);
+        remove_own_record();
         _exit(1);
       },
       nullptr);
@@ -78,19 +92,26 @@ void say_last_words_on(int signal) {
   last_words_signal = signal;
 }
 
-// The first process of a container does not die of SIGTERM.
-void expect_last_words() {
-  has_last_words = true;
-  if (last_words_signal == 0 || handler_of(SIGTERM) != SIG_DFL || is_terminating() || getpid() == 1)
-    return;
-  struct sigaction action = {};
-  action.sa_handler = on_sigterm;
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGTERM, &action, nullptr);
+void end_on_sigterm_with(SignalHandler end) {
+  end_by_sigterm = end;
+  take_sigterm();
 }
 
-void expect_last_words_again() {
-  if (has_last_words) expect_last_words();
+void expect_last_words() {
+  has_last_words = true;
+  take_sigterm();
+}
+
+// The first process of a container does not die of SIGTERM.
+void take_sigterm() {
+  const bool has_use = end_by_sigterm != nullptr || (has_last_words && last_words_signal != 0);
+  if (!has_use || action_of(SIGTERM).sa_handler != SIG_DFL || is_terminating() || getpid() == 1)
+    return;
+  struct sigaction action = {};
+  action.sa_sigaction = on_sigterm;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
+  sigfillset(&action.sa_mask);
+  sigaction(SIGTERM, &action, nullptr);
 }
 
 bool is_terminating() {
@@ -103,7 +124,7 @@ void terminate_within(std::chrono::seconds time) {
 }
 
 void terminate_now() {
-  std::signal(SIGTERM, SIG_DFL);
+  if (action_of(SIGTERM).sa_sigaction != on_sigterm) std::signal(SIGTERM, SIG_DFL);
   kill(getpid(), SIGTERM);
 }
 

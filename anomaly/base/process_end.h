@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <csignal>
 
 // Lets a process say what it still knows as it ends.
 
@@ -9,16 +10,21 @@ namespace torchblame::detail {
 /// Turns an exit status of 0 into 1, for a failure that is found too late to be raised.
 void fail_at_exit();
 
+using SignalHandler = void (*)(int, siginfo_t*, void*);
+
+/// Lets `end` take the place of SIGTERM's default action. It must end the process by that signal.
+void end_on_sigterm_with(SignalHandler end);
+
 /// The program's language handles `signal` on its main thread, says what is left to say there, and
 /// calls `terminate_now`.
 void say_last_words_on(int signal);
 
 /// From now on SIGTERM waits briefly for those words, unless the program handles it itself. A
-/// process that has nothing to say is never made to wait.
+/// process that has nothing to say never waits for its main thread.
 void expect_last_words();
 
 /// The program has set a handler of signals, and may have put the default in the place of ours.
-void expect_last_words_again();
+void take_sigterm();
 
 /// True once SIGTERM has come and is waiting.
 bool is_terminating();

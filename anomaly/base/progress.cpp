@@ -5,6 +5,7 @@
 #include <deque>
 #include <list>
 
+#include "anomaly/base/own_record.h"
 #include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
@@ -96,6 +97,12 @@ void record_loss(std::uint64_t call_site, double loss) {
   std::deque<double>& losses = all.front().losses;
   losses.push_back(loss);
   if (losses.size() > kMaxLosses) losses.pop_front();
+  if (ProcessRecord* record = own_record()) {
+    record->losses.clear();
+    const auto kept = std::min<std::ptrdiff_t>(std::ssize(losses), record->losses.capacity());
+    std::for_each(losses.end() - kept, losses.end(),
+                  [&](double each) { record->losses.push_back(each); });
+  }
 }
 
 std::vector<double> latest_losses() {

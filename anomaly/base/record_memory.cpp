@@ -72,8 +72,10 @@ std::size_t RecordBudget::renew() {
 
 ProcessSize process_size() {
   ProcessSize pages;
-  std::ifstream("/proc/self/statm") >> pages.mapped >> pages.resident;
-  return {pages.mapped * getpagesize(), pages.resident * getpagesize()};
+  std::int64_t shared = 0;
+  std::ifstream("/proc/self/statm") >> pages.mapped >> pages.resident >> shared;
+  const std::int64_t page = getpagesize();
+  return {pages.mapped * page, pages.resident * page, (pages.resident - shared) * page};
 }
 
 }  // namespace torchblame::detail

@@ -22,10 +22,11 @@ void free_record(void* record, std::size_t bytes) noexcept;
 void* allocate_pages(std::size_t bytes);
 void free_pages(void* pages, std::size_t bytes) noexcept;
 
-/// Both are in bytes, and are 0 if the system does not tell them.
+/// All are in bytes, and are 0 if the system does not tell them.
 struct ProcessSize {
   std::int64_t mapped = 0;
   std::int64_t resident = 0;
+  std::int64_t own = 0;  ///< This part of the resident memory is neither a file's nor shared.
 };
 
 ProcessSize process_size();

@@ -65,6 +65,10 @@ void Mutex::wake_one() {
   state_.notify_one();
 }
 
+void break_locks() {
+  for (Mutex* each : immortal<Registry>().members) each->unlock();
+}
+
 bool on_fork(void (*reset)()) {
   auto& registry = immortal<Registry>();
   const std::lock_guard lock(registry.mutex);

@@ -42,6 +42,9 @@ class Mutex {
 /// True in a process that was forked after this library was loaded.
 bool in_forked_child();
 
+/// Frees all locks in a copy of a dying process, whose other threads are gone.
+void break_locks();
+
 /// Has `reset` called in each forked child, once the locks are free. The result is only there to
 /// initialise a constant.
 bool on_fork(void (*reset)());

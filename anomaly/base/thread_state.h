@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "anomaly/base/batch.h"
+#include "anomaly/base/own_record.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/switches.h"
 #include "exceptions/report/second_run.h"
@@ -23,12 +24,16 @@ enum class Surveying : std::uint8_t {
 };
 
 class SecondRun;
+struct Call;
 
 struct ThreadState {
   ThreadState() = default;
   ThreadState(const ThreadState&) = delete;
   ThreadState& operator=(const ThreadState&) = delete;
-  ~ThreadState() { set_unfinished_trace(false); }
+  ~ThreadState() {
+    set_unfinished_trace(false);
+    if (recorded != nullptr) remove_recorded_thread(*recorded);
+  }
 
   /// A node has got a trace that needs the GIL to be finished. The next op does that.
   void set_unfinished_trace(bool has_one) {
@@ -52,6 +57,9 @@ struct ThreadState {
   bool was_grad_on_at_node = false;            ///< Only a survey of ops keeps this up to date.
   std::optional<SecondRunEnd> second_run_end;  ///< This is about the compiled graph that runs now.
   SecondRun* second_run = nullptr;             ///< The thread is running a compiled graph again.
+  RecordedThread* recorded =
+      add_recorded_thread();           ///< This is null in a process without a record.
+  const Call* running_call = nullptr;  ///< This is kept up to date only with `recorded`.
   /// A GPU's verdict is due before an optimizer writes anything, or any other op writes a weight.
   std::function<void()> before_next_write;
   std::shared_ptr<const Batch> batch;  ///< An op read this batch last.

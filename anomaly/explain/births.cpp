@@ -120,7 +120,7 @@ std::optional<GraphClues::Function> function_behind(const Origin& birth, Edges r
 
 void blame_function(Diagnosis& diagnosis, const Origin& origin,
                     const GraphClues::Function& function) {
-  blame_backward(diagnosis, {}, forward_stack(function.lineage, true));
+  diagnosis.blame_backward({}, forward_stack(function.lineage, true));
   diagnosis.blame.op = function.name;
   diagnosis.blame.step = function.step;
   Birth& birth = *diagnosis.evidence.birth;

@@ -222,7 +222,7 @@ Diagnosis explain_rejection(const Raised& raised, const Origin& origin, bool has
 void explain_node_error(Diagnosis& diagnosis, const Raised& raised,
                         const std::optional<NodeFailure>& node) {
   const Stack forward = node ? forward_stack(node->lineage, false) : Stack();
-  blame_backward(diagnosis, raised.stack, forward);
+  diagnosis.blame_backward(raised.stack, forward);
   if (const OpFailure* failure = failure_behind(raised)) add_failed_op(diagnosis, raised, *failure);
   if (!node) return;
   if (!diagnosis.blame.op) diagnosis.blame.op = node->name;

@@ -18,29 +18,11 @@ Stack forward_stack(const Lineage& node, bool through_parents) {
   return outer;
 }
 
-void blame_backward(Diagnosis& diagnosis, Frames running, const Stack& forward) {
-  const Frames inside = inside_backward(running);
-  const bool is_recomputing = has_role(inside, Role::Checkpoint);
-  if (!has_blamable_frame(inside)) {
-    diagnosis.blame_stack(forward);
-    // Checkpointing runs the forward pass again.
-    diagnosis.evidence.called.is_derivative = !is_recomputing;
-  } else if (is_recomputing) {  // The node that is running is an unrelated one.
-    diagnosis.blame_stack(running);
-  } else {
-    Stack both = forward;
-    both.insert(both.end(), inside.begin(), inside.end());
-    diagnosis.blame_stack(both);
-    diagnosis.relate(Relation::ForwardCall, place_of(forward));
-  }
-  diagnosis.phase = Phase::Backward;
-}
-
 void blame_context(Diagnosis& diagnosis, const Context& context) {
   const Stack live = context.live.resolve();
   if (context.in_backward) {
     const Stack forward = forward_stack(context.node, true);
-    blame_backward(diagnosis, live, forward);
+    diagnosis.blame_backward(live, forward);
     if (context.node.parent && !has_role(forward, Role::Checkpoint)) {
       diagnosis.relate(Relation::GradientGraph, place_of(context.node.trace.resolve()));
     }

@@ -10,10 +10,6 @@ namespace torchblame::detail {
 /// Blames the line responsible for an op, and sets the phase and the step.
 void blame_context(Diagnosis& diagnosis, const Context& context);
 
-/// Blames work in a backward pass: a line of the user's that `running` shows inside it, or else
-/// the forward line of the node.
-void blame_backward(Diagnosis& diagnosis, Frames running, const Stack& forward);
-
 /// Blames a line of compiled code as it was traced, for a call of that code from `live`.
 void blame_traced_line(Diagnosis& diagnosis, const Blame& traced, Frames live);
 

@@ -104,7 +104,9 @@ std::vector<MadeAt> origins_in(const Holding& holding, std::int64_t graph_share)
 // The op that has raised this very error, or null.
 const OpFailure* failed_op_of(const OutOfMemory& error) {
   const auto& last = last_op_failure();
-  if (!last || last->resident == 0 || !contains(error.message, last->message)) return nullptr;
+  if (!error.shortage.has_failed || !last || last->resident == 0 ||
+      !contains(error.message, last->message))
+    return nullptr;
   const Place there = place_of(last->trace.resolve(Naming::LinesOnly));
   const Place here = place_of(error.stack);
   return there.file == here.file && there.line == here.line ? &*last : nullptr;
@@ -131,7 +133,7 @@ Account freed_since(const OpFailure& failure, c10::Device device) {
 void blame_request(Diagnosis& diagnosis, const OutOfMemory& error) {
   const std::optional<NodeFailure> node = error.in_backward ? take_node_failure() : std::nullopt;
   if (node) {
-    blame_backward(diagnosis, error.stack, forward_stack(node->lineage, false));
+    diagnosis.blame_backward(error.stack, forward_stack(node->lineage, false));
     diagnosis.evidence.memory.value().shortage.in_backward = true;
   } else {
     blame_running_line(diagnosis, error.stack);
@@ -181,13 +183,14 @@ void blame_culprit(Diagnosis& diagnosis, const Account& culprit, std::span<const
 
 }  // namespace
 
-Diagnosis explain_out_of_memory(const OutOfMemory& error, std::span<const StateTensor> model,
-                                std::span<const Holding> holdings, HoldingNames& names,
-                                TimeLimit& limit) {
-  Diagnosis diagnosis = start_diagnosis(ReportKind::OutOfMemory);
-  diagnosis.evidence.error = ErrorFacts{.type = error.type};
+void explain_out_of_memory(Diagnosis& diagnosis, const OutOfMemory& error,
+                           std::span<const StateTensor> model, std::span<const Holding> holdings,
+                           HoldingNames& names, TimeLimit& limit) {
   MemoryFacts& facts = diagnosis.evidence.memory.emplace(MemoryFacts{error.shortage});
-  blame_request(diagnosis, error);
+  if (error.shortage.has_failed) {
+    diagnosis.evidence.error = ErrorFacts{.type = error.type};
+    blame_request(diagnosis, error);
+  }
 
   Accounts accounts = draw_up_accounts(facts.shortage.device, model, holdings, limit);
   if (const OpFailure* failure = failed_op_of(error)) {
@@ -211,7 +214,6 @@ Diagnosis explain_out_of_memory(const OutOfMemory& error, std::span<const StateT
     if (rows[i].holder.kind == HolderKind::Activations && rows[i].saver)
       facts.holders[i].name = place_of(rows[i].saver.resolve()).module.value_or("");
   }
-  return diagnosis;
 }
 
 }  // namespace torchblame::detail

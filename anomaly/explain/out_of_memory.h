@@ -46,8 +46,10 @@ struct OutOfMemory {
   bool is_search_short = false;  ///< The search for holdings has run out of memory itself.
 };
 
-Diagnosis explain_out_of_memory(const OutOfMemory& error, std::span<const StateTensor> model,
-                                std::span<const Holding> holdings, HoldingNames& names,
-                                TimeLimit& limit);
+/// Fills a diagnosis that has only been started. For a process in which nothing has failed, this
+/// keeps the GIL until it has read the graphs.
+void explain_out_of_memory(Diagnosis& diagnosis, const OutOfMemory& error,
+                           std::span<const StateTensor> model, std::span<const Holding> holdings,
+                           HoldingNames& names, TimeLimit& limit);
 
 }  // namespace torchblame::detail

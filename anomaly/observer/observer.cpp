@@ -25,6 +25,7 @@
 #include "anomaly/record/batches.h"
 #include "anomaly/record/log.h"
 #include "anomaly/record/node_trace.h"
+#include "anomaly/record/process_growth.h"
 #include "anomaly/record/second_run.h"
 #include "anomaly/record/tensor_writer.h"
 #include "anomaly/record/writes.h"
@@ -214,6 +215,13 @@ bool is_look(Special special) {
          std::ranges::any_of(call.results, is_floating);
 }
 
+// A loop that only infers has no step, but it has no graph either. One that fills weights makes
+// nothing.
+[[gnu::noinline, gnu::cold]] void look_for_growth_after(const Call& call) {
+  if (call.results[0].access == Access::Read)
+    look_for_growth(NodeTrace::are_all_freed() ? Lull::BetweenSteps : Lull::WithinStep);
+}
+
 }  // namespace
 
 void run_after_next_op(void (*work)()) {
@@ -260,6 +268,7 @@ void Observation::count_new_bytes(bool is_forward) {
   thread_.unswept_bytes += storage->nbytes();
   if (thread_.unswept_bytes < SweepSchedule::kPeriod) return;
   sweep_after_op(thread_);
+  if (thread_.recorded != nullptr && is_forward) look_for_growth_after(call_);
   if (is_forward && storage->nbytes() >= SweepSchedule::kPeriod)
     thread_.ops_near_large_tensor = kOpsNearLargeTensor;
 }

@@ -11,6 +11,7 @@
 #include "anomaly/base/thread_state.h"
 #include "anomaly/ops/call.h"
 #include "anomaly/record/arguments.h"
+#include "anomaly/record/running_op.h"
 #include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
@@ -51,8 +52,12 @@ class Observation {
       sweep_before_op();
     if (call.op.needs_preparing) begin();
     thread.unobserved_depth += hides_;
+    if (thread.recorded != nullptr) outer_call_ = note_running_op(call, thread);
   }
-  ~Observation() { thread_.unobserved_depth -= hides_; }
+  ~Observation() {
+    thread_.unobserved_depth -= hides_;
+    if (thread_.recorded != nullptr) note_finished_op(outer_call_, thread_);
+  }
   Observation(const Observation&) = delete;
   Observation& operator=(const Observation&) = delete;
 
@@ -78,6 +83,7 @@ class Observation {
   Call& call_;
   ThreadState& thread_;
   int hides_;
+  const Call* outer_call_ = nullptr;
 };
 
 }  // namespace torchblame::detail

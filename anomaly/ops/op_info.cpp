@@ -28,6 +28,7 @@ OpInfo describe_op(std::string name, std::vector<ArgumentInfo> arguments, bool i
             .name = std::move(name),
             .arguments = std::move(arguments)};
   op.stem = stem_of(op.name);
+  op.name.copy(op.recorded_name.data(), op.recorded_name.size());
   op.is_pseudo = !contains(op.name, "::");
   op.custom = !op.is_pseudo && !op.name.starts_with("aten::") && op.special != Special::Collective;
   if (is_pointwise) op.traits |= kPointwise;

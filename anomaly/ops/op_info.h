@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -57,7 +58,8 @@ struct OpInfo {
   bool custom = false;     ///< The op may be written with other ops, which are then observed too.
   bool is_seeded = false;  ///< The op may draw random numbers.
   bool is_pseudo = false;  ///< The op has no name in the dispatcher, and so none in `blame.op`.
-  std::string name;        ///< An example is "aten::_foreach_div_".
+  std::array<char, 48> recorded_name{};  ///< Of a fixed size, the name is quick to copy.
+  std::string name;                      ///< An example is "aten::_foreach_div_".
   std::string overload;
   std::string stem;  ///< An example is "div". Reports call the op by it.
   std::vector<ArgumentInfo> arguments;

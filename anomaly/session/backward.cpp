@@ -3,6 +3,7 @@
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <atomic>
 #include <utility>
 
 #include "anomaly/alarms/deliver.h"
@@ -13,14 +14,31 @@
 #include "anomaly/graph/survey.h"
 #include "anomaly/nonfinite/marks.h"
 #include "anomaly/record/node_trace.h"
+#include "anomaly/record/running_op.h"
 #include "anomaly/session/gradients.h"
 #include "anomaly/session/surveys.h"
 
 namespace torchblame::detail {
+namespace {
+
+std::atomic<int> running_calls{0};
+
+[[maybe_unused]] const bool forgets_other_threads_calls = on_fork([] {
+  const ThreadState* thread = PerThread<ThreadState>::instance;
+  running_calls = thread == nullptr ? 0 : thread->backward_depth;
+});
+
+}  // namespace
+
+bool BackwardCall::is_any_running() {
+  return running_calls > 0;
+}
 
 void BackwardCall::enter() {
   if (!shielded("backward", [&] { look_before(); })) verdict_.reset();
   running_.emplace(thread_state().backward_depth);
+  ++running_calls;
+  record_progress();
   if (verdict_ && request_.accumulates) counted_.emplace();
   outer_stack_ = exchange_backward_stack(trace_);
   thread_state().is_updating = true;
@@ -50,6 +68,7 @@ void BackwardCall::stop_running() {
   NodeTrace::count_freed(std::exchange(freed_nodes_, 0));
   if (!running_) return;
   running_.reset();
+  --running_calls;
   counted_.reset();
   exchange_backward_stack(std::move(outer_stack_));
   thread_state().is_updating = is_nested_;

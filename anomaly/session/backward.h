@@ -26,6 +26,9 @@ class BackwardCall {
   void enter();
   void leave(std::span<const at::Tensor> results);
 
+  /// True while any thread is between the two.
+  static bool is_any_running();
+
   const BackwardRequest& request() const { return request_; }
   const Trace& trace() const { return trace_; }
 

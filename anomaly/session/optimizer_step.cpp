@@ -16,6 +16,7 @@
 #include "anomaly/nonfinite/deferred/inbox.h"
 #include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/nonfinite/deferred/readings.h"
+#include "anomaly/record/running_op.h"
 #include "anomaly/session/gradients.h"
 #include "anomaly/session/surveys.h"
 
@@ -111,6 +112,7 @@ void after_optimizer_step(std::span<const at::Tensor> parameters, OptimizerKind 
   thread.is_updating = false;
   if (const auto overdue = std::exchange(thread.before_next_write, nullptr)) overdue();
   count_optimizer_step();
+  record_progress();
   deliver_failed_checks(false);
   const auto policy = active_policy();
   if (!policy) return;

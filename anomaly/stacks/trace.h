@@ -11,6 +11,7 @@
 
 #include "anomaly/base/record_memory.h"
 #include "exceptions/report/frames.h"
+#include "exceptions/report/process_record.h"
 
 namespace torchblame::detail {
 
@@ -69,8 +70,12 @@ class FrameSource {
   virtual void drop(std::span<const KeptFrame> frames) = 0;
   /// Looks up files, lines and names, outermost first. It may wait, and runs only after a failure.
   virtual Stack resolve(std::span<const KeptFrame> frames) = 0;
-  /// "file:line" for a process that is aborting, without any lock. It is empty for torch's frames.
-  virtual std::string sketch(const KeptFrame& /*frame*/) { return {}; }
+  /// Describes one of `frames`, which come innermost first, with no lock and no allocation. The
+  /// result is false for one that is not shown.
+  virtual bool sketch(std::span<const RawFrame> /*frames*/, std::size_t /*which*/,
+                      RecordedFrame& /*into*/) {
+    return false;
+  }
 };
 
 /// The result is the source that was set before.
@@ -157,7 +162,10 @@ class Trace {
   /// The frames come outermost first, and are valid while this handle is.
   std::vector<KeptFrame> kept_frames(Naming naming = Naming::WithModules) const;
   Stack resolve(Naming naming = Naming::WithModules) const;
-  /// A line for each frame, innermost first. See `FrameSource::sketch`.
+  /// Writes the stack down with no lock and no allocation, for a process that is dying. The result
+  /// is the innermost module, if that is known to be alive.
+  const void* record(RecordedStack& into) const;
+  /// The same as text, with a line for each frame that can be blamed, innermost first.
   std::string sketch() const;
 
  private:
@@ -180,6 +188,9 @@ struct Trace::OfCall : OfNode {
   /// The key is the same for all ops of one call of a function or of a layer.
   std::uint32_t key = 0;
 };
+
+/// Does for this thread's own frames what `Trace::record` does.
+const void* record_running_stack(RecordedStack& into);
 
 /// Frees the stacks that no handle uses, with their code. Returns the number of frames left.
 std::size_t sweep_traces();

@@ -19,12 +19,24 @@ struct KnownFolders {
   std::u32string scripts;
 };
 
-// CPython's own conversions need the GIL.
-std::u32string characters_of(PyObject* text) {
-  std::u32string characters;
-  for (Py_ssize_t i = 0; text != nullptr && i < PyUnicode_GET_LENGTH(text); ++i)
-    characters.push_back(PyUnicode_READ_CHAR(text, i));
-  return characters;
+// CPython's own conversions need the GIL, and a process that is dying cannot allocate.
+class Characters {
+ public:
+  explicit Characters(PyObject* text)
+      : size_(text == nullptr ? 0 : std::min<std::size_t>(PyUnicode_GET_LENGTH(text), kMaxSize)) {
+    for (std::size_t i = 0; i < size_; ++i)
+      letters_[i] = PyUnicode_READ_CHAR(text, static_cast<Py_ssize_t>(i));
+  }
+  Path view() const { return {letters_.data(), size_}; }
+
+ private:
+  static constexpr std::size_t kMaxSize = 1024;
+  std::size_t size_;
+  std::array<char32_t, kMaxSize> letters_;
+};
+
+std::u32string copy_of(py::handle text) {
+  return std::u32string(Characters(text.ptr()).view());
 }
 
 // Inductor names a file by its hash, in a folder that is named by two letters of that.
@@ -54,22 +66,22 @@ bool is_generated(Path file, Path caller, Path torch) {
 
 void set_known_folders(py::handle torch, py::handle ours, py::handle standard_library,
                        py::handle scripts) {
-  detail::immortal<KnownFolders>() = {characters_of(torch.ptr()), characters_of(ours.ptr()),
-                                      characters_of(standard_library.ptr()),
-                                      characters_of(scripts.ptr())};
+  detail::immortal<KnownFolders>() = {copy_of(torch), copy_of(ours), copy_of(standard_library),
+                                      copy_of(scripts)};
 }
 
 detail::Owner owner_of(PyObject* file, PyObject* caller, PyObject* function) {
   using detail::Owner;
   const auto& folders = detail::immortal<KnownFolders>();
-  const std::u32string path = characters_of(file);
+  const Characters characters(file);
+  const Path path = characters.view();
   if (path.starts_with(folders.torch) || path.starts_with(folders.ours) ||
-      is_generated(path, characters_of(caller), folders.torch))
+      is_generated(path, Characters(caller).view(), folders.torch))
     return Owner::Framework;
   if (path.find(U"/site-packages/") != Path::npos || path.find(U"/dist-packages/") != Path::npos ||
       path.starts_with(folders.scripts)) {
     // A package's tensor subclass only hands the program's call on to torch there.
-    return characters_of(function) == U"__torch_function__" ? Owner::Framework : Owner::Package;
+    return Characters(function).view() == U"__torch_function__" ? Owner::Framework : Owner::Package;
   }
   return path.starts_with(folders.standard_library) ? Owner::Framework : Owner::User;
 }

@@ -132,6 +132,24 @@ detail::ShortWalk walk_own_frames_until(const PyThreadState* thread, const void*
   return walk;
 }
 
+/// Calls `visit(code, globals, variable)` for each of a thread's frames, innermost first.
+/// `variable(i)` is the value of the frame's variable of that number, or null.
+template <class Visit>
+void each_own_frame(const PyThreadState* thread, Visit visit) {
+  for (const auto* frame = innermost_frame(thread); frame != nullptr; frame = frame->previous) {
+    if (!runs_code(frame)) continue;
+    visit(*static_cast<const PyCodeObject*>(raw_frame(frame).code), frame->f_globals, [&](int i) {
+      auto* value = static_cast<PyObject*>(const_cast<void*>(untagged(frame->localsplus[i])));
+      return value != nullptr && PyCell_Check(value) ? PyCell_GET(value) : value;
+    });
+  }
+}
+
+#else
+
+template <class Visit>
+void each_own_frame(const PyThreadState* /*thread*/, Visit /*visit*/) {}
+
 #endif
 
 /// Calls `visit(name, value)` for each variable of a function's frame. The result is false if

@@ -5,9 +5,7 @@
 namespace torchblame::python {
 
 py::dict to_dict(const Report& report) {
-  py::dict data = stored::write(report);
-  if (report.diagnosis) data.attr("update")(to_dict(*report.diagnosis));
-  return data;
+  return stored::write_report(report);
 }
 
 py::dict to_dict(const detail::Diagnosis& diagnosis) {

@@ -11,6 +11,7 @@
 #include "anomaly/base/shared_state.h"
 #include "bindings/cpython/code_owner.h"
 #include "bindings/cpython/code_references.h"
+#include "bindings/cpython/frozen.h"
 #include "bindings/cpython/python_compat.h"
 #include "exceptions/report/text.h"
 
@@ -94,12 +95,6 @@ py::list rows_of(std::span<const KeptFrame> frames) {
         frame.module_handle == nullptr ? py::object() : referent(as_object(frame.module_handle)));
   }
   return rows;
-}
-
-// A code object never changes, so reading one that is running or held needs no GIL.
-std::string_view ascii_file_of(const void* code) {
-  PyObject* file = static_cast<const PyCodeObject*>(code)->co_filename;
-  return PyUnicode_IS_ASCII(file) != 0 ? static_cast<const char*>(PyUnicode_DATA(file)) : "";
 }
 
 [[gnu::noinline, gnu::cold]] bool has_blamable_file(const void* code) {
@@ -223,13 +218,9 @@ class PythonFrames final : public detail::FrameSource {
     return to_stack(ask_python("describe", rows_of(frames)));
   }
 
-  std::string sketch(const KeptFrame& frame) override {
-    auto* code = reinterpret_cast<PyCodeObject*>(as_object(frame.raw.code));
-    if (!has_blamable_file(code)) return {};
-    const std::string_view file = ascii_file_of(code);
-    const auto offset = static_cast<const char*>(frame.raw.position) - bytecode_of(code);
-    return std::string(file.empty() ? "(a file)" : file) + ":" +
-           std::to_string(PyCode_Addr2Line(code, static_cast<int>(offset)));
+  bool sketch(std::span<const RawFrame> frames, std::size_t which,
+              detail::RecordedFrame& into) override {
+    return sketch_frame(frames, which, into);
   }
 };
 

@@ -10,6 +10,7 @@
 #include "anomaly/nonfinite/escapes.h"
 #include "anomaly/nonfinite/marks.h"
 #include "anomaly/record/freezes.h"
+#include "bindings/cpython/builtins.h"
 #include "bindings/cpython/convert.h"
 
 namespace torchblame::python {
@@ -116,30 +117,8 @@ int set_data(PyObject* self, PyObject* data, void* closure) {
   return status;
 }
 
-template <class Descriptor>
-Descriptor* descriptor_of(const char* name, PyTypeObject& type) {
-  const py::object base = py::module_::import("torch._C").attr("TensorBase");
-  PyObject* found =
-      PyDict_GetItemString(reinterpret_cast<PyTypeObject*>(base.ptr())->tp_dict, name);
-  return found != nullptr && Py_IS_TYPE(found, &type) ? reinterpret_cast<Descriptor*>(found)
-                                                      : nullptr;
-}
-
-// The new definition lives as long as the type, so for ever. It is not made if torch's function
-// takes other arguments than ours.
-template <class Function>
-void wrap_method(const char* name, int flags, Function ours, Function& torchs) {
-  auto* descriptor = descriptor_of<PyMethodDescrObject>(name, PyMethodDescr_Type);
-  if (descriptor == nullptr || descriptor->d_method->ml_flags != flags) return;
-  auto* definition = new PyMethodDef(*descriptor->d_method);
-  using Any = void (*)();
-  torchs = reinterpret_cast<Function>(reinterpret_cast<Any>(definition->ml_meth));
-  definition->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<Any>(ours));
-  descriptor->d_method = definition;
-}
-
 void wrap_setter(const char* name, setter ours, setter& torchs) {
-  auto* descriptor = descriptor_of<PyGetSetDescrObject>(name, PyGetSetDescr_Type);
+  auto* descriptor = descriptor_of<PyGetSetDescrObject>("TensorBase", name, PyGetSetDescr_Type);
   if (descriptor == nullptr) return;
   auto* definition = new PyGetSetDef(*descriptor->d_getset);
   torchs = std::exchange(definition->set, ours);
@@ -151,9 +130,10 @@ void wrap_setter(const char* name, setter ours, setter& torchs) {
 void wrap_tensor_slots() {
   static bool is_done = false;
   if (std::exchange(is_done, true)) return;
-  wrap_method("numpy", METH_VARARGS | METH_KEYWORDS, &numpy, torchs_numpy);
-  wrap_method("tolist", METH_NOARGS, &tolist, torchs_tolist);
-  wrap_method("requires_grad_", METH_VARARGS | METH_KEYWORDS, &require_grad, torchs_require_grad);
+  wrap_method("TensorBase", "numpy", METH_VARARGS | METH_KEYWORDS, &numpy, torchs_numpy);
+  wrap_method("TensorBase", "tolist", METH_NOARGS, &tolist, torchs_tolist);
+  wrap_method("TensorBase", "requires_grad_", METH_VARARGS | METH_KEYWORDS, &require_grad,
+              torchs_require_grad);
   wrap_setter("requires_grad", set_requires_grad, torchs_set_requires_grad);
   wrap_setter("grad", set_grad, torchs_set_grad);
   wrap_setter("data", set_data, torchs_set_data);

@@ -6,6 +6,7 @@
 #include "anomaly/explain/make_report.h"
 #include "anomaly/explain/memory_reserve.h"
 #include "anomaly/explain/out_of_memory.h"
+#include "anomaly/session/backward.h"
 #include "bindings/cpython/convert.h"
 #include "bindings/cpython/holdings.h"
 #include "bindings/cpython/report_dict.h"
@@ -52,26 +53,41 @@ class PythonNames final : public detail::HoldingNames {
   const Holdings& holdings_;
 };
 
-py::dict report_out_of_memory(py::handle type, py::handle message, py::handle program,
-                              bool in_backward, double seconds) {
+// The result is None if a healthy process could not be searched safely just now.
+py::object search_holders(detail::OutOfMemory error, py::handle program, double seconds) {
   // A collection would run the program's finalisers, and free what is being counted.
   const int was_collecting = PyGC_Disable();
   const auto resume = c10::make_scope_exit([&] {
     if (was_collecting != 0) PyGC_Enable();
   });
-  detail::OutOfMemory error{to_utf8(type),
-                            detail::shortage_in(to_utf8(type), to_utf8(message)).value(),
-                            to_utf8(message)};
   if (error.shortage.device == "cpu") error.shortage.resident = detail::process_size().resident;
   detail::TimeLimit limit(seconds);
   const Holdings holdings(program.attr("rounds"), program.attr("barriers"), limit);
   error.is_search_short = holdings.has_run_out_of_memory;
-  error.in_backward = in_backward;
   const auto model = state_in(program.attr("state_of")(holdings.modules, holdings.owners_of_state));
   error.stack = to_stack(program.attr("failing_frames")());
   PythonNames names(program, holdings);
-  return to_dict(
-      detail::make_report(detail::explain_out_of_memory(error, model, holdings.all, names, limit)));
+  detail::Diagnosis diagnosis = detail::start_diagnosis(detail::ReportKind::OutOfMemory);
+  // A backward pass frees what graphs have saved without the GIL, but needs that to begin.
+  if (!error.shortage.has_failed && detail::BackwardCall::is_any_running()) return py::none();
+  detail::explain_out_of_memory(diagnosis, error, model, holdings.all, names, limit);
+  return to_dict(detail::make_report(std::move(diagnosis)));
+}
+
+py::object report_out_of_memory(py::handle type, py::handle message, py::handle program,
+                                bool in_backward, double seconds) {
+  return search_holders({.type = to_utf8(type),
+                         .shortage = detail::shortage_in(to_utf8(type), to_utf8(message)).value(),
+                         .message = to_utf8(message),
+                         .in_backward = in_backward},
+                        program, seconds);
+}
+
+py::object report_growth(py::handle program, std::optional<std::int64_t> limit,
+                         std::optional<std::int64_t> left, double seconds) {
+  if (detail::BackwardCall::is_any_running()) return py::none();
+  return search_holders({.shortage = {.has_failed = false, .limit = limit, .left = left}}, program,
+                        seconds);
 }
 
 }  // namespace
@@ -81,6 +97,7 @@ void bind_memory(py::module_& module) {
     return detail::shortage_in(to_utf8(type), to_utf8(message)).has_value();
   });
   module.def("report_out_of_memory", report_out_of_memory);
+  module.def("report_growth", report_growth);
   module.def("set_reserve_aside", detail::set_reserve_aside);
   module.def("lend_reserve", detail::lend_reserve);
   module.def("restore_reserve", detail::restore_reserve);

@@ -75,6 +75,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("owner_of", [](const py::str& file, const py::str& caller, const py::str& function) {
     return static_cast<int>(owner_of(file.ptr(), caller.ptr(), function.ptr()));
   });
+  module.def("role_in_torch", [](py::handle file, py::handle function) {
+    return static_cast<int>(detail::role_in_torch(to_utf8(file), to_utf8(function)));
+  });
   module.def("shut_down", shut_down);
   module.def("count_own_error", [](py::handle where, py::handle what) {
     detail::count_own_error(to_utf8(where), to_utf8(what));
@@ -108,6 +111,7 @@ PYBIND11_MODULE(_C, module) {
   bind_memory(module);
   bind_checks(module);
   bind_process_end(module);
+  bind_deaths(module);
 }
 
 }  // namespace torchblame::python

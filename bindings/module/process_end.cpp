@@ -7,7 +7,10 @@
 #include <utility>
 
 #include "anomaly/base/own_errors.h"
+#include "anomaly/base/own_record.h"
+#include "anomaly/death/signals.h"
 #include "anomaly/graph/graph.h"
+#include "bindings/cpython/builtins.h"
 #include "bindings/cpython/convert.h"
 #include "bindings/cpython/python_compat.h"
 #include "bindings/module/entry_points.h"
@@ -27,29 +30,13 @@ PyObject* before_os_exit = nullptr;
 PyObject* before_exec = nullptr;
 PyObject* on_final_exit = nullptr;
 
-// Programs may have imported the function by name, so the object stays and its C function changes.
-// That is not done if the function takes other arguments than ours.
-template <class Function>
-void wrap_builtin(const char* module, const char* name, int flags, Function ours,
-                  Function& theirs) {
-  const py::object builtin = py::module_::import(module).attr(name);
-  if (theirs != nullptr || !PyCFunction_Check(builtin.ptr()) ||
-      PyCFunction_GET_FLAGS(builtin.ptr()) != flags)
-    return;
-  PyMethodDef*& definition = reinterpret_cast<PyCFunctionObject*>(builtin.ptr())->m_ml;
-  auto* own = new PyMethodDef(*definition);
-  using Any = void (*)();
-  theirs = reinterpret_cast<Function>(reinterpret_cast<Any>(own->ml_meth));
-  own->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<Any>(ours));
-  definition = own;
-}
-
 PyObject* os_exit(PyObject* module, PyObject* const* args, Py_ssize_t count, PyObject* names) {
   const Py_ssize_t given = count + (names == nullptr ? 0 : PyTuple_GET_SIZE(names));
   if (given != 1 || !PyLong_Check(args[0])) return pythons_os_exit(module, args, count, names);
   const auto status =
       py::reinterpret_steal<py::object>(PyObject_CallOneArg(before_os_exit, args[0]));
   PyErr_Clear();  // Nothing keeps the process from ending.
+  detail::remove_own_record();
   PyObject* const chosen = status ? status.ptr() : args[0];
   return pythons_os_exit(module, &chosen, count, names);
 }
@@ -58,12 +45,14 @@ template <auto& Pythons, class... Arguments>
 PyObject* exec(Arguments... arguments) {
   Py_XDECREF(PyObject_CallNoArgs(before_exec));
   PyErr_Clear();
+  detail::remove_own_record();
   return Pythons(arguments...);
 }
 
 PyObject* set_handler(PyObject* module, PyObject* const* args, Py_ssize_t count) {
   PyObject* previous = pythons_signal(module, args, count);
-  detail::expect_last_words_again();
+  detail::take_sigterm();
+  detail::take_fatal_signals();
   return previous;
 }
 

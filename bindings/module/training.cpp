@@ -11,6 +11,7 @@
 #include "anomaly/base/shield.h"
 #include "anomaly/nonfinite/weight_sizes.h"
 #include "anomaly/record/log.h"
+#include "anomaly/record/process_growth.h"
 #include "anomaly/session/backward.h"
 #include "anomaly/session/optimizer_step.h"
 #include "bindings/cpython/convert.h"
@@ -82,6 +83,7 @@ py::object run_backward(const py::object& original, const py::args& args,
   }
   const std::vector<at::Tensor> gradients = tensors_in(results);
   without_gil([&] { call.leave(gradients); });
+  if (!detail::BackwardCall::is_any_running()) detail::look_for_growth(detail::Lull::BetweenSteps);
   return results;
 }
 
@@ -153,6 +155,7 @@ void after_optimizer_step(py::handle groups, int kind) {
   around_step([&] {
     detail::after_optimizer_step(read.parameters, static_cast<detail::OptimizerKind>(kind));
   });
+  detail::look_for_growth(detail::Lull::BetweenSteps);
 }
 
 void note_scaled_losses(py::handle outputs, py::handle scaled, py::handle scale) {

@@ -105,6 +105,13 @@ py::object write(const T& value) {
   }
 }
 
+/// A report has its words, and the typed fields that they were made from.
+inline py::dict write_report(const Report& report) {
+  py::dict data = write(report);
+  if (report.diagnosis) data.attr("update")(write(*report.diagnosis));
+  return data;
+}
+
 inline void require(bool holds, const std::string& path, std::string_view expected) {
   if (!holds) throw py::value_error(fmt::format("{} must be {}", path, expected));
 }

@@ -16,6 +16,24 @@ void Diagnosis::blame_stack(Frames stack) {
   if (auto own = own_line_behind(stack)) relate(Relation::OwnCode, std::move(*own));
 }
 
+void Diagnosis::blame_backward(Frames running, Frames forward) {
+  const Frames inside = inside_backward(running);
+  const bool is_recomputing = has_role(inside, Role::Checkpoint);
+  if (!has_blamable_frame(inside)) {
+    blame_stack(forward);
+    // Checkpointing runs the forward pass again.
+    evidence.called.is_derivative = !is_recomputing;
+  } else if (is_recomputing) {  // The node that is running is an unrelated one.
+    blame_stack(running);
+  } else {
+    Stack both(forward.begin(), forward.end());
+    both.insert(both.end(), inside.begin(), inside.end());
+    blame_stack(both);
+    relate(Relation::ForwardCall, place_of(forward));
+  }
+  phase = Phase::Backward;
+}
+
 void Diagnosis::show_own_line(Frames stack) {
   if (auto own = blame.file ? std::nullopt : own_line_behind(stack))
     relate(Relation::OwnCode, std::move(*own));

@@ -23,6 +23,7 @@ enum class ReportKind : std::uint8_t {
   DeviceFault,
   Finding,
   OutOfMemory,
+  Death,
 };
 
 /// What a related line has to do with the failure.
@@ -50,22 +51,25 @@ enum class Relation : std::uint8_t {
   Underflow,
   OperandOrigin,  ///< An operand got the property here for which it was rejected.
   OperandMaker,
-  Effect,       ///< The fault of a finding takes effect here.
-  Request,      ///< An allocation has failed here.
-  HeldTensors,  ///< The tensors of a container were made here.
-  Freeze,       ///< This line has set `requires_grad` to False on some of the weights.
-  Unwritten,    ///< An operand got memory here that no op was seen to write.
-  Promotion,    ///< An operand's dtype has spread to a narrower tensor here.
-  Checkpoint,   ///< Weights with the keys that were refused have been saved here.
-  Wrapper,      ///< This has built the wrapper whose name is in the keys.
-  Loader,       ///< The loader that is empty was built here.
-  Sample,       ///< The dataset gives its samples here.
+  Effect,          ///< The fault of a finding takes effect here.
+  Request,         ///< An allocation has failed here.
+  HeldTensors,     ///< The tensors of a container were made here.
+  Freeze,          ///< This line has set `requires_grad` to False on some of the weights.
+  Unwritten,       ///< An operand got memory here that no op was seen to write.
+  Promotion,       ///< An operand's dtype has spread to a narrower tensor here.
+  Checkpoint,      ///< Weights with the keys that were refused have been saved here.
+  Wrapper,         ///< This has built the wrapper whose name is in the keys.
+  Loader,          ///< The loader that is empty was built here.
+  Sample,          ///< The dataset gives its samples here.
+  Crash,           ///< The process has crashed here, on an operand that another line has spoilt.
+  Standing,        ///< A thread stood here at the death, and nothing shows that it is at fault.
+  CrashedOperand,  ///< An operand of the op that has crashed was made here.
 };
 
 struct Related : Place {
   Relation relation = Relation::OwnCode;
   std::optional<Birth> birth;           ///< This is set for a living NaN.
-  std::optional<std::size_t> offender;  ///< The line is about this one of `Evidence::offenders`.
+  std::optional<std::size_t> offender;  ///< This counts the offenders, or a death's operands.
 };
 
 /// A module that was being called, with the line at which its own code stood.
@@ -93,6 +97,10 @@ struct Diagnosis {
 
   /// Blames `place_of(stack)`. If that lies in a package, the program's own line becomes related.
   void blame_stack(Frames stack);
+
+  /// Blames work in a backward pass: a line of the user's that `running` shows inside it, or else
+  /// the forward line of the node.
+  void blame_backward(Frames running, Frames forward);
 
   /// Relates the program's own line of a stack that ends in a package, if no line is blamed.
   void show_own_line(Frames stack);

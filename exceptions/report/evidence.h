@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "exceptions/report/cause.h"
+#include "exceptions/report/death.h"
 #include "exceptions/report/facts.h"
 #include "exceptions/report/fields.h"
 #include "exceptions/report/finding.h"
@@ -315,10 +316,11 @@ struct Evidence {
   bool is_loss_constant = false;
   std::optional<FindingFacts> finding;
   std::optional<MemoryFacts> memory;
+  std::optional<DeathFacts> death;
   TORCHBLAME_FIELDS(harm, birth, divergence, growth, knows_weights, backward_calls, sample_basis,
                     error, failed_op, failed_call, native_calls, overwrite, cuts, check, device,
                     rerun, batch, ops_were_watched, lacks_forward_trace, called, offenders,
-                    trainable, is_loss_constant, finding, memory)
+                    trainable, is_loss_constant, finding, memory, death)
 };
 
 }  // namespace torchblame::detail

@@ -30,6 +30,12 @@ Frames up_to(Frames stack, const StackFrame* last) {
 
 }  // namespace
 
+Role role_in_torch(std::string_view file, std::string_view function) {
+  if (function == "_engine_run_backward") return Role::BackwardEntry;
+  if (function.starts_with("Optimizer.profile_hook_step.")) return Role::OptimizerStep;
+  return file == "utils/checkpoint.py" ? Role::Checkpoint : Role::Plain;
+}
+
 bool has_blamable_frame(Frames stack) {
   return std::ranges::any_of(stack, is_blamable);
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "exceptions/report/facts.h"
@@ -27,6 +28,10 @@ enum class Role : std::uint8_t {
   Closure,  ///< The forward and backward passes that an optimizer's step calls back.
   Checkpoint,
 };
+
+/// The role of a function of torch's that is no module's call. The file is given from torch's
+/// folder.
+Role role_in_torch(std::string_view file, std::string_view function);
 
 struct StackFrame {
   std::string file;

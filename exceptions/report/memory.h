@@ -24,14 +24,17 @@ struct DeviceMemory {
   std::int64_t outside_torch() const;
 };
 
-/// An allocation that has failed.
+/// An allocation that has failed, or a process that keeps growing.
 struct Shortage {
   std::string device = "cpu";  ///< The name has no index if the error does not give one.
   std::optional<std::int64_t> request;
   std::optional<DeviceMemory> on_device;
   std::optional<std::int64_t> resident;  ///< The process has this much of the host's memory.
   bool in_backward = false;
-  TORCHBLAME_FIELDS(device, request, on_device, resident, in_backward)
+  bool has_failed = true;
+  std::optional<std::int64_t> limit;  ///< The container or the machine has this much.
+  std::optional<std::int64_t> left;   ///< Of that, this much is still free.
+  TORCHBLAME_FIELDS(device, request, on_device, resident, in_backward, has_failed, limit, left)
 
   /// The most that all tensors together can have.
   std::optional<std::int64_t> in_use() const;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <array>
 #include <cmath>
 #include <iterator>
 
@@ -35,6 +36,15 @@ std::string number_text(double value) {
     return fmt::format("{}", std::llround(value));
   }
   return fmt::format("{:.4g}", value);
+}
+
+std::string size_text(std::int64_t bytes) {
+  static constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  if (bytes < 1000) return counted(bytes, "byte");
+  auto size = static_cast<double>(bytes) / 1024;
+  std::size_t unit = 0;
+  for (; size >= 999.5; ++unit) size /= 1024;
+  return fmt::format("{:.3g} {}", size, kUnits.at(unit));
 }
 
 std::string list_text(std::span<const std::int64_t> values) {

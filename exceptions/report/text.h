@@ -21,6 +21,9 @@ std::size_t display_width(std::string_view text);
 /// Four significant digits; "NaN", "+inf" and "-inf".
 std::string number_text(double value);
 
+/// "1.5 GiB", in the units of torch's own messages.
+std::string size_text(std::int64_t bytes);
+
 /// "[8, 512]".
 std::string list_text(std::span<const std::int64_t> values);
 

@@ -37,7 +37,7 @@ void word_missing_trace(Draft& draft) {
   draft.help.emplace_back("run the forward pass inside torchblame.detect_anomaly() to get it");
 }
 
-void word_samples(Draft& draft, const Diagnosis& diagnosis) {
+void word_samples(Draft& draft, const Diagnosis& diagnosis, std::int64_t unlisted) {
   static constexpr std::array kLeads{"From the data at", "The batch held",
                                      "If rows are samples, that is", "While loading"};
   const std::span<const std::string> samples = diagnosis.samples;
@@ -48,10 +48,11 @@ void word_samples(Draft& draft, const Diagnosis& diagnosis) {
       diagnosis.evidence.birth->way == BirthWay::Computed)
     return;
   const std::size_t shown = std::min(samples.size(), kMaxSamplesShown);
-  draft.notes.push_back(fmt::format(
-      "{} dataset {} {}{}.", kLeads.at(static_cast<std::size_t>(*basis)),
-      samples.size() == 1 ? "index" : "indices", fmt::join(samples.first(shown), ", "),
-      shown < samples.size() ? fmt::format(" and {} more", samples.size() - shown) : ""));
+  const std::int64_t more = static_cast<std::int64_t>(samples.size() - shown) + unlisted;
+  draft.notes.push_back(
+      fmt::format("{} dataset {} {}{}.", kLeads.at(static_cast<std::size_t>(*basis)),
+                  samples.size() == 1 ? "index" : "indices", fmt::join(samples.first(shown), ", "),
+                  more > 0 ? fmt::format(" and {} more", more) : ""));
 }
 
 }  // namespace torchblame::detail

@@ -25,7 +25,7 @@ std::string moment_text(const Moment& moment);
 /// Says that the node at fault has no trace, and how to get one.
 void word_missing_trace(Draft& draft);
 
-/// Says which samples of the dataset are involved.
-void word_samples(Draft& draft, const Diagnosis& diagnosis);
+/// Says which samples of the dataset are involved. The diagnosis may lack some `unlisted` ones.
+void word_samples(Draft& draft, const Diagnosis& diagnosis, std::int64_t unlisted = 0);
 
 }  // namespace torchblame::detail

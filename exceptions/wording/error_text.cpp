@@ -172,7 +172,7 @@ void word_exception(Draft& draft, const Diagnosis& diagnosis) {
   const Evidence& evidence = diagnosis.evidence;
   const ErrorFacts& error = evidence.error.value();
   if (error.peer_has_stopped) {
-    draft.message = "another rank has stopped, and its report has the cause";
+    draft.message = "another rank has stopped, so the cause lies there";
   } else if (evidence.birth) {
     draft.message = fmt::format("{}{} a {} from {}", error.type,
                                 error.is_torchs ? ": torch rejected" : " in code that was given",

@@ -51,7 +51,8 @@ std::string trend_text(std::span<const double> losses, const Evidence& evidence)
   }
   const auto since = static_cast<std::int64_t>(losses.size() - run.size());
   // A loss that has behaved says nothing about an error that is not about values.
-  if (since == 0 && evidence.error && !evidence.birth && !evidence.growth) return {};
+  if (since == 0 && (evidence.error || evidence.death) && !evidence.birth && !evidence.growth)
+    return {};
   if (since == 0) return fmt::format("the latest is {}", number_text(run.back()));
   if (since > 1) return fmt::format("{} steps earlier it was {}", since, number_text(run.back()));
   return fmt::format(

@@ -9,16 +9,6 @@
 namespace torchblame::detail {
 namespace {
 
-// The units are those of torch's own message.
-std::string size_text(std::int64_t bytes) {
-  static constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  if (bytes < 1000) return counted(bytes, "byte");
-  auto size = static_cast<double>(bytes) / 1024;
-  std::size_t unit = 0;
-  for (; size >= 999.5; ++unit) size /= 1024;
-  return fmt::format("{:.3g} {}", size, kUnits.at(unit));
-}
-
 std::string holder_name(const Holder& holder) {
   const std::string name = holder.name.empty() ? "an object with no name" : holder.name;
   return holder.alike == 0 ? name : fmt::format("{}, with {} like it,", name, holder.alike);
@@ -69,8 +59,11 @@ void add_row(Draft& draft, std::int64_t bytes, std::string_view what) {
 void word_table(Draft& draft, const MemoryFacts& facts) {
   const Shortage& shortage = facts.shortage;
   if (facts.found == 0 && !shortage.in_use()) return;
-  draft.notes.push_back(fmt::format("Where the memory of {} is:",
-                                    shortage.device == "cpu" ? "the process" : shortage.device));
+  draft.notes.push_back(
+      shortage.has_failed ? fmt::format("Where the memory of {} is:",
+                                        shortage.device == "cpu" ? "the process" : shortage.device)
+                          : fmt::format("Where the memory was when the process had {}:",
+                                        size_text(shortage.resident.value_or(0))));
   std::int64_t listed = 0;
   for (const Holder& holder : facts.holders) {
     add_row(draft, holder.bytes, row_text(holder));
@@ -218,7 +211,7 @@ std::string blamed_label(const MemoryFacts& facts) {
     case MemoryLine::Request:
       break;
   }
-  return request_label(facts.shortage);
+  return facts.shortage.has_failed ? request_label(facts.shortage) : "";
 }
 
 }  // namespace
@@ -230,11 +223,8 @@ std::string request_label(const Shortage& shortage) {
              : fmt::format("memory ran out {}", where);
 }
 
-void word_out_of_memory(Draft& draft, const Diagnosis& diagnosis) {
-  const MemoryFacts& facts = diagnosis.evidence.memory.value();
-  draft.message = "out of memory";
+void word_holders(Draft& draft, const MemoryFacts& facts) {
   word_cause(draft, facts);
-  draft.message += position_text(diagnosis.blame);
   draft.label = blamed_label(facts);
   word_table(draft, facts);
   if (facts.cut_off_after || facts.has_run_out_itself) {
@@ -243,6 +233,17 @@ void word_out_of_memory(Draft& draft, const Diagnosis& diagnosis) {
         facts.cut_off_after ? fmt::format("after {} s", number_text(*facts.cut_off_after))
                             : "for lack of memory"));
   }
+}
+
+void word_out_of_memory(Draft& draft, const Diagnosis& diagnosis) {
+  const MemoryFacts& facts = diagnosis.evidence.memory.value();
+  const Shortage& shortage = facts.shortage;
+  draft.message = shortage.has_failed ? "out of memory" : "memory is running out";
+  word_holders(draft, facts);
+  draft.message += position_text(diagnosis.blame);
+  if (shortage.limit && shortage.left)
+    draft.notes.push_back(fmt::format("The process is still growing, and {} are left of {}.",
+                                      size_text(*shortage.left), size_text(*shortage.limit)));
 }
 
 }  // namespace torchblame::detail

@@ -6,6 +6,9 @@
 
 namespace torchblame::detail {
 
+/// Ends the message with the cause, and adds the label, the table and the help.
+void word_holders(Draft& draft, const MemoryFacts& facts);
+
 void word_out_of_memory(Draft& draft, const Diagnosis& diagnosis);
 
 /// The label of the line whose allocation has failed.

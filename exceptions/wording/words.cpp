@@ -10,6 +10,7 @@
 #include "exceptions/wording/birth_text.h"
 #include "exceptions/wording/call_text.h"
 #include "exceptions/wording/check_text.h"
+#include "exceptions/wording/death_text.h"
 #include "exceptions/wording/error_text.h"
 #include "exceptions/wording/finding_text.h"
 #include "exceptions/wording/harm_text.h"
@@ -43,6 +44,8 @@ void word_by_kind(Draft& draft, const Diagnosis& diagnosis) {
       return word_finding(draft, diagnosis);
     case ReportKind::OutOfMemory:
       return word_out_of_memory(draft, diagnosis);
+    case ReportKind::Death:
+      return word_death(draft, diagnosis);
   }
 }
 
@@ -116,6 +119,10 @@ std::string label_of(const Related& place, const Evidence& evidence) {
       return "the loader was built here";
     case Relation::Sample:
       return "the dataset gives its samples here";
+    case Relation::Crash:
+    case Relation::Standing:
+    case Relation::CrashedOperand:
+      return death_label(place, evidence.death.value());
     case Relation::Callback:
       break;
   }
@@ -128,7 +135,7 @@ bool is_shown_without_source(Relation relation) {
   return relation == Mask || relation == BecameNan || relation == Harm || relation == Deadline ||
          relation == BackwardCall || relation == GradCall || relation == Surfacing ||
          relation == OperandMaker || relation == Effect || relation == Request ||
-         relation == HeldTensors;
+         relation == HeldTensors || relation == CrashedOperand;
 }
 
 // A line with several roles gets one row, and its later entries are left without a label.

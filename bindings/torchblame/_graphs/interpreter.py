@@ -24,6 +24,11 @@ _DEVICE_NAME = re.compile(r"cpu|cuda(:\d+)?")
 _WRAPPERS = {"tag_activation_checkpoint": 0, "wrap": 0, "invoke_subgraph": 1}
 
 
+def _memory_left() -> int | None:
+    room = headroom()
+    return room.left if room else None
+
+
 class Failure(NamedTuple):
     """An exception that an op has raised."""
 
@@ -73,7 +78,7 @@ class Interpreter:
         self._graph, self._stacks = graph, stacks
         self._is_wide, self._is_outline = is_wide, is_outline
         self._autocasts: list[torch.autocast] = []
-        self._headroom = None if is_outline else headroom()
+        self._headroom = None if is_outline else _memory_left()
         self._new_bytes = 0
 
     def __enter__(self) -> "Interpreter":
@@ -190,5 +195,5 @@ class Interpreter:
             self._new_bytes += result.nbytes
         if self._new_bytes >= _BYTES_BETWEEN_LOOKS:
             self._new_bytes = 0
-            if (headroom() or 0) < self._headroom // 2:
+            if (_memory_left() or 0) < self._headroom // 2:
                 raise MemoryError

@@ -84,11 +84,7 @@ def _role(code: CodeType, caller: str) -> Role:
     if not file.startswith(TORCH):
         is_called_back = caller.startswith(TORCH + "optim") and code.co_name != "step"
         return Role.CLOSURE if is_called_back or "closure" in code.co_name else Role.PLAIN
-    if code.co_name == "_engine_run_backward":
-        return Role.BACKWARD_ENTRY
-    if code.co_qualname.startswith("Optimizer.profile_hook_step."):
-        return Role.OPTIMIZER_STEP
-    return Role.CHECKPOINT if file == TORCH + "utils/checkpoint.py" else Role.PLAIN
+    return Role(C.role_in_torch(file.removeprefix(TORCH), code.co_qualname))
 
 
 def describe_position(code: CodeType, position: Position, caller: str) -> Frame:

@@ -9,8 +9,8 @@ from torchblame._extension import C
 from torchblame._introspect import heap
 from torchblame._introspect.current_step import current_models
 
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_export_root"}
-_WRAPPERS = {"DistributedDataParallel", "DataParallel"}
+WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_export_root"}
+WRAPPERS = {"DistributedDataParallel", "DataParallel"}
 
 Path = tuple[str, ...]
 
@@ -24,10 +24,10 @@ def _registered(module: Module, table: str) -> list[tuple[str, object]]:
 
 
 def _children(module: Module) -> Iterator[tuple[Path, Module]]:
-    is_wrapper = any(cls.__name__ in _WRAPPERS for cls in type(module).__mro__)
+    is_wrapper = any(cls.__name__ in WRAPPERS for cls in type(module).__mro__)
     for name, child in _registered(module, "_modules"):
         if isinstance(child, Module):
-            yield () if name in _WRAPPED or (is_wrapper and name == "module") else (name,), child
+            yield () if name in WRAPPED or (is_wrapper and name == "module") else (name,), child
 
 
 def descendants(root: Module) -> dict[int, tuple[Path, Module]]:

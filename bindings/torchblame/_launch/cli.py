@@ -10,6 +10,7 @@ from typing import TextIO
 from torchblame import __version__
 from torchblame._launch import program
 from torchblame._launch.flags import BadUsage, Parser
+from torchblame._launch.last import show_last
 from torchblame._launch.lint import lint_lines
 from torchblame._launch.processes import report_failures
 from torchblame._launch.run import Run, have_threads_work
@@ -23,7 +24,8 @@ def _parser() -> Parser:
     parser = Parser(
         prog="torchblame",
         usage="%(prog)s [options] [-m] script [args ...]\n"
-        "       %(prog)s --show REPORT [--format lint]",
+        "       %(prog)s --show REPORT [--format lint]\n"
+        "       %(prog)s --last [--report FILE]",
         description="Runs a PyTorch program unchanged, and names the line that broke it.",
         epilog="Where the command cannot be changed, set TORCHBLAME=1 in its environment, and put "
         "the options of the run into TORCHBLAME_OPTIONS. A project keeps its own under "
@@ -39,6 +41,12 @@ def _parser() -> Parser:
     )
     parser.add_run_flags()
     add("--show", metavar="REPORT", default=None, help="print a stored report or log (- is stdin)")
+    add(
+        "--last",
+        action="store_true",
+        default=False,
+        help="print the report of the latest run from this folder that died without a word",
+    )
     add("--format", choices=("text", "lint"), default="text", help="lint: lintrunner's JSON lines")
     add("--version", action="version", version=f"%(prog)s {__version__}")
     add("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
@@ -62,6 +70,11 @@ def _wait_for_threads() -> None:
         traceback.print_exception(interrupt)
 
 
+def _fail(run: Run, error: Exception) -> None:
+    run.make_room()
+    run.fail(error.with_traceback(program.without_launcher(error.__traceback__)), sys.excepthook)
+
+
 def _run(flags: argparse.Namespace) -> None:
     target, *arguments = flags.command
     if target.endswith((".json", ".jsonl")) and not flags.is_module:
@@ -81,11 +94,13 @@ def _run(flags: argparse.Namespace) -> None:
         if status := request.code:
             run.note_failing_exit(program.Exit.of(request))
     except Exception as error:
-        run.make_room()
         status = 1
-        run.fail(
-            error.with_traceback(program.without_launcher(error.__traceback__)), sys.excepthook
-        )
+        try:
+            _fail(run, error)
+        except Exception:  # A signal's handler has raised before it could be held.
+            if not run.has_begun_to_fail:
+                _fail(run, error)
+            raise
     except BaseException as interrupt:
         program.show_without_our_frames(interrupt)
         raise
@@ -110,7 +125,11 @@ def _obey() -> None:
         del flags.command[0]
     if flags.show is not None and flags.command:
         raise BadUsage("--show runs no program")
-    if flags.show is not None:
+    if flags.last and (flags.command or flags.show is not None):
+        raise BadUsage("--last runs no program, and shows no other report")
+    if flags.last:
+        show_last(vars(flags).get("report"), flags.format == "lint")
+    elif flags.show is not None:
         show(flags.show, flags.format == "lint")
     elif flags.command:
         _run(flags)

@@ -35,9 +35,9 @@ def _report_uncaught_errors(run: Run) -> None:
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         nonlocal has_shown
-        has_shown = True
         if isinstance(error, Exception):
-            run.fail(error, show)
+            run.fail(error, show)  # If a signal's handler raises first, `catch_up` does this.
+            has_shown = True
         else:
             hide_our_frames(error)
             show(kind, error, error.__traceback__)

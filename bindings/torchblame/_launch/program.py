@@ -21,16 +21,16 @@ class Exit(NamedTuple):
 
     handled: BaseException | None
     frames: list[FrameType]  # The innermost comes first.
+    status: object
 
     @classmethod
     def of(cls, request: SystemExit) -> Self:
-        return cls(
-            request.__context__, [frame for frame, _ in walk_tb(request.__traceback__)][::-1]
-        )
+        frames = [frame for frame, _ in walk_tb(request.__traceback__)]
+        return cls(request.__context__, frames[::-1], request.code)
 
     @classmethod
-    def here(cls) -> Self:
-        return cls(sys.exception(), [frame for frame, _ in walk_stack(sys._getframe())])
+    def here(cls, status: int) -> Self:
+        return cls(sys.exception(), [frame for frame, _ in walk_stack(sys._getframe())], status)
 
 
 def load(target: str, arguments: list[str], is_module: bool) -> Callable[[], None]:

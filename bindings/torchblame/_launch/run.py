@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from torchblame._launch.elastic import leave_error_file
 from torchblame._launch.failure import Failure
+from torchblame._launch.handlers import errors_of_handlers_held
 from torchblame._launch.processes import is_pool_worker
 from torchblame._launch.program import Exit
 from torchblame._launch.raised import ALARMS, alarm_behind
+from torchblame._launch.relatives import Relatives
 from torchblame._launch.report_file import is_specific
 from torchblame._launch.run_outlet import RunOutlet
 from torchblame._launch.screen import fault_of, say
@@ -47,6 +49,8 @@ class Run:
         self._summary = None
         if settings.is_verbose:
             self._summary = Summary(settings, self._outlet.run_log, is_first_process)
+        self._relatives = Relatives(settings.run)
+        self.has_begun_to_fail = False
         self.keeps_status = False  # lintrunner needs status 0 after a failure.
         self.failure = Failure(settings.scratch, settings.report)
         # A process that fails may have run out of memory, and needs some for saying so.
@@ -59,8 +63,10 @@ class Run:
         from torchblame._extension import C
         from torchblame._launch import endings
         from torchblame._launch.handled import HandledErrors
+        from torchblame._launch.recording import Recording
         from torchblame._patches.scope import watch_for_good
         from torchblame._runtime import exiting
+        from torchblame._runtime.own_errors import without_failing
 
         if self._handled is not None:
             return
@@ -70,6 +76,7 @@ class Run:
         endings.call_before_os_exit(self._end_abruptly)
         endings.call_before_exec(self.finish)
         endings.call_on_sigterm(self._end_by_signal)
+        without_failing(Recording(self._settings, self._outlet.warn_of_growth).begin)
         self._report_errors_of_threads()
         if self._summary:
             self._summary.say_start()
@@ -103,15 +110,17 @@ class Run:
             C.fail_at_exit()
         self._leave()
 
-    def _leave(self) -> None:
+    def _leave(self, is_dying: bool = False) -> None:
         if self._summary:
             self._summary.say_end()
         if self.is_first_process():
             shutil.rmtree(self._settings.scratch, ignore_errors=True)
+            if not is_dying:
+                self._relatives.remove_dead()
 
     def _end_abruptly(self, status: int) -> bool:
         if status:
-            self.note_failing_exit(Exit.here())
+            self.note_failing_exit(Exit.here(status))
         has_failed = self.finish()
         self._leave()
         return has_failed
@@ -121,15 +130,29 @@ class Run:
         if isinstance(alarm := sys.exception(), ALARMS):
             self.fail(alarm, sys.__excepthook__)
         self.finish()
-        self._leave()
+        self._leave(is_dying=True)
 
     def note_failing_exit(self, exit: Exit) -> None:
         """The program exits with a status other than 0, perhaps while it handles an exception."""
-        if self._handled is None:
-            return
+        with errors_of_handlers_held():
+            self._explain_exit(exit)
+
+    def _explain_exit(self, exit: Exit) -> None:
         if alarm := alarm_behind(exit.handled) or self._held_alarm():
             self.fail(alarm, sys.__excepthook__, is_last=False)
-        elif (data := self._handled.report_of_exit(exit)) and fault_of(data) not in self._stored:
+            return
+        data = self._handled.report_of_exit(exit) if self._handled else None
+        if isinstance(exit.handled, Exception):
+            death = self._relatives.death_behind(exit.handled, data)
+        else:
+            death = (
+                None
+                if data and is_specific(data)
+                else self._relatives.death_behind_exit(exit.status)
+            )
+        if death:
+            self._fail_with_death(death)
+        elif data and fault_of(data) not in self._stored:
             is_childs = self._store(data) is not None and not is_specific(data)
             if adds_to_traceback(data) and not is_childs:
                 self._outlet.screen.show(data, "\ntorchblame: ", data["blame"]["rank"] is not None)
@@ -182,6 +205,18 @@ class Run:
         self._store(data)
         self._outlet.screen.show(data, f"torchblame.{name}: ", is_shared=True)
 
+    def _fail_with_death(self, data: dict[str, Any]) -> None:
+        """Another process has died, and this one has failed only because of that."""
+        earlier = self.failure.report()
+        if earlier and fault_of(earlier) == fault_of(data):
+            if self.is_first_process() and not self._outlet.screen.has_shown(data):
+                say("\n" + note_text({"message": earlier["message"] + "; its report is above"}))
+            return
+        self._stored.add(fault_of(data))
+        self.failure.offer(data, is_final=self.is_first_process())
+        if self._outlet.screen.show(data, "\ntorchblame: ", is_shared=True):
+            self._outlet.record("death", data)
+
     def _report_errors_of_threads(self) -> None:
         show = threading.excepthook
 
@@ -201,16 +236,35 @@ class Run:
     def hand_on(self, error: Exception) -> None:
         """Takes the error that ends a child, whose traceback `multiprocessing` will pass on."""
         self.make_room()
-        alarm = alarm_behind(error) or self._held_alarm()
-        if alarm and (data := stored_report(alarm)):
-            self.fail(alarm, sys.__excepthook__, is_last=False)
-            alarm.args = (_reference_to(data),)
-        elif data := self._report_for_traceback(error):
-            self._store(data)
+        with errors_of_handlers_held():
+            alarm = alarm_behind(error) or self._held_alarm()
+            if alarm and (data := stored_report(alarm)):
+                self.fail(alarm, sys.__excepthook__, is_last=False)
+                alarm.args = (_reference_to(data),)
+            elif death := self._death_behind(error):
+                self._fail_with_death(death)
+            elif data := self._report_for_traceback(error):
+                self._store(data)
+
+    def _death_behind(self, error: Exception) -> dict[str, Any] | None:
+        """The error then loses its note, which would blame an innocent line."""
+        if isinstance(error, ALARMS) or not self._relatives.has_any_died():
+            return None
+        data = stored_report(error) or (
+            None if isinstance(error, KeyError) else self._report_of(error)
+        )
+        if (death := self._relatives.death_behind(error, data)) and data:
+            _remove_note(error, data)
+        return death
 
     def fail(self, error: Exception, show: Callable[..., object], is_last: bool = True) -> None:
         """Stores and shows an uncaught error. ``show`` is the hook that Python would have used."""
         self.make_room()
+        with errors_of_handlers_held():
+            self.has_begun_to_fail = True
+            self._fail(error, show, is_last)
+
+    def _fail(self, error: Exception, show: Callable[..., object], is_last: bool) -> None:
         first = alarm_behind(error)
         if not isinstance(first, AnomalyError):
             first = self._held_alarm() or first
@@ -220,6 +274,10 @@ class Run:
             error, show, is_last = first, sys.__excepthook__, False
         self._outlet.raised.release(error)
         had_report = stored_report(error) is not None
+        if death := self._death_behind(error):
+            show(type(error), error, error.__traceback__)
+            self._fail_with_death(death)
+            return
         data = stored_report(error) or self._report_of(error)
         if data is None:
             show(type(error), error, error.__traceback__)
@@ -248,9 +306,8 @@ class Run:
         show: Callable[..., object],
         had_report: bool,
     ) -> None:
-        screen, notes = self._outlet.screen, vars(error).get("__notes__")
-        if isinstance(notes, list) and note_text(data) in notes:
-            notes.remove(note_text(data))
+        screen = self._outlet.screen
+        _remove_note(error, data)
         is_due = adds_to_traceback(data) and not (had_report and screen.has_shown(data))
         show(type(error), error, error.__traceback__)
         pointer = None
@@ -266,6 +323,12 @@ class Run:
 def active_runs() -> list[Run]:
     """The run of this process, if it has one."""
     return _active[:]
+
+
+def _remove_note(error: Exception, data: dict[str, Any]) -> None:
+    notes = vars(error).get("__notes__")
+    if isinstance(notes, list) and note_text(data) in notes:
+        notes.remove(note_text(data))
 
 
 def _with_own_message(data: dict[str, Any]) -> str:

@@ -72,6 +72,11 @@ class RunOutlet(Outlet):
             raise
         self.screen.settle(data)
 
+    def warn_of_growth(self, data: dict[str, Any]) -> None:
+        """A container's kill takes every file along, so this must be said beforehand."""
+        self.record("warning", data)
+        self.screen.show(data, "torchblame: ", is_shared=True)
+
     def logs(self, level: int) -> bool:
         return level >= logging.WARNING or super().logs(level)
 

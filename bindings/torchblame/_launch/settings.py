@@ -23,6 +23,13 @@ class Settings:
     report: str | None
     scratch: str  # The processes of the run may make this folder, and share it.
     is_verbose: bool
+    first_process: int
+    started_in: str
+
+    @property
+    def run(self) -> str:
+        """This tells the run from all others."""
+        return self.scratch.rpartition("-")[2]
 
     def export(self) -> None:
         os.environ[_VARIABLE] = json.dumps(asdict(self))
@@ -90,7 +97,9 @@ def begin_run(given: Flags, script: str, is_own_command: bool) -> Settings:
         **{each.name: flags[each.name] for each in fields(Options) if each.name in flags}
     )
     scratch = os.path.join(_temporary_folder(), f"torchblame-{os.urandom(12).hex()}")
-    settings = Settings(options, project, report, scratch, bool(flags.get("verbose")))
+    settings = Settings(
+        options, project, report, scratch, bool(flags.get("verbose")), os.getpid(), STARTED_IN
+    )
     settings.export()
     if flags.get("native_frames"):
         os.environ["TORCHBLAME_NATIVE_FRAMES"] = "1"

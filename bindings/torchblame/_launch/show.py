@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchblame._launch.flags import BadUsage
@@ -67,14 +67,19 @@ def _text_of(data: dict[str, Any]) -> str:
     return f"{render({'message': ', '.join(stamp) + ':'})}\n{text}\n" if stamp else text
 
 
-def show(path: str, as_lint: bool) -> None:
-    name = "standard input" if path == "-" else path
+def print_reports(reports: Iterable[dict[str, Any]], as_lint: bool) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        with open(0 if path == "-" else path, "rb") as stream:
-            for data in _reports_in(stream, name):
-                print("\n".join(lint_lines(data)) if as_lint else _text_of(data), flush=True)
+        for data in reports:
+            print("\n".join(lint_lines(data)) if as_lint else _text_of(data), flush=True)
     except BrokenPipeError:  # Python would try to flush once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def show(path: str, as_lint: bool) -> None:
+    name = "standard input" if path == "-" else path
+    try:
+        with open(0 if path == "-" else path, "rb") as stream:
+            print_reports(_reports_in(stream, name), as_lint)
     except (OSError, ValueError, RecursionError) as error:
         raise BadUsage(f"cannot show {name}: {getattr(error, 'strerror', None) or error}") from None

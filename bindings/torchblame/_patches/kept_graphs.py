@@ -1,7 +1,8 @@
 """Keeps each graph that Dynamo hands to AOTAutograd, so that it can be run again op by op."""
 
 import functools
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +12,7 @@ from torchblame._graphs.kept import KeptGraph, attribute_of
 from torchblame._graphs.stacks import Stacks
 from torchblame._patches.patch import Function, Patch, wrapping
 from torchblame._reports.attach import attach, stored_report
-from torchblame._runtime.annotate import report_of_error
+from torchblame._runtime.annotate import message_of, report_of_error
 from torchblame._runtime.own_errors import without_failing
 from torchblame._util.uncompiled import transparent, uncompiled
 
@@ -68,19 +69,57 @@ def _real_value(example: Any) -> object:
     return example.node.hint if isinstance(example, torch.SymInt | torch.SymFloat) else example
 
 
-@uncompiled
-def _explain(error: Exception) -> None:
-    """The graph ends so far with the node that has failed, and its real inputs are at hand."""
-    if (output := tracing.tracer_of_thread()) is None:
-        return
+class _FailedTrace(NamedTuple):
+    """The graph ends with the node that has failed, and its real inputs are at hand."""
+
+    message: str
+    graph: C.KeptGraph | None
+    inputs: list[object]
+    site: tracing.Site
+
+
+_failed_traces: weakref.WeakKeyDictionary[object, _FailedTrace] = weakref.WeakKeyDictionary()
+
+
+def _failed_trace(output: Any, message: str) -> _FailedTrace:
+    graph, inputs = None, []
     if output.current_tracer.parent is None:
         given = [node.meta.get("grapharg") for node in output.graph.find_nodes(op="placeholder")]
         inputs = [_real_value(getattr(each, "example", None)) for each in given]
-        C.KeptGraph(KeptGraph(output.graph, output.nn_modules.get, inputs, False)).explain(
-            inputs, error
-        )
+        graph = C.KeptGraph(KeptGraph(output.graph, dict(output.nn_modules).get, inputs, False))
+    return _FailedTrace(message, graph, inputs, tracing.current_site(output))
+
+
+@uncompiled
+def _keep_failure(message: str) -> None:
+    if (output := tracing.tracer_of_thread()) is not None:
+        _failed_traces[output.tracing_context] = _failed_trace(output, message)
+
+
+@wrapping
+def _keeping_failure(original: Function) -> Function:
+    """From torch 2.14 on, Dynamo erases the node and leaves its frames before it raises."""
+
+    @uncompiled
+    def get_concrete_sizes_from_symints(*args: object, **kwargs: object) -> object:
+        message = original(*args, **kwargs)
+        without_failing(_keep_failure, message)
+        return message
+
+    return get_concrete_sizes_from_symints
+
+
+@uncompiled
+def _explain(error: Exception) -> None:
+    if (output := tracing.tracer_of_thread()) is None:
+        return
+    failed = _failed_traces.pop(output.tracing_context, None)
+    if failed is None or failed.message.partition("\n")[0] not in message_of(error):
+        failed = _failed_trace(output, "")
+    if failed.graph is not None:
+        failed.graph.explain(failed.inputs, error)
     if stored_report(error) is None:
-        callers = Stacks(C.current_frames(), ()).at(tracing.current_site(output))
+        callers = Stacks(C.current_frames(), ()).at(failed.site)
         attach(error, report_of_error(error, None, callers=callers))
 
 
@@ -97,5 +136,6 @@ def _explaining_error(original: Function) -> Function:
 PATCHES = [
     Patch("torch._dynamo.output_graph", "SubgraphTracer.create_node", _noting_sites, _FEATURE),
     Patch("torch._dynamo.backends.common", "aot_module_simplified", _keeping_graph, _FEATURE),
+    Patch("torch._dynamo.utils", "get_concrete_sizes_from_symints", _keeping_failure, _FEATURE),
     Patch("torch._dynamo.exc", "TorchRuntimeError.__init__", _explaining_error, _FEATURE),
 ]

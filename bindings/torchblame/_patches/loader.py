@@ -60,8 +60,12 @@ def _fetch(has_indices: bool, original: Function) -> Function:
     @functools.wraps(original)
     @transparent
     def fetch(self: object, possibly_batched_index: object) -> object:
-        batch = original(self, possibly_batched_index)
         index = possibly_batched_index if has_indices else None
+        C.begin_fetch(index)
+        try:
+            batch = original(self, possibly_batched_index)
+        finally:
+            C.end_fetch()
         is_stacked = getattr(self, "collate_fn", None) is default_collate
         try:  # `without_failing` would cost a call of Python for each batch.
             source = vars(self).get(_SOURCE) or _find_source(self)

@@ -7,6 +7,7 @@ from torchblame._patches import (
     backward,
     compiler,
     cuda_graphs,
+    deaths,
     findings,
     kept_graphs,
     loader,
@@ -70,6 +71,7 @@ _FOR_WATCHING = Patches(
     [
         *compiler.PATCHES,
         *cuda_graphs.PATCHES,
+        *deaths.PATCHES,
         *findings.PATCHES,
         *kept_graphs.PATCHES,
         *loader.PATCHES,

@@ -1,4 +1,4 @@
-"""Builds the report of an allocation that has failed."""
+"""Builds the report of an allocation that has failed, or of a process that keeps growing."""
 
 import sys
 import threading
@@ -15,8 +15,10 @@ from torchblame._introspect.frames import OURS, Frame, Owner, RawFrame, describe
 from torchblame._introspect.modules import state_of
 from torchblame._introspect.paths import Root
 from torchblame._introspect.syntax import Position
+from torchblame._util.headroom import Headroom
 
 SECONDS = 5.0  # The search for holders is cut off after this.
+_SECONDS_IF_HEALTHY = 0.5
 
 
 def type_name_of(error: BaseException) -> str:
@@ -59,7 +61,10 @@ def _globals(namespace: dict[str, Any], prefix: str) -> Iterator[Root]:
 class Program:
     """What `bindings/module/memory.cpp` asks about the program while it explains one error."""
 
-    def __init__(self, finished: Sequence[types.FrameType], raw: Sequence[RawFrame]) -> None:
+    def __init__(
+        self, finished: Sequence[types.FrameType], raw: Sequence[RawFrame], is_brief: bool = False
+    ) -> None:
+        """A brief search leaves out the globals of modules that have no running frame."""
         self._raw = raw
         frames = _living_frames(finished)
         variables = [root for frame in frames for root in _variables(frame)]
@@ -73,7 +78,9 @@ class Program:
         }
         self.barriers: list[object] = [sys.modules, *modules.values(), *frames]
         self.barriers += [frame.f_globals for frame in frames]
-        self._others = [each for each in modules.items() if id(each[1]) not in namespaces]
+        self._others = [
+            each for each in modules.items() if not is_brief and id(each[1]) not in namespaces
+        ]
         # A name of the program's own is preferred, and `self` says least of all.
         first = [root for root in variables if root.is_users]
         first += [root for each in namespaces.values() for root in _globals(each, "")]
@@ -137,3 +144,11 @@ def report_shortage(
 ) -> dict[str, Any]:
     program = Program(finished, raw)
     return C.report_out_of_memory(type_name_of(error), message, program, in_backward, SECONDS)
+
+
+def report_growth(near: Headroom | None, is_brief: bool) -> dict[str, Any] | None:
+    """The result is None while a backward pass runs."""
+    limit, left = (near.limit, near.left) if near else (None, None)
+    return C.report_growth(
+        Program((), (), is_brief), limit, left, SECONDS if near else _SECONDS_IF_HEALTHY
+    )

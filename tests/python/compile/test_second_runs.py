@@ -251,7 +251,7 @@ def test_other_bad_values_give_no_line():
 def test_a_run_that_would_take_too_much_memory_is_given_up(monkeypatch):
     left = itertools.cycle([1000, 10])
     monkeypatch.setattr(interpreter, "_BYTES_BETWEEN_LOOKS", 0)
-    monkeypatch.setattr(interpreter, "headroom", lambda: next(left))
+    monkeypatch.setattr(interpreter, "_memory_left", lambda: next(left))
     assert why_no_line(alarm_of(Root, 0.0)) == "out_of_memory"
 
 

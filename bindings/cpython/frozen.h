@@ -1,0 +1,22 @@
+#pragma once
+
+#include <span>
+
+#include "anomaly/death/examination.h"
+#include "anomaly/stacks/trace.h"
+#include "bindings/cpython/interpreter.h"
+
+// Reads Python's frames and objects with no GIL and no allocation, for the report of a death.
+
+namespace torchblame::python {
+
+/// See `FrameSource::sketch`. Code objects never change, so any thread may do this for its own.
+bool sketch_frame(std::span<const detail::RawFrame> frames, std::size_t which,
+                  detail::RecordedFrame& into);
+
+/// The result may be used only in a copy of the process that has one thread. Children of modules
+/// that have a `wrapped` name, and the `module` of one of the classes of `wrappers`, add no name.
+detail::FrozenProgram frozen_python(py::handle module_class, const py::tuple& wrapped,
+                                    const py::tuple& wrappers);
+
+}  // namespace torchblame::python

@@ -1,0 +1,99 @@
+"""Tells whether a process has failed only because another one of its job has died."""
+
+import os
+import re
+import signal
+import traceback
+from typing import Any
+
+from torchblame._launch import STARTED
+from torchblame._launch.deaths import has_crashed, most_telling, report_of_death
+from torchblame._launch.raised import chain_of
+from torchblame._launch.records import Record, job_of_process, records_of
+from torchblame._launch.report_file import is_specific
+
+_SECONDS_TO_NOTICE = 60  # A process may train on this long before it waits for the dead one.
+# These raise when the process at their other end has gone, and need not say which that was.
+_WAITING_MODULES = re.compile(r"/(multiprocessing|concurrent/futures|loky)/|/subprocess\.py$")
+_LOST_CONTACT = (EOFError, ConnectionError, FileNotFoundError)
+_BROKEN_POOL = "BrokenProcessPool"
+_NUMBERS_OF_PROCESSES = ("error_pid", "pid", "returncode")
+_OF_PROCESSES = re.compile(r"\b(exit|died|crash|signal|SIG[A-Z]+|child|(sub)?process\b|worker)")
+_KILLED = re.compile(r"SIGKILL|signal: Killed|(?<![\w.])-9\b|returncode 137\b")
+
+
+def _text_of(error: Exception) -> str:
+    """`str(error)` could run any code. Errors about processes keep their numbers in attributes."""
+    numbers = {name: vars(error).get(name) for name in _NUMBERS_OF_PROCESSES}
+    parts = [each[:100_000] for each in error.args if type(each) is str]
+    return " ".join([*parts, *(f"{name} {n}" for name, n in numbers.items() if type(n) is int)])
+
+
+def _kinds_of(errors: list[Exception]) -> set[str]:
+    return {kind.__name__ for error in errors for kind in type(error).__mro__}
+
+
+def _has_lost_contact(error: Exception) -> bool:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, _LOST_CONTACT) and any(map(_WAITING_MODULES.search, files[-2:]))
+
+
+def _report_of(causes: list[Record], was_killed: bool) -> dict[str, Any] | None:
+    record = most_telling(causes)
+    return None if record is None else report_of_death(record, signal.SIGKILL if was_killed else 0)
+
+
+class Relatives:
+    """The other processes of this one's run, and the other ranks of its job on this machine."""
+
+    def __init__(self, run: str) -> None:
+        self._run = run
+
+    def _dead(self) -> list[Record]:
+        job = job_of_process()
+        return [
+            each
+            for each in records_of("" if job else self._run)
+            if each.about.run == self._run or (each.about.job == job and each.wall_time > STARTED)
+            if each.is_in_sight and each.is_dead()
+        ]
+
+    def _since_last_work(self, dead: list[Record], slack: float = 0) -> list[Record]:
+        """A process that has worked on after a crash has got over it."""
+        own = (each for each in records_of(self._run) if each.process == os.getpid())
+        last_active = max((each.active_at for each in own), default=0) if dead else 0
+        return [each for each in dead if has_crashed(each) and each.ended_at >= last_active - slack]
+
+    def has_any_died(self) -> bool:
+        return bool(self._dead())
+
+    def death_behind(self, error: Exception, own: dict[str, Any] | None) -> dict[str, Any] | None:
+        """The report of the death that an error follows from. ``own`` is the error's own."""
+        dead, errors = self._dead(), list(chain_of(error))
+        text, kinds = "\n".join(map(_text_of, errors)), _kinds_of(errors)
+        numbers = set(re.findall(r"\d+", text)) if "pid" in text else set()
+        has_waited = bool(kinds & {_BROKEN_POOL, "CalledProcessError"})
+        was_killed = bool(_KILLED.search(text)) and (bool(numbers) or has_waited)
+        named = [each for each in dead if str(each.process) in numbers]
+        causes = [each for each in named if each.signal or was_killed]
+        if own and own["remote"]:
+            causes += [each for each in dead if each.is_rank and each.signal != signal.SIGTERM]
+        elif has_waited or any(map(_has_lost_contact, errors)):
+            causes += self._since_last_work(dead, _SECONDS_TO_NOTICE)
+            if not numbers and (was_killed or _BROKEN_POOL in kinds):
+                causes += [each for each in dead if not each.signal]
+        elif _OF_PROCESSES.search(text) and not numbers and not (own and is_specific(own)):
+            causes += self._since_last_work(dead)
+        return _report_of(causes, was_killed)
+
+    def death_behind_exit(self, status: object) -> dict[str, Any] | None:
+        """The same for a non-zero exit without an exception."""
+        dead = self._dead()
+        was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL, 256 - signal.SIGKILL)
+        silent = [each for each in dead if was_killed and not each.signal]
+        return _report_of([*self._since_last_work(dead), *silent], was_killed)
+
+    def remove_dead(self) -> None:
+        for record in records_of(self._run):
+            if record.is_in_sight and record.is_dead():
+                record.remove()
