@@ -142,7 +142,8 @@ void examine_death(ProcessRecord& record, const siginfo_t& info, const void* con
       !signal.running.frames.items().empty() || !signal.forward.frames.items().empty();
   if (has_line) return;
   const pid_t starter = signal.is_of_crash && signal.is_parallel ? only_thread_in_op(record) : 0;
-  examine_thread(starter != 0 ? starter : training_thread_of(record), starter != 0, deadline);
+  const pid_t thread = starter != 0 ? starter : training_thread_of(record);
+  if (thread != gettid()) examine_thread(thread, starter != 0, deadline);
 }
 
 bool is_reader_due(const ProcessRecord& record) {

@@ -27,6 +27,7 @@
 #include "anomaly/record/node_trace.h"
 #include "anomaly/record/process_growth.h"
 #include "anomaly/record/second_run.h"
+#include "anomaly/record/storage_lines.h"
 #include "anomaly/record/tensor_writer.h"
 #include "anomaly/record/writes.h"
 #include "anomaly/tensors/tensors.h"
@@ -264,7 +265,10 @@ void Observation::count_new_bytes(bool is_forward) {
   constexpr int kOpsNearLargeTensor = 64;
   if (call_.results.empty() || call_.results[0].access == Access::Update) return;
   const c10::StorageImpl* storage = plain_storage_of(*call_.results[0].tensor);
-  if (storage == nullptr) return;
+  if (storage == nullptr) {
+    if (call_.keys.has_any(c10::sparse_ks | c10::sparse_csr_ks)) carry_causes_over(call_);
+    return;
+  }
   thread_.unswept_bytes += storage->nbytes();
   if (thread_.unswept_bytes < SweepSchedule::kPeriod) return;
   sweep_after_op(thread_);

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "anomaly/stacks/trace.h"
+#include "anomaly/ops/call.h"
 #include "exceptions/report/death.h"
 
 // The lines that run no op, and that can leave a tensor in a state on which a kernel crashes.
@@ -14,6 +14,9 @@ namespace torchblame::detail {
 /// The running line would be the cause if a tensor in this storage turned out to have the flaw.
 void note_possible_cause(const c10::StorageImpl& storage, Flaw flaw);
 Trace possible_cause_of(const c10::StorageImpl& storage, Flaw flaw);
+
+/// The sparse result of an op has its indices from the same line as its sparse operand.
+[[gnu::cold]] void carry_causes_over(const Call& call);
 
 /// One of the tensors that say where the values of a sparse tensor lie.
 struct SparseIndices {

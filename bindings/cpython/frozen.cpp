@@ -60,6 +60,14 @@ bool calls_compiled_graph(const PyCodeObject& code, const PyCodeObject& callee) 
          });
 }
 
+// A forked worker still has the frames of the loop that has started it, which is not running.
+bool is_outside_worker(std::span<const detail::RawFrame> inner_frames) {
+  return std::ranges::any_of(inner_frames, [](const detail::RawFrame& frame) {
+    return ascii_of(code_of(frame)->co_name) == "_worker_loop" &&
+           ascii_of(code_of(frame)->co_filename).ends_with("/torch/utils/data/_utils/worker.py");
+  });
+}
+
 template <class Visit>
 void each_item(PyObject* dictionary, Visit visit) {
   PyObject* key = nullptr;
@@ -176,6 +184,7 @@ bool sketch_frame(std::span<const detail::RawFrame> frames, std::size_t which,
   // A signal may have stopped the thread in the middle of entering the frame.
   if (!PyCode_Check(code) || !has_started(code, offset) || offset / 2 >= Py_SIZE(code))
     return false;
+  if (is_outside_worker(frames.first(which))) return false;
   append_utf8(code->co_filename, into.file);
   append_utf8(code->co_qualname, into.function);
   PyObject* caller = which + 1 < frames.size() ? code_of(frames[which + 1])->co_filename : nullptr;

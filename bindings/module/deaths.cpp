@@ -123,6 +123,7 @@ void bind_deaths(py::module_& module) {
                detail::set_death_reader(command, first_process);
                detail::set_frozen_program(frozen_python(module_class, wrapped, wrappers));
              });
+  module.def("remove_record", detail::remove_own_record);
   module.def("take_signals", take_signals);
   module.def("become_worker", become_worker);
   module.def("begin_fetch", begin_fetch);

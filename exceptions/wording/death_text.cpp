@@ -120,7 +120,11 @@ void word_crash(Draft& draft, const Diagnosis& diagnosis) {
   } else if (!facts.node.empty()) {
     draft.message += " in the backward pass, in " + facts.node;
   } else if (!facts.library.empty()) {
-    draft.message += fmt::format(" in {}", base_name(facts.library));
+    // ctypes calls any function through libffi.
+    const bool is_foreign_call =
+        base_name(facts.library).starts_with("libffi") && !facts.runtime_library.empty();
+    draft.message +=
+        fmt::format(" in {}", base_name(is_foreign_call ? facts.runtime_library : facts.library));
   }
   if (facts.line == DeathLine::Operand) {
     draft.label = cause_label(facts.operands.at(0));
@@ -130,6 +134,7 @@ void word_crash(Draft& draft, const Diagnosis& diagnosis) {
                       : crash_label(facts);
   } else {
     draft.notes.emplace_back("No line of the program is known to have led to it.");
+    if (!facts.operands.empty()) draft.label = "it crashed in " + running_op(facts);
   }
   word_operands(draft, facts);
   word_native_code(draft, facts);
@@ -173,6 +178,8 @@ void word_kill(Draft& draft, const Diagnosis& diagnosis) {
   }
   if (facts.line == DeathLine::Holder) {
     word_holders(draft, diagnosis.evidence.memory.value());
+    draft.notes.push_back(
+        fmt::format("At the latest look it had {}, not counting files.", size_text(facts.size)));
   } else if (facts.line == DeathLine::Request) {
     const std::string request = size_text(facts.request.value());
     draft.message += fmt::format(": its last op had asked for {}", request);

@@ -157,8 +157,9 @@ Report put_into_words(Diagnosis diagnosis) {
   word_by_kind(draft, diagnosis);
   word_module_calls(draft, diagnosis);
   if (diagnosis.evidence.called.has_changed)
-    draft.notes.emplace_back(
-        "The blamed line is not quoted, as its file has changed since it was loaded.");
+    draft.notes.push_back(
+        fmt::format("The blamed line is not quoted, as its file has changed since {}.",
+                    diagnosis.evidence.death ? "the process began" : "it was loaded"));
   if (const auto& batch = diagnosis.evidence.batch; batch && !batch->empty())
     draft.notes.push_back("batch: " + *batch);
   diagnosis.blame.label = std::move(draft.label);

@@ -10,6 +10,7 @@ from typing import TextIO
 from torchblame import __version__
 from torchblame._launch import program
 from torchblame._launch.flags import BadUsage, Parser
+from torchblame._launch.handlers import show_error_of_handler
 from torchblame._launch.last import show_last
 from torchblame._launch.lint import lint_lines
 from torchblame._launch.processes import report_failures
@@ -97,10 +98,10 @@ def _run(flags: argparse.Namespace) -> None:
         status = 1
         try:
             _fail(run, error)
-        except Exception:  # A signal's handler has raised before it could be held.
+        except Exception as later:  # A signal's handler has raised before it could be held.
             if not run.has_begun_to_fail:
                 _fail(run, error)
-            raise
+            show_error_of_handler(later)
     except BaseException as interrupt:
         program.show_without_our_frames(interrupt)
         raise

@@ -33,7 +33,7 @@ def report_of_death(record: Record, seen_signal: int = 0) -> dict[str, Any]:
 
     kills = kills_in(record.about.counter_of_kills) if record.about.is_of_this_boot else None
     aftermath = {
-        "signal": seen_signal,
+        "signal": record.signal_of_zombie() or seen_signal,
         "kills_for_memory": max((kills or 0) - record.kills_for_memory, 0),
         "seconds_since": time.time() - record.wall_time,
         "search": json.loads(record.search) if record.search else None,

@@ -21,7 +21,8 @@ class _Held:
         try:
             self.handler(number, frame)
         except BaseException as error:
-            self.raised.append(error)
+            if type(error) not in map(type, self.raised):  # A timer may fire many times.
+                self.raised.append(error)
 
 
 def _hold_all(raised: list[BaseException]) -> None:
@@ -32,6 +33,12 @@ def _hold_all(raised: list[BaseException]) -> None:
             continue
         if callable(handler):
             signal.signal(number, _Held(handler, raised))
+
+
+def show_error_of_handler(error: Exception) -> None:
+    hide_our_frames(error)
+    with contextlib.suppress(Exception):
+        traceback.print_exception(error, chain=False)
 
 
 @contextlib.contextmanager
@@ -55,6 +62,4 @@ def errors_of_handlers_held() -> Iterator[None]:
         for each in raised:
             if not isinstance(each, Exception):
                 raise each
-            hide_our_frames(each)
-            with contextlib.suppress(Exception):
-                traceback.print_exception(each, chain=False)
+            show_error_of_handler(each)

@@ -9,12 +9,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 _PREFIX, _SUFFIX = "torchblame-", ".record"
 _MAX_LEFT_BEHIND = 32
 _SECONDS_KEPT = 14 * 24 * 3600
 _SECONDS_FOR_SIGN_OF_LIFE = 0.5
+_PF_EXITING = 4
 
 
 def folders() -> list[str]:
@@ -46,12 +47,17 @@ def _namespace() -> str:
     return ""
 
 
-def _birth_of(process: int) -> str | None:
-    """This tells a living process from a later one with its number."""
+class _Status(NamedTuple):
+    birth: str  # This tells a process from a later one with its number.
+    is_exiting: bool
+    signal: int  # This has ended it.
+
+
+def _status_of(process: int) -> _Status | None:
     with contextlib.suppress(OSError, IndexError):
         fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
-        is_exiting = fields[0] in b"ZX" or int(fields[6]) & 4  # That flag is PF_EXITING.
-        return None if is_exiting else fields[19].decode()
+        is_exiting = fields[0] in b"ZX" or bool(int(fields[6]) & _PF_EXITING)
+        return _Status(fields[19].decode(), is_exiting, int(fields[49]) & 0x7F if is_exiting else 0)
     return None
 
 
@@ -65,7 +71,6 @@ class About:
     started: float  # These two are the same moment, on the wall and on the record's clock.
     started_on_clock: float
     counter_of_kills: str
-    parent: int
     boot: str
     namespace: str
     birth: str | None
@@ -73,7 +78,8 @@ class About:
     @classmethod
     def of_process(cls, run: str, started_in: str, started: float, counter: str) -> Self:
         on_clock = time.monotonic() - (time.time() - started)
-        identity = os.getppid(), _boot(), _namespace(), _birth_of(os.getpid())
+        status = _status_of(os.getpid())
+        identity = _boot(), _namespace(), status.birth if status else None
         return cls(run, job_of_process(), started_in, started, on_clock, counter, *identity)
 
     @property
@@ -121,11 +127,21 @@ class Record:
         """False for the record of another container, whose processes we cannot see."""
         return not self.about.is_of_this_boot or self.about.namespace == _namespace()
 
+    def _status(self) -> _Status | None:
+        status = _status_of(self.process)
+        return status if status and status.birth == self.about.birth else None
+
+    def signal_of_zombie(self) -> int:
+        """The kernel tells what has ended a process until its parent has waited for it."""
+        status = self._status() if self.about.is_of_this_boot and self.is_in_sight else None
+        return status.signal if status else 0
+
     def is_dead(self) -> bool:
         if not self.about.is_of_this_boot:
             return True
         if self.is_in_sight:
-            return self.about.birth is not None and _birth_of(self.process) != self.about.birth
+            status = self._status()
+            return self.about.birth is not None and (status is None or status.is_exiting)
         time.sleep(_SECONDS_FOR_SIGN_OF_LIFE)
         later = self.read(self.path)
         return later is not None and later.content == self.content

@@ -50,12 +50,13 @@ class Relatives:
         self._run = run
 
     def _dead(self) -> list[Record]:
+        """Those that SIGTERM has ended are left out, as that mostly follows another's failure."""
         job = job_of_process()
         return [
             each
             for each in records_of("" if job else self._run)
             if each.about.run == self._run or (each.about.job == job and each.wall_time > STARTED)
-            if each.is_in_sight and each.is_dead()
+            if each.signal != signal.SIGTERM and each.is_in_sight and each.is_dead()
         ]
 
     def _since_last_work(self, dead: list[Record], slack: float = 0) -> list[Record]:
@@ -71,17 +72,20 @@ class Relatives:
         """The report of the death that an error follows from. ``own`` is the error's own."""
         dead, errors = self._dead(), list(chain_of(error))
         text, kinds = "\n".join(map(_text_of, errors)), _kinds_of(errors)
+        # torchrun also lists the ranks that it has ended itself.
+        text = text.rpartition("Root Cause")[2]
         numbers = set(re.findall(r"\d+", text)) if "pid" in text else set()
         has_waited = bool(kinds & {_BROKEN_POOL, "CalledProcessError"})
         was_killed = bool(_KILLED.search(text)) and (bool(numbers) or has_waited)
         named = [each for each in dead if str(each.process) in numbers]
-        causes = [each for each in named if each.signal or was_killed]
+        causes = [each for each in named if has_crashed(each) or was_killed or each.is_worker]
         if own and own["remote"]:
-            causes += [each for each in dead if each.is_rank and each.signal != signal.SIGTERM]
+            causes += [each for each in dead if each.is_rank]
         elif has_waited or any(map(_has_lost_contact, errors)):
             causes += self._since_last_work(dead, _SECONDS_TO_NOTICE)
-            if not numbers and (was_killed or _BROKEN_POOL in kinds):
-                causes += [each for each in dead if not each.signal]
+            is_kill_known = not numbers and (was_killed or _BROKEN_POOL in kinds)
+            silent = (each for each in dead if not each.signal)
+            causes += [each for each in silent if is_kill_known or each.signal_of_zombie()]
         elif _OF_PROCESSES.search(text) and not numbers and not (own and is_specific(own)):
             causes += self._since_last_work(dead)
         return _report_of(causes, was_killed)

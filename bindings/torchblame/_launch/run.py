@@ -108,6 +108,10 @@ class Run:
             from torchblame._extension import C
 
             C.fail_at_exit()
+        if self._stored and self._handled is not None and not hasattr(sys, "ps1"):
+            from torchblame._extension import C
+
+            C.remove_record()  # A crash of what is left must not take the place of the failure.
         self._leave()
 
     def _leave(self, is_dying: bool = False) -> None:
@@ -213,7 +217,9 @@ class Run:
                 say("\n" + note_text({"message": earlier["message"] + "; its report is above"}))
             return
         self._stored.add(fault_of(data))
-        self.failure.offer(data, is_final=self.is_first_process())
+        # A launcher may have killed the process because another one has failed.
+        has_crashed = data["evidence"]["death"]["sender"] != "unknown"
+        self.failure.offer(data, is_final=has_crashed and self.is_first_process())
         if self._outlet.screen.show(data, "\ntorchblame: ", is_shared=True):
             self._outlet.record("death", data)
 

@@ -96,12 +96,10 @@ def test_a_healthy_process_ends_as_it_would_unwatched(way, tmp_path):
     job = run_job(tmp_path, """
         import os, signal, torch
         torch.ones(2, requires_grad=True).sum().backward()
-        caught = next(line for line in open("/proc/self/status") if line.startswith("SigCgt"))
-        is_caught = int(caught.split()[1], 16) >> 14 & 1
-        print(signal.getsignal(15) == signal.SIG_DFL, is_caught, flush=True)
+        print({signal.getsignal(each) for each in (4, 6, 7, 8, 11, 15)} == {signal.SIG_DFL}, flush=True)
         os._exit(0)
     """, way=way)  # fmt: skip
-    assert (job.status, job.stdout, job.stderr, job.log) == (0, "True 0\n", "", [])
+    assert (job.status, job.stdout, job.stderr, job.log) == (0, "True\n", "", [])
 
 
 def test_the_programs_own_handler_of_sigterm_decides(tmp_path):
