@@ -25,6 +25,7 @@ _PHASES = {
 
 # CI fails above these ratios for the LSTM load, which leave a little for the state of the heap.
 _CEILINGS = {"full": 1.08, "at_backward": 1.137}
+_CEILING_OF_RECORD = 0.005  # This is on top of `full`.
 
 
 def _run_phases(name: str, phases: Sequence[str]) -> None:
@@ -32,7 +33,7 @@ def _run_phases(name: str, phases: Sequence[str]) -> None:
     import gc
 
     import torch
-    from modes import MODES, without_findings
+    from modes import MODES, with_record, without_findings
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -46,8 +47,9 @@ def _run_phases(name: str, phases: Sequence[str]) -> None:
     )
     while switch.poll() is None:  # Valgrind answers only while the program runs.
         pass
+    modes = {**MODES, "no-findings": without_findings, "recorded": with_record}
     for phase in phases:
-        with {**MODES, "no-findings": without_findings}[_PHASES[phase]](load) as step:
+        with modes[_PHASES.get(phase, phase)](load) as step:
             for _ in range(5):  # The first survey for findings is over by then.
                 step()
             torch._C._valgrind_toggle()
@@ -81,11 +83,16 @@ def print_table(loads: Sequence[str], folder: Path) -> None:
 
 
 def check_ceilings(folder: Path) -> None:
+    # A record cannot be closed, so that has a process of its own.
+    _, recorded = count("lstm", ["never", "recorded"], folder)
     never, *others = count("lstm", ["never", *_CEILINGS], folder)
     ratios = {phase: each / never for phase, each in zip(_CEILINGS, others, strict=True)}
     for phase, ratio in ratios.items():
-        print(f"lstm, {phase}: {ratio:.3f} times the instructions, of {_CEILINGS[phase]} allowed")
-    if over := [phase for phase, ratio in ratios.items() if ratio > _CEILINGS[phase]]:
+        print(f"lstm, {phase}: {ratio:.4f} times the instructions, of {_CEILINGS[phase]} allowed")
+    added = recorded / never - ratios["full"]
+    print(f"lstm, the record for deaths: {added:.4f} more, of {_CEILING_OF_RECORD} allowed")
+    over = [phase for phase, ratio in ratios.items() if ratio > _CEILINGS[phase]]
+    if over := over + ["recorded"] * (added > _CEILING_OF_RECORD):
         sys.exit(f"over the ceiling: {', '.join(over)}")
 
 

@@ -1,9 +1,11 @@
 """The ways to watch a step: ours, and the peers'."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from loads import Load
@@ -51,6 +53,17 @@ def _at_backward(load: Load) -> Iterator[Step]:
     with torchblame.detect_anomaly(scan="at_backward"):
         for _ in range(2):  # Every op is scanned until a process has called backward twice.
             torch.ones((), requires_grad=True).backward()
+        yield load.step
+
+
+@contextlib.contextmanager
+def with_record(load: Load) -> Iterator[Step]:
+    """This adds what the command line does for deaths, which lasts until the process ends."""
+    with torchblame.detect_anomaly(), mock.patch.dict(os.environ):
+        from torchblame._launch.recording import Recording
+        from torchblame._launch.settings import begin_run
+
+        Recording(begin_run({}, "", is_own_command=False), print).begin()
         yield load.step
 
 

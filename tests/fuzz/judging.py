@@ -12,6 +12,7 @@ def failures_of(program, unwatched, watched, mode, bounds_memory=True):
     if watched.death:
         return [watched.death]
     failures = [f"an error was swallowed: {line}" for line in watched.own_errors]
+    failures += [f"the record is stale: {each}" for each in watched.stale_facts]
     failures += differences(unwatched, watched)
     failures += false_facts(program, unwatched, watched)
     if bounds_memory and program.sort == LARGE:

@@ -28,6 +28,7 @@ class Result:
     logged: list[str] = field(default_factory=list)
     claims: list[tuple[str, str, bool | None]] = field(default_factory=list)  # See `oracle.judge`.
     own_errors: list[str] = field(default_factory=list)
+    stale_facts: list[str] = field(default_factory=list)  # The process's record still has these.
     peak_megabytes: float = 0.0
     death: str | None = None
 

@@ -18,7 +18,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from fuzz import stories
+from fuzz import records, stories
 from fuzz.programs import LARGE, Program
 from fuzz.results import MODES, UNWATCHED, Result
 
@@ -80,12 +80,20 @@ class Worker:
         signal.alarm(SECONDS_UNTIL_HANG)
         if self.task.mode != UNWATCHED:
             importlib.import_module("torchblame").detect_anomaly()
+        # Half of the workers watch as the command line does, and half as a block in code does.
+        is_recorded = self.task.mode != UNWATCHED and self.task.programs[0].seed // 20 % 2 == 0
+        if is_recorded:
+            records.open_record()
         for program in self.task.programs:
             signal.alarm(SECONDS_UNTIL_HANG)
             self.stderr.seek(0)
             self.stderr.truncate()
-            pickle.dump(run(program, path_of(program, self.folder), self.task.mode), self.results)
+            result = run(program, path_of(program, self.folder), self.task.mode)
+            result.stale_facts = records.stale_facts() if is_recorded else []
+            pickle.dump(result, self.results)
             self.results.flush()
+        if is_recorded:
+            records.remove_records()
 
     def outcomes(self, status):
         """The results of the programs that have run, with one for the program that has died."""

@@ -29,6 +29,16 @@ loader = [torch.ones(3, 4)] * 2
 output, reference = torch.ones(2), torch.zeros(2)
 """
 
+KILLED = """
+import os, time, torch
+
+history = []
+for _ in range(45):
+    history.append(torch.ones(1 << 21) + 1)
+    time.sleep(0.012)
+os.kill(os.getpid(), 9)
+"""
+
 # These take minutes and a package index. `tests/packaging/` and the release workflow cover them.
 BUILDS = re.compile(r"\./run |(uv )?pip ")
 
@@ -58,6 +68,9 @@ def test_each_command_shows_a_report(page, command, tmp_path):
     shutil.copy(ROOT / "examples/overflow.py", tmp_path / "train.py")
     if "--show" in command:
         python("-m", "torchblame", "--report", "report.json", "train.py", cwd=tmp_path)
+    if "--last" in command:
+        write_script(tmp_path, KILLED)
+        python("-m", "torchblame", "train.py", cwd=tmp_path)
     for language, text in BLOCK.findall(PAGES[page]):
         if language in ("cmake", "cpp"):
             (tmp_path / text.split()[1]).write_text(text)
@@ -73,7 +86,7 @@ def test_each_command_shows_a_report(page, command, tmp_path):
         timeout=600,
     )
     assert re.search(r"\d+ \| .*\n.*\| +\^+", done.stdout), done.stdout
-    assert done.returncode == (0 if re.search("--show| warn | pdb ", command) else 1)
+    assert done.returncode == (0 if re.search("--show|--last| warn | pdb ", command) else 1)
     assert "--report" not in command or (tmp_path / "report.json").exists()
 
 

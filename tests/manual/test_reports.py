@@ -46,6 +46,16 @@ def test_the_manual_shows_a_real_report_on_memory(tmp_path):
     assert without_figures(text_of(report)) in without_figures(page)
 
 
+def test_the_manual_shows_a_real_report_of_a_death(tmp_path):
+    def without_address(text):
+        return re.sub(r"0x\w+", "", text)
+
+    _, report = run_watched(EXAMPLES / "released_storage.py", cwd=tmp_path)
+    assert without_address(text_of(report)) in without_address(
+        (ROOT / "docs/deaths.md").read_text()
+    )
+
+
 def test_the_guide_explains_only_lines_that_its_report_has():
     guide = (ROOT / "docs/report.md").read_text().partition("## A report, line by line")[2]
     _, report, table = guide.partition("\n## ")[0].split("```")

@@ -44,7 +44,10 @@ def test_a_worker_that_is_killed_has_its_batch_and_no_line(tmp_path):
 
 
 PARENTS = {
-    "exit": "child = fork.Process(target=crash); child.start(); child.join(); sys.exit(child.exitcode)",
+    "exit": """
+        child = fork.Process(target=crash); child.start(); child.join()
+        sys.exit(child.exitcode)
+    """,
     "raise": """
         child = fork.Process(target=crash); child.start(); child.join()
         raise RuntimeError(f"the child has exited with {child.exitcode}")

@@ -96,7 +96,8 @@ def test_a_healthy_process_ends_as_it_would_unwatched(way, tmp_path):
     job = run_job(tmp_path, """
         import os, signal, torch
         torch.ones(2, requires_grad=True).sum().backward()
-        print({signal.getsignal(each) for each in (4, 6, 7, 8, 11, 15)} == {signal.SIG_DFL}, flush=True)
+        handlers = {signal.getsignal(each) for each in (4, 6, 7, 8, 11, 15)}
+        print(handlers == {signal.SIG_DFL}, flush=True)
         os._exit(0)
     """, way=way)  # fmt: skip
     assert (job.status, job.stdout, job.stderr, job.log) == (0, "True\n", "", [])
