@@ -96,7 +96,10 @@ class PythonGraph final : public detail::KeptGraph {
       for (const detail::KeptInput& gradient : call.inputs) outputs.push_back(gradient.position);
       backward = py::make_tuple(frames_of(call.context.live), outputs);
     }
-    return ask_python("run_graph", graph_, objects_of(inputs),
+    py::set storages;  // `inputs` may be copies of these, or may have no values.
+    for (const detail::KeptInput& input : call.of_forward().inputs)
+      storages.add(reinterpret_cast<std::uintptr_t>(input.view.storage().last_address()));
+    return ask_python("run_graph", graph_, objects_of(inputs), storages,
                       frames_of(call.of_forward().context.live), how, backward);
   }
 

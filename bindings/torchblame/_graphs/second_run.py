@@ -94,13 +94,18 @@ def _results(
 
 
 def run_graph(
-    graph: KeptGraph, values: list[Any], stack: list[RawFrame], how: str, backward: Backward | None
+    graph: KeptGraph,
+    values: list[Any],
+    storages: set[int],
+    stack: list[RawFrame],
+    how: str,
+    backward: Backward | None,
 ) -> list[object] | Failure:
     """``how`` is a `RunAs` of the extension. The results are those of its `KeptGraph::run`."""
     is_outline = how == "outline"
     # Autocast does nothing for tensors without values, whose dtypes would then not fit.
     is_wide = how == "wide" or is_outline
-    run = Interpreter(graph, Stacks(stack, values), is_wide, is_outline)
+    run = Interpreter(graph, Stacks(stack, storages), is_wide, is_outline)
     try:
         with without_warnings():
             return _results(run, graph, values, stack, is_wide, backward)

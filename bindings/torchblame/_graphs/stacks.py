@@ -3,7 +3,7 @@
 import dis
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from types import CodeType
 
 import torch
@@ -49,10 +49,11 @@ def _offset_in(code: CodeType, position: Position, instruction: str) -> int:
 class Stacks:
     """The stacks for the nodes of one call."""
 
-    def __init__(self, live: Sequence[RawFrame], inputs: Sequence[object]) -> None:
+    def __init__(self, live: Sequence[RawFrame], storages: Container[int]) -> None:
+        """``storages`` are those of the call's real inputs."""
         self.of_call = list(live)
         self._callers = _callers_of_graph(live)
-        self._storages = {C.storage_id(each) for each in inputs if isinstance(each, torch.Tensor)}
+        self._storages = storages
         self._trees: dict[int, dict[int, Module | None]] = {}
 
     def at(self, site: Site) -> list[RawFrame]:

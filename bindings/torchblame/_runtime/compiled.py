@@ -27,11 +27,13 @@ def _for_extension(answer: list[object] | Failure, wants_error: bool) -> object:
 
 
 @uncompiled
-def run_graph(graph: Any, values: Any, stack: Any, how: str, backward: Any) -> object:
+def run_graph(
+    graph: Any, values: Any, storages: Any, stack: Any, how: str, backward: Any
+) -> object:
     """The result is a list of results, or the name of a `SecondRunEnd`, or the error asked for."""
     # An error leads back to this frame, where a variable for it would keep its tensors alive.
     return _for_extension(
-        second_run.run_graph(graph, values, stack, how, backward), how == "until_error"
+        second_run.run_graph(graph, values, storages, stack, how, backward), how == "until_error"
     )
 
 

@@ -93,6 +93,15 @@ def test_a_look_alike_is_left_alone(between):
         assert codes_of(between) == []
 
 
+def test_the_module_inside_is_named():
+    def program():
+        model = nn.Sequential(nn.Identity(), Model(rounded))
+        compiled = aot_eager(model)
+        train(adam(model), lambda: fit(compiled))
+
+    assert [each["blame"]["module"] for each in findings_of(program)] == ["1"]
+
+
 def test_a_dead_term_of_a_compiled_loss():
     @aot_eager
     def loss_of(model, x, labels):
