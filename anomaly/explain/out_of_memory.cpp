@@ -205,7 +205,12 @@ void explain_out_of_memory(Diagnosis& diagnosis, const OutOfMemory& error,
     if (account.holder.kind == HolderKind::Activations) facts.activations += account.holder.bytes;
   }
   std::vector<Account> rows = rows_of(accounts.largest_first, names);
-  for (const Account& row : rows) facts.holders.push_back(row.holder);
+  for (const Account& row : rows) {
+    Holder& holder = facts.holders.emplace_back(row.holder);
+    if (const auto known = error.earlier_holders.find(holder.name);
+        known != error.earlier_holders.end())
+      holder.earlier_bytes = known->second;
+  }
   find_memory_cause(facts);
   if (facts.culprit) blame_culprit(diagnosis, rows[*facts.culprit], holdings, names, error.stack);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -44,6 +45,7 @@ struct OutOfMemory {
   Stack stack;
   bool in_backward = false;
   bool is_search_short = false;  ///< The search for holdings has run out of memory itself.
+  std::map<std::string, std::int64_t> earlier_holders;
 };
 
 /// Fills a diagnosis that has only been started. For a process in which nothing has failed, this

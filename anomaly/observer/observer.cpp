@@ -216,10 +216,9 @@ bool is_look(Special special) {
          std::ranges::any_of(call.results, is_floating);
 }
 
-// A loop that only infers has no step, but it has no graph either. One that fills weights makes
-// nothing.
+// A loop that only infers or loads has no step, but it has no graph either.
 [[gnu::noinline, gnu::cold]] void look_for_growth_after(const Call& call) {
-  if (call.results[0].access == Access::Read)
+  if (!call.results.empty() && !is_parameter(*call.results[0].tensor))
     look_for_growth(NodeTrace::are_all_freed() ? Lull::BetweenSteps : Lull::WithinStep);
 }
 
@@ -297,6 +296,8 @@ template <class Log>
       end_long_journal();
     if (special != Special::None) {
       if (is_look(special)) observe_look(call_);
+      if (special == Special::Lift && thread_.recorded != nullptr && is_forward)
+        look_for_growth_after(call_);
       if (special == Special::Item || special == Special::Detach || special == Special::Lift ||
           special == Special::Collective)
         return;

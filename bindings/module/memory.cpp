@@ -84,10 +84,14 @@ py::object report_out_of_memory(py::handle type, py::handle message, py::handle 
 }
 
 py::object report_growth(py::handle program, std::optional<std::int64_t> limit,
-                         std::optional<std::int64_t> left, double seconds) {
+                         std::optional<std::int64_t> left, std::int64_t growth,
+                         const py::dict& earlier, double seconds) {
   if (detail::BackwardCall::is_any_running()) return py::none();
-  return search_holders({.shortage = {.has_failed = false, .limit = limit, .left = left}}, program,
-                        seconds);
+  detail::OutOfMemory growing{
+      .shortage = {.has_failed = false, .limit = limit, .left = left, .growth = growth}};
+  for (const auto [name, bytes] : earlier)
+    growing.earlier_holders[to_utf8(name)] = bytes.cast<std::int64_t>();
+  return search_holders(std::move(growing), program, seconds);
 }
 
 }  // namespace

@@ -171,7 +171,13 @@ def predicate_program(source: str, defaults: list[tuple[str, float]], /) -> str:
 def wait_briefly() -> bool: ...
 def role_in_torch(file: str, function: str, /) -> int: ...
 def report_growth(
-    program: object, limit: int | None, left: int | None, seconds: float, /
+    program: object,
+    limit: int | None,
+    left: int | None,
+    growth: int,
+    earlier: dict[str, int],
+    seconds: float,
+    /,
 ) -> dict[str, Any] | None: ...
 def open_record(path: bytes, about: str, is_first_process: bool, /) -> bool: ...
 def read_deaths_with(

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <utility>
 
 #include "exceptions/report/text.h"
@@ -55,6 +56,27 @@ std::string device_in(std::string_view message) {
   return index.empty() ? device : device + ":" + std::string(index);
 }
 
+bool is_named(const Holder& holder) {
+  return !holder.is_model() && holder.kind != HolderKind::Activations;
+}
+
+// The largest holder may be a data set that has long been loaded.
+std::optional<std::size_t> holder_behind_growth(const MemoryFacts& facts, std::int64_t growth) {
+  constexpr std::int64_t kLeastShare = 8;
+  std::optional<std::size_t> best;
+  double least_misfit = 0;
+  for (std::size_t i = 0; i < facts.holders.size(); ++i) {
+    const std::int64_t gain = facts.holders[i].bytes - facts.holders[i].earlier_bytes;
+    if (!is_named(facts.holders[i]) || growth <= 0 || gain <= growth / kLeastShare) continue;
+    const double misfit =
+        std::abs(std::log(static_cast<double>(gain) / static_cast<double>(growth)));
+    if (best && misfit >= least_misfit) continue;
+    best = i;
+    least_misfit = misfit;
+  }
+  return best;
+}
+
 }  // namespace
 
 std::int64_t DeviceMemory::outside_torch() const {
@@ -95,8 +117,8 @@ void find_memory_cause(MemoryFacts& facts) {
                ? std::nullopt
                : std::optional(static_cast<std::size_t>(found - facts.holders.begin()));
   };
-  const auto named = largest(
-      [](const Holder& each) { return !each.is_model() && each.kind != HolderKind::Activations; });
+  const auto named =
+      shortage.growth ? holder_behind_growth(facts, *shortage.growth) : largest(is_named);
   const std::int64_t named_bytes = named ? facts.holders[*named].bytes : 0;
   // The steps of one giant expression are each about as large as the request.
   const auto freed = largest([](const Holder& each) { return each.kind == HolderKind::Freed; });
@@ -115,7 +137,8 @@ void find_memory_cause(MemoryFacts& facts) {
              request > (in_use - of_same_expression) / kGiantShare) {
     facts.cause = MemoryCause::GiantRequest;
   } else if (std::max(named_bytes, facts.activations) <= in_use / kTellingShare) {
-    facts.cause = facts.model > in_use / kGiantShare ? MemoryCause::Model : MemoryCause::Unknown;
+    facts.cause = !shortage.growth && facts.model > in_use / kGiantShare ? MemoryCause::Model
+                                                                         : MemoryCause::Unknown;
   } else if (facts.activations > named_bytes) {
     facts.cause = MemoryCause::Activations;
     facts.culprit =

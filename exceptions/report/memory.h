@@ -34,7 +34,10 @@ struct Shortage {
   bool has_failed = true;
   std::optional<std::int64_t> limit;  ///< The container or the machine has this much.
   std::optional<std::int64_t> left;   ///< Of that, this much is still free.
-  TORCHBLAME_FIELDS(device, request, on_device, resident, in_backward, has_failed, limit, left)
+  /// The process has grown by this much since the previous search, or else since it warmed up.
+  std::optional<std::int64_t> growth;
+  TORCHBLAME_FIELDS(device, request, on_device, resident, in_backward, has_failed, limit, left,
+                    growth)
 
   /// The most that all tensors together can have.
   std::optional<std::int64_t> in_use() const;
@@ -69,8 +72,9 @@ struct Holder {
   std::vector<std::int64_t> shape;
   std::string file;  ///< These two are the line of activations, if that is known.
   int line = 0;
+  std::int64_t earlier_bytes = 0;  ///< The previous search has found this much under the same name.
   TORCHBLAME_FIELDS(kind, bytes, name, alike, tensors, arrays, graph_bytes, shown_bytes,
-                    weight_uses, shape, file, line)
+                    weight_uses, shape, file, line, earlier_bytes)
 
   bool is_model() const { return kind <= HolderKind::Buffers; }
   /// True if it is made of views that show only a small part of what they keep alive.

@@ -79,7 +79,8 @@ void word_address(Draft& draft, const DeathFacts& facts) {
       return;
     case AddressIn::EndOfStack:
       draft.notes.push_back(lead + " at the end of the thread's stack, which has overflowed.");
-      draft.help.emplace_back("look for a recursion without end, or raise ulimit -s");
+      draft.help.emplace_back(
+          "look for a recursion without end, or raise ulimit -s or threading.stack_size()");
       return;
     case AddressIn::File:
       draft.notes.push_back(fmt::format("{} in the mapped file {}.", lead, facts.mapped_file));
@@ -174,7 +175,7 @@ void word_kill(Draft& draft, const Diagnosis& diagnosis) {
     draft.message = facts.signal.empty()
                         ? subject + " ended without a word"
                         : fmt::format("{} was killed by {}", subject, facts.signal);
-    if (facts.line == DeathLine::Holder) draft.message += " while it was growing";
+    if (facts.line == DeathLine::Holder) draft.message += ", and was growing when last heard of";
   }
   if (facts.line == DeathLine::Holder) {
     word_holders(draft, diagnosis.evidence.memory.value());
@@ -194,7 +195,8 @@ void word_kill(Draft& draft, const Diagnosis& diagnosis) {
     draft.notes.push_back(fmt::format("The kernel has counted {} for lack of memory since then.",
                                       counted(facts.kills_for_memory, "kill")));
   } else if (facts.signal.empty() || facts.signal == "SIGKILL") {
-    draft.notes.emplace_back("What has ended it is not known.");
+    draft.notes.emplace_back(facts.signal.empty() ? "What has ended it is not known."
+                                                  : "Who has sent the signal is not known.");
   }
 }
 

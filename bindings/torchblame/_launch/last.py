@@ -33,7 +33,8 @@ def show_last(report: str | None, as_lint: bool) -> None:
         sys.exit(1)
     data = report_of_death(record)
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.wall_time))
-    say_in_one_line(f"process {record.process} was last heard of at {when}")
+    doubt = "" if record.is_in_sight else ", in another container, where it may only be idle"
+    say_in_one_line(f"process {record.process} was last heard of at {when}{doubt}")
     print_reports([data], as_lint)
     if report is None:
         return

@@ -1,10 +1,12 @@
 """Opens the record of a watched process, and that of each child that it forks."""
 
 import faulthandler
+import itertools
 import json
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -22,6 +24,7 @@ from torchblame._runtime.own_errors import without_failing
 from torchblame._util import headroom
 
 _FORKS_BETWEEN_SWEEPS = 64
+_FRAMES_TO_FORK = 4
 _FATAL = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 _HOME = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _READER = (
@@ -53,7 +56,7 @@ class Recording:
         has_own_handlers = any(callable(signal.getsignal(each)) for each in _FATAL)
         C.take_signals(faulthandler.is_enabled() and not has_own_handlers)
         os.register_at_fork(
-            after_in_child=lambda: without_failing(self._open),
+            after_in_child=lambda: without_failing(self._open_in_child),
             after_in_parent=lambda: without_failing(self._count_fork),
         )
 
@@ -66,6 +69,12 @@ class Recording:
             C.record_rank(answers.rank())
             C.record_growth(0, headroom.kills_in(self._counter) or 0, None)
             C.call_on_growth(Growth(self._counter, self._warn).on_new_high)
+
+    def _open_in_child(self) -> None:
+        """A child that only runs a `preexec_fn` becomes another program, with no word to us."""
+        frames = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_FORK)
+        if all(frame.f_code.co_qualname != "Popen._execute_child" for frame, _ in frames):
+            self._open()
 
     def _count_fork(self) -> None:
         self._forks += 1

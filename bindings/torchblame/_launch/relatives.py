@@ -16,10 +16,13 @@ _SECONDS_TO_NOTICE = 60  # A process may train on this long before it waits for 
 # These raise when the process at their other end has gone, and need not say which that was.
 _WAITING_MODULES = re.compile(r"/(multiprocessing|concurrent/futures|loky)/|/subprocess\.py$")
 _LOST_CONTACT = (EOFError, ConnectionError, FileNotFoundError)
-_BROKEN_POOL = "BrokenProcessPool"
-_NUMBERS_OF_PROCESSES = ("error_pid", "pid", "returncode")
-_OF_PROCESSES = re.compile(r"\b(exit|died|crash|signal|SIG[A-Z]+|child|(sub)?process\b|worker)")
-_KILLED = re.compile(r"SIGKILL|signal: Killed|(?<![\w.])-9\b|returncode 137\b")
+_NUMBERS_OF_PROCESSES = ("error_pid", "pid")
+_PROCESS_IDS = re.compile(r"pid(?:\(s\))?[:=]? ?(\d[\d, ]*)")
+_KILLED = re.compile(r"SIGKILL|signal: Killed|(?<![\w.])-9\b")
+_OF_DEATH = re.compile(
+    r"exit ?(code|status)|exited|\b(died|crashed|signal|SIG[A-Z]{3,})\b"
+    r"|(child|worker|subprocess).* failed"
+)
 
 
 def _text_of(error: Exception) -> str:
@@ -36,6 +39,15 @@ def _kinds_of(errors: list[Exception]) -> set[str]:
 def _has_lost_contact(error: Exception) -> bool:
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     return isinstance(error, _LOST_CONTACT) and any(map(_WAITING_MODULES.search, files[-2:]))
+
+
+def _is_status_of(number: int, status: object) -> bool:
+    """Python gives the negative of a signal, a shell adds 128, and an exit wraps around."""
+    return type(status) is int and status in (-number, 128 + number, 256 - number)
+
+
+def _fits(record: Record, status: object) -> bool:
+    return _is_status_of(record.signal or signal.SIGKILL, status)
 
 
 def _report_of(causes: list[Record], was_killed: bool) -> dict[str, Any] | None:
@@ -60,10 +72,15 @@ class Relatives:
         ]
 
     def _since_last_work(self, dead: list[Record], slack: float = 0) -> list[Record]:
-        """A process that has worked on after a crash has got over it."""
+        """A process that has worked on after a death has got over it."""
         own = (each for each in records_of(self._run) if each.process == os.getpid())
         last_active = max((each.active_at for each in own), default=0) if dead else 0
-        return [each for each in dead if has_crashed(each) and each.ended_at >= last_active - slack]
+        return [each for each in dead if each.ended_at >= last_active - slack]
+
+    def _latest(self, dead: list[Record]) -> list[Record]:
+        """Of several that the process may have waited for, it has got over all but the last."""
+        recent = self._since_last_work(dead, _SECONDS_TO_NOTICE)
+        return sorted(recent, key=lambda each: each.ended_at)[-1:]
 
     def has_any_died(self) -> bool:
         return bool(self._dead())
@@ -74,28 +91,37 @@ class Relatives:
         text, kinds = "\n".join(map(_text_of, errors)), _kinds_of(errors)
         # torchrun also lists the ranks that it has ended itself.
         text = text.rpartition("Root Cause")[2]
-        numbers = set(re.findall(r"\d+", text)) if "pid" in text else set()
-        has_waited = bool(kinds & {_BROKEN_POOL, "CalledProcessError"})
-        was_killed = bool(_KILLED.search(text)) and (bool(numbers) or has_waited)
-        named = [each for each in dead if str(each.process) in numbers]
-        causes = [each for each in named if has_crashed(each) or was_killed or each.is_worker]
+        numbers = set(re.findall(r"\d+", " ".join(_PROCESS_IDS.findall(text))))
+        statuses = [vars(each).get("returncode") for each in errors]
+        was_killed = bool(numbers and _KILLED.search(text)) or any(
+            _is_status_of(signal.SIGKILL, each) for each in statuses
+        )
+        crashed = [each for each in dead if has_crashed(each)]
         if own and own["remote"]:
-            causes += [each for each in dead if each.is_rank]
-        elif has_waited or any(map(_has_lost_contact, errors)):
-            causes += self._since_last_work(dead, _SECONDS_TO_NOTICE)
-            is_kill_known = not numbers and (was_killed or _BROKEN_POOL in kinds)
-            silent = (each for each in dead if not each.signal)
-            causes += [each for each in silent if is_kill_known or each.signal_of_zombie()]
-        elif _OF_PROCESSES.search(text) and not numbers and not (own and is_specific(own)):
-            causes += self._since_last_work(dead)
+            causes = [each for each in dead if each.is_rank]
+        elif numbers:
+            named = (each for each in dead if str(each.process) in numbers)
+            causes = [each for each in named if has_crashed(each) or was_killed or each.is_worker]
+        elif "CalledProcessError" in kinds:
+            causes = self._latest(
+                [each for each in dead if any(_fits(each, status) for status in statuses)]
+            )
+        elif "BrokenProcessPool" in kinds:
+            causes = self._latest(dead)
+        elif any(map(_has_lost_contact, errors)):
+            causes = self._latest([each for each in dead if each.signal or each.signal_of_zombie()])
+        elif _OF_DEATH.search(text) and not (own and is_specific(own)):
+            causes = self._latest(self._since_last_work(crashed))
+        else:
+            causes = []
         return _report_of(causes, was_killed)
 
     def death_behind_exit(self, status: object) -> dict[str, Any] | None:
         """The same for a non-zero exit without an exception."""
         dead = self._dead()
-        was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL, 256 - signal.SIGKILL)
-        silent = [each for each in dead if was_killed and not each.signal]
-        return _report_of([*self._since_last_work(dead), *silent], was_killed)
+        crashed = self._since_last_work([each for each in dead if has_crashed(each)])
+        causes = self._latest([each for each in dead if _fits(each, status)] or crashed)
+        return _report_of(causes, _is_status_of(signal.SIGKILL, status))
 
     def remove_dead(self) -> None:
         for record in records_of(self._run):

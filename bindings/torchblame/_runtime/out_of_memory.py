@@ -146,9 +146,10 @@ def report_shortage(
     return C.report_out_of_memory(type_name_of(error), message, program, in_backward, SECONDS)
 
 
-def report_growth(near: Headroom | None, is_brief: bool) -> dict[str, Any] | None:
-    """The result is None while a backward pass runs."""
+def report_growth(
+    near: Headroom | None, growth: int, earlier: dict[str, int], is_brief: bool
+) -> dict[str, Any] | None:
+    """``earlier`` has the holders' sizes before that growth. The result is None during backward."""
     limit, left = (near.limit, near.left) if near else (None, None)
-    return C.report_growth(
-        Program((), (), is_brief), limit, left, SECONDS if near else _SECONDS_IF_HEALTHY
-    )
+    seconds = SECONDS if near else _SECONDS_IF_HEALTHY
+    return C.report_growth(Program((), (), is_brief), limit, left, growth, earlier, seconds)

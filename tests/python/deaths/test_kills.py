@@ -31,6 +31,11 @@ def history(steps=45, work="step()", entry="torch.ones(1 << 21) + 1"):
     return HISTORY.format(steps=steps, work=work, entry=entry)
 
 
+GRAPHS = "model = nn.Sequential(nn.Linear(1, 2048), nn.Tanh())\n" + history(
+    steps=70, work="pass", entry="model(torch.ones(1024, 1)).mean()"
+)
+
+
 def last(folder):
     done = python("-m", "torchblame", "--last", "--report", "report.json", cwd=folder)
     return Job(folder, done.returncode, done.stdout, done.stderr)
@@ -38,8 +43,16 @@ def last(folder):
 
 @pytest.mark.parametrize(
     "loop",
-    [history(), history(work="pass"), history(entry="np.ones(1 << 20)")],
-    ids=["training", "inference", "arrays"],
+    [
+        history(),
+        history(work="pass"),
+        history(entry="np.ones(1 << 20)"),
+        history(work="pass", entry="torch.randn(1 << 21)"),
+        history(work="pass", entry="torch.from_numpy(np.ones(1 << 20))"),
+        GRAPHS,
+        "step(), step()\n" + GRAPHS,
+    ],
+    ids=["training", "inference", "arrays", "factories", "loading", "graphs", "graphs after steps"],
 )
 def test_last_names_the_line_that_fills_the_holder(loop, tmp_path):
     killed = run_job(tmp_path, PRELUDE, loop, KILL)
@@ -47,6 +60,17 @@ def test_last_names_the_line_that_fills_the_holder(loop, tmp_path):
     job = last(tmp_path)
     assert (job.status, job.blamed, job.events) == (0, "blame", [("death", "blame")]), job.stdout
     assert "history holds" in job.stdout and "out of memory" not in job.stdout
+
+
+def test_a_leak_is_told_from_the_data_that_was_loaded_before_it(tmp_path):
+    loading = history(steps=30, work="pass").replace("history", "data").replace("# <- blame", "")
+    run_job(tmp_path, PRELUDE, loading, history(steps=70), KILL)
+    assert last(tmp_path).blamed == "blame"
+
+
+def test_a_larger_holder_that_does_not_grow_is_not_blamed(tmp_path):
+    run_job(tmp_path, PRELUDE, "data = [np.ones(1 << 23) for _ in range(10)]\n", history(), KILL)
+    assert last(tmp_path).blamed == "blame"
 
 
 def test_a_buffer_that_has_long_been_full_is_not_blamed(tmp_path):

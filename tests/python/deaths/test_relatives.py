@@ -81,6 +81,8 @@ def test_a_child_that_is_meant_to_crash_stays_silent(tmp_path, records):
     [
         "torch.ones(2) @ torch.ones(3)",
         "open('/no/such/file')",
+        "raise ValueError('cannot process val.csv: it is missing')",
+        "raise subprocess.CalledProcessError(subprocess.run(['false']).returncode, 'false')",
         "time.sleep(0.1), step(); raise RuntimeError('the process has failed')",
     ],
 )
@@ -90,6 +92,14 @@ def test_a_later_failure_is_not_put_down_to_that_child(failure, tmp_path):
         "exception",
         "blame",
     ) and "SIGSEGV" not in job.stderr
+
+
+def test_a_child_that_has_become_another_program_has_not_died(tmp_path, records):
+    job = run_job(tmp_path, PRELUDE, """
+        subprocess.run(["true"], preexec_fn=os.setsid)
+        subprocess.run(["sh", "-c", "kill -9 $$"], check=True)  # <- blame
+    """)  # fmt: skip
+    assert (job.report["kind"], job.blamed, records()) == ("exception", "blame", [])
 
 
 RANKS = """
