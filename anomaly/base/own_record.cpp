@@ -4,6 +4,7 @@
 #include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/statfs.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,16 +26,15 @@ void* mapping = nullptr;
 std::atomic<ProcessRecord*> opened{nullptr};
 std::array<char, PATH_MAX> opened_path{};
 thread_local void* signal_stack = nullptr;
-thread_local pid_t own_thread_id = 0;
 
 // A write to a mapped file can fail with SIGBUS on a network, or where each write needs new blocks.
 bool writes_in_place(int descriptor) {
+  constexpr std::int64_t kXfs = 0x58465342;  // Older kernels' headers lack this one.
   struct statfs status = {};
   return fstatfs(descriptor, &status) == 0 &&
-         std::ranges::count(
-             std::array<std::int64_t, 5>{EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, TMPFS_MAGIC,
-                                         OVERLAYFS_SUPER_MAGIC, F2FS_SUPER_MAGIC},
-             static_cast<std::int64_t>(status.f_type)) > 0;
+         std::ranges::count(std::array<std::int64_t, 5>{EXT4_SUPER_MAGIC, kXfs, TMPFS_MAGIC,
+                                                        OVERLAYFS_SUPER_MAGIC, F2FS_SUPER_MAGIC},
+                            static_cast<std::int64_t>(status.f_type)) > 0;
 }
 
 bool map(int descriptor, int flags) {
@@ -46,7 +46,6 @@ bool map(int descriptor, int flags) {
 
 void leave_to_parent() {
   opened = nullptr;
-  own_thread_id = 0;
   if (mapping != nullptr) map(-1, MAP_PRIVATE | MAP_ANONYMOUS);
 }
 
@@ -140,8 +139,7 @@ void remove_recorded_thread(RecordedThread& entry) {
 }
 
 std::int32_t thread_id() {
-  if (own_thread_id == 0) own_thread_id = gettid();
-  return own_thread_id;
+  return static_cast<std::int32_t>(syscall(SYS_gettid));
 }
 
 double record_time() {

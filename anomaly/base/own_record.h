@@ -24,7 +24,7 @@ const char* own_record_path();
 RecordedThread* add_recorded_thread();
 void remove_recorded_thread(RecordedThread& entry);
 
-/// The kernel's number for this thread, without a system call.
+/// The kernel's number for this thread. glibc has `gettid` only from 2.30 on.
 std::int32_t thread_id();
 
 /// The record's clock is coarse, and so costs no system call.

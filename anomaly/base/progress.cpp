@@ -99,7 +99,8 @@ void record_loss(std::uint64_t call_site, double loss) {
   if (losses.size() > kMaxLosses) losses.pop_front();
   if (ProcessRecord* record = own_record()) {
     record->losses.clear();
-    const auto kept = std::min<std::ptrdiff_t>(std::ssize(losses), record->losses.capacity());
+    const auto kept =
+        static_cast<std::ptrdiff_t>(std::min(losses.size(), record->losses.capacity()));
     std::for_each(losses.end() - kept, losses.end(),
                   [&](double each) { record->losses.push_back(each); });
   }

@@ -108,7 +108,7 @@ void examine_crash(const void* context, double deadline) {
                                                         {read_makers},
                                                         {read_exception}});
   handler_context = context;
-  recorded_signal().thread = gettid();
+  recorded_signal().thread = thread_id();
   recorded_signal().is_of_crash = true;
   run_in_copy(kStages, deadline);
 }
@@ -121,7 +121,7 @@ void examine_bystander(bool has_started_op, double deadline) {
                                                         {read_node_name},
                                                         {read_operands},
                                                         {read_makers}});
-  recorded_signal().thread = gettid();
+  recorded_signal().thread = thread_id();
   recorded_signal().is_of_crash = has_started_op;
   run_in_copy(kStages, deadline);
 }

@@ -75,13 +75,14 @@ bool raises_signal(const NativeFrame& frame) {
 
 // The result is true if this line of /proc/self/maps has the address.
 bool record_if_mapped(std::string_view line, RecordedSignal& signal) {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-  const std::size_t dash = line.find('-');
-  if (dash == std::string_view::npos) return false;
-  std::from_chars(line.data(), line.data() + dash, begin, 16);
-  std::from_chars(line.data() + dash + 1, line.data() + line.size(), end, 16);
-  if (signal.address < begin || signal.address >= end) return false;
+  const auto number_in = [](std::string_view text) {
+    std::uint64_t number = 0;
+    std::from_chars(text.data(), text.data() + text.size(), number, 16);
+    return number;
+  };
+  if (signal.address < number_in(line) ||
+      signal.address >= number_in(line.substr(line.find('-') + 1)))
+    return false;
   const std::size_t path = line.find('/');
   const bool is_file =
       path != std::string_view::npos && !line.substr(path).starts_with("/dev/zero");

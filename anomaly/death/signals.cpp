@@ -62,8 +62,8 @@ void install_handler(int signal) {
 // The signal waits until the handler has returned, so a core file shows the crash itself.
 void pass_on(int signal, siginfo_t* info) {
   sigaction(signal, &earlier_actions.at(signal), nullptr);
-  if (syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), signal, info) != 0)
-    syscall(SYS_tgkill, getpid(), gettid(), signal);
+  if (syscall(SYS_rt_tgsigqueueinfo, getpid(), thread_id(), signal, info) != 0)
+    syscall(SYS_tgkill, getpid(), thread_id(), signal);
 }
 
 // Unwatched, they would have stopped at once. They could now save a checkpoint, or exit with 0.
@@ -78,7 +78,7 @@ void stop_other_threads(int signal) {
       const std::string_view name = static_cast<const char*>(entry.d_name);
       pid_t thread = 0;
       std::from_chars(name.data(), name.data() + name.size(), thread);
-      if (thread != 0 && thread != gettid()) syscall(SYS_tgkill, getpid(), thread, signal);
+      if (thread != 0 && thread != thread_id()) syscall(SYS_tgkill, getpid(), thread, signal);
       offset += entry.d_reclen;
     }
   }
@@ -89,14 +89,14 @@ void stop_other_threads(int signal) {
 void wait_for_death() {
   for (const double end = record_time() + kSecondsForDeath + 1; record_time() < end;
        sleep_briefly()) {
-    if (summons.thread != gettid()) continue;
+    if (summons.thread != thread_id()) continue;
     examine_bystander(summons.has_started_op, summons.deadline);
     summons.thread = 0;
   }
 }
 
 void examine_thread(pid_t thread, bool has_started_op, double deadline) {
-  if (thread == gettid()) return examine_bystander(has_started_op, deadline);
+  if (thread == thread_id()) return examine_bystander(has_started_op, deadline);
   summons.has_started_op = has_started_op;
   summons.deadline = deadline;
   summons.thread = thread;
@@ -143,7 +143,7 @@ void examine_death(ProcessRecord& record, const siginfo_t& info, const void* con
   if (has_line) return;
   const pid_t starter = signal.is_of_crash && signal.is_parallel ? only_thread_in_op(record) : 0;
   const pid_t thread = starter != 0 ? starter : training_thread_of(record);
-  if (thread != gettid()) examine_thread(thread, starter != 0, deadline);
+  if (thread != thread_id()) examine_thread(thread, starter != 0, deadline);
 }
 
 bool is_reader_due(const ProcessRecord& record) {
@@ -179,9 +179,9 @@ void on_fatal_signal(int signal, siginfo_t* info, void* context) {
   // The kernel lets no sender end the first process of a container, whose action is the default.
   if (getpid() == 1 && dying_thread == 0 && sender_of(*info) == Sender::OtherProcess) return;
   const bool is_recorded = record != nullptr && record->process == getpid();
-  if (is_recorded && dying_thread.compare_exchange_strong(first, gettid()))
+  if (is_recorded && dying_thread.compare_exchange_strong(first, thread_id()))
     report_death(*record, *info, context);
-  if (first != 0 && first != gettid()) {
+  if (first != 0 && first != thread_id()) {
     wait_for_death();
   } else {
     pass_on(signal, info);

@@ -60,6 +60,14 @@ bool calls_compiled_graph(const PyCodeObject& code, const PyCodeObject& callee) 
          });
 }
 
+// `namedtuple` and `dataclass` write methods that have no file.
+bool is_written_by_python(const PyCodeObject& code) {
+  const std::span variables = items_of(code.co_localsplusnames);
+  return ascii_of(code.co_filename) == "<string>" &&
+         (ascii_of(code.co_qualname).starts_with("__create_fn__") ||
+          (!variables.empty() && ascii_of(variables[0]) == "_cls"));
+}
+
 // A forked worker still has the frames of the loop that has started it, which is not running.
 bool is_outside_worker(std::span<const detail::RawFrame> inner_frames) {
   return std::ranges::any_of(inner_frames, [](const detail::RawFrame& frame) {
@@ -184,7 +192,7 @@ bool sketch_frame(std::span<const detail::RawFrame> frames, std::size_t which,
   // A signal may have stopped the thread in the middle of entering the frame.
   if (!PyCode_Check(code) || !has_started(code, offset) || offset / 2 >= Py_SIZE(code))
     return false;
-  if (is_outside_worker(frames.first(which))) return false;
+  if (is_written_by_python(*code) || is_outside_worker(frames.first(which))) return false;
   append_utf8(code->co_filename, into.file);
   append_utf8(code->co_qualname, into.function);
   PyObject* caller = which + 1 < frames.size() ? code_of(frames[which + 1])->co_filename : nullptr;

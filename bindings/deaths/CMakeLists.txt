@@ -4,6 +4,6 @@ target_link_libraries(_deaths PRIVATE torchblame_reports)
 target_compile_definitions(_deaths PRIVATE PYBIND11_COMPILER_TYPE="torchblame")
 target_compile_options(_deaths PRIVATE -Wno-attributes $<$<CONFIG:Release>:-O0>)
 target_link_options(_deaths PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
-set_target_properties(_deaths PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF
+set_target_properties(_deaths PROPERTIES CXX_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}" INSTALL_RPATH "")
 install(TARGETS _deaths LIBRARY DESTINATION torchblame)

@@ -36,7 +36,9 @@ class Growth:
         self._risen_at = time.monotonic()
         self._pace = 0.0  # The latest rises have been this many seconds apart.
         self._spent = self._latest_cost = 0.0
-        self._free_searches, self._is_search_stale, self._is_training = _FREE_SEARCHES, True, False
+        self._size_of_next_reading = self._next_reading = 0.0
+        self._free_searches, self._has_paused = _FREE_SEARCHES, True
+        self._calls_at_search, self._was_training = self._backward_calls, False
         self._is_explained = True
         self._has_warned = self._is_busy = False
         self._stacks_of_rises: set[int] = set()  # These are of rises before any training.
@@ -57,24 +59,36 @@ class Growth:
 
     def _note_rise(self, size: int) -> None:
         now, calls, earlier_calls = time.monotonic(), C.backward_calls(), self._backward_calls
-        # Growth that begins anew, or with the training, may well have another holder.
-        if now - self._risen_at > self._horizon() or self._is_training != (calls > earlier_calls):
-            self._is_search_stale = True
+        self._has_paused |= now - self._risen_at > self._horizon()
         self._pace = max(now - self._risen_at, self._pace / 2) if self._rises else 0
         self._rises += 1
-        self._risen_at, self._risen_to = now, size
-        self._backward_calls, self._is_training = calls, calls > earlier_calls
+        self._risen_at, self._risen_to, self._backward_calls = now, size, calls
         # The first steps make the gradients and the optimizer's state, and the heap settles.
-        if self._rises <= _WARM_UP_RISES or earlier_calls < calls <= _WARM_UP_STEPS:
+        is_warming_up = earlier_calls < calls and (earlier_calls == 0 or calls <= _WARM_UP_STEPS)
+        if is_warming_up or self._rises <= _WARM_UP_RISES:
             self._base = size
             self._known = self._known_before = _Known(size, self._known.holders)
+
+    def _has_begun_anew(self) -> bool:
+        """Growth after a pause, or as training begins or ends, may well have another holder."""
+        is_training = self._backward_calls > self._calls_at_search
+        return self._has_paused or is_training != self._was_training
 
     def _is_search_due(self, size: int) -> bool:
         has_grown = size - self._known.size >= max(_LEAST_GROWTH, self._known.size // 4)
         budget = _SHARE_OF_TIME * (time.time() - STARTED)
-        is_free = self._is_search_stale and self._free_searches > 0
+        is_free = self._has_begun_anew() and self._free_searches > 0
         is_affordable = is_free or self._spent + self._latest_cost <= budget
         return self._rises >= _WARM_UP_RISES + _LEAST_RISES and has_grown and is_affordable
+
+    def _headroom_if_due(self, size: int) -> Headroom | None:
+        """Reading it takes a millisecond, so a process that is far from its limit seldom does."""
+        is_due = size >= self._size_of_next_reading or time.monotonic() >= self._next_reading
+        if self._rises <= _WARM_UP_RISES or not is_due or (room := headroom()) is None:
+            return None
+        slack = room.left - _NEAR_LIMIT * room.limit
+        self._size_of_next_reading, self._next_reading = size + slack / 8, time.monotonic() + 1
+        return room
 
     def _is_near(self, room: Headroom | None, size: int) -> bool:
         """A process that has not grown by what is left would not fill it either."""
@@ -96,8 +110,9 @@ class Growth:
         self._latest_cost = time.monotonic() - began
         self._spent += self._latest_cost
         if data is not None:
-            self._free_searches -= self._is_search_stale
-            self._is_search_stale = False
+            self._free_searches -= self._has_begun_anew()
+            self._was_training = self._backward_calls > self._calls_at_search
+            self._calls_at_search, self._has_paused = self._backward_calls, False
             memory = data["evidence"]["memory"]
             self._is_explained = memory["culprit"] is not None
             if self._is_explained or not is_brief:
@@ -117,7 +132,7 @@ class Growth:
             is_rise = size > self._risen_to + _MIB and (is_between_steps or self._is_beyond_step())
             if is_rise:
                 self._note_rise(size)
-            room = headroom() if self._rises > _WARM_UP_RISES else None
+            room = self._headroom_if_due(size)
             near = room if self._is_near(room, size) else None
             is_due = near or (is_rise and self._is_search_due(size))
             data = self._search(size, near) if is_due else None
