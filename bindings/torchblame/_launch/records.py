@@ -106,16 +106,17 @@ class Record:
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        from torchblame import _deaths
-
+        """The record may be half made or of another release, and the reader out of memory."""
         try:
+            from torchblame import _deaths
+
             with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
                 if not _is_own(os.fstat(file.fileno())):
                     return None
                 content = file.read(_deaths.RECORD_BYTES + 1)
             fields = _deaths.summarise(content)
             return cls(path, content, About(**json.loads(fields.pop("about"))), **fields)
-        except (OSError, ValueError, TypeError):  # It may be of another release, or half made.
+        except (OSError, ValueError, TypeError, ImportError, MemoryError):
             return None
 
     @property

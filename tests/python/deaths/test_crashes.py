@@ -59,7 +59,9 @@ def test_a_native_handler_of_the_programs_decides(is_early, tmp_path):
 
 def test_other_threads_get_no_further_than_unwatched(tmp_path):
     job = run_job(tmp_path, PRELUDE, """
+        from torchblame._launch.records import records_of
         threading.Thread(target=crash).start()
+        while not records_of()[0].signal: time.sleep(0.001)
         time.sleep(0.05)
         os.write(1, b"saved"), os._exit(0)
     """)  # fmt: skip

@@ -130,7 +130,7 @@ threading.Thread(target=kill_beyond, args=(now + ({megabytes} << 20),), daemon=T
 
 @pytest.mark.parametrize(
     ("request_", "megabytes"),
-    [("torch.zeros(1 << 27)", 150), ("x = torch.ones(1 << 26)\nx * 2", 350)],
+    [("torch.zeros(1 << 27)", 150), ("x = torch.ones(1 << 26)\nx * 2", 290)],
     ids=["factory", "second of two"],
 )
 def test_a_giant_request_in_flight_is_blamed(request_, megabytes, tmp_path):

@@ -24,9 +24,10 @@ def test_a_long_validation_is_no_stall(tmp_path):
 
 
 def test_a_stall_is_blamed_on_the_thread_that_trains(tmp_path):
-    job = run_job(tmp_path, PRELUDE, LATER.format(6), """
+    job = run_job(tmp_path, PRELUDE, f"""
         def train():
             step(), step()
+            {LATER.format(6).strip()}
             threading.Event().wait()  # <- blame
         threading.Thread(target=train).start()
     """)  # fmt: skip
