@@ -30,9 +30,9 @@ def why_no_line(report):
 
 @pytest.fixture
 def second_runs(monkeypatch):
-    def counted(graph, values, stack, how, backward):
+    def counted(graph, values, storages, stack, how, backward):
         runs.append(how)
-        return original(graph, values, stack, how, backward)
+        return original(graph, values, storages, stack, how, backward)
 
     runs, original = [], second_run.run_graph
     monkeypatch.setattr(second_run, "run_graph", counted)
