@@ -7,6 +7,8 @@ import joblib
 import torch
 from common import clusters, descend, run, show_training
 
+M_MMAP_THRESHOLD = -3
+
 
 def probe():
     ctypes.string_at(0)
@@ -30,6 +32,8 @@ def last_loss(rate):
 
 
 def main():
+    # On glibc's heap, the peak of this buffer differs by half between two unwatched runs.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
     child = multiprocessing.get_context("fork").Process(target=probe)
     child.start()
     child.join()
