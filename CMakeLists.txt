@@ -77,11 +77,12 @@ compile_together(_sources anomaly anomaly/*.cpp)
 compile_together(_sources nonfinite anomaly/record/*.cpp anomaly/graph/*.cpp anomaly/nonfinite/*.cpp)
 compile_together(_sources findings anomaly/findings/*.cpp anomaly/explain/memory_*.cpp
   anomaly/death/*.cpp)
+compile_together(_sources ranks anomaly/record/collective_calls.cpp anomaly/stall/*.cpp)
 compile_together(_sources cuda cuda_assert/*.cpp)
 # What runs for each op and each node is compiled together, so that it is inlined.
 compile_together(_sources hot anomaly/base/blocks.cpp anomaly/base/frontend.cpp
   anomaly/base/switches.cpp anomaly/record/node_trace.cpp anomaly/record/*log.cpp
-  anomaly/record/running_op.cpp anomaly/record/writes.cpp anomaly/nonfinite/deferred/deferral.cpp
+  anomaly/record/lines.cpp  anomaly/record/running_op.cpp anomaly/record/writes.cpp anomaly/nonfinite/deferred/deferral.cpp
   anomaly/observer/observer.cpp anomaly/session/engine.cpp)
 compile_together(_sources dispatch anomaly/observer/*dispatch.cpp anomaly/observer/results.cpp
   anomaly/record/batches.cpp anomaly/ops/bounds.cpp anomaly/tensors/tensors.cpp)
@@ -101,7 +102,8 @@ compile_together(_torch_free core anomaly/alarms/recovery.cpp anomaly/base/own_*
   anomaly/base/pending.cpp anomaly/base/process_end.cpp anomaly/base/progress.cpp
   anomaly/base/record_memory.cpp anomaly/base/shared_state.cpp anomaly/ops/op_*.cpp
   anomaly/nonfinite/marks.cpp anomaly/nonfinite/origin.cpp anomaly/nonfinite/provenance.cpp
-  anomaly/nonfinite/unscanned.cpp anomaly/stacks/trace.cpp anomaly/tensors/scan.cpp anomaly/tensors/storages.cpp)
+  anomaly/nonfinite/unscanned.cpp anomaly/stacks/sketch.cpp anomaly/stacks/trace.cpp
+  anomaly/tensors/scan.cpp anomaly/tensors/storages.cpp)
 list(REMOVE_ITEM _sources ${_torch_free})
 add_library(torchblame_core OBJECT ${_torch_free})
 target_link_libraries(torchblame_core PUBLIC torchblame_reports Threads::Threads)

@@ -21,6 +21,7 @@ LAYERS = [
     "anomaly/graph",
     "anomaly/nonfinite",
     "anomaly/observer",
+    "anomaly/stall",
     "anomaly/death",
     "anomaly/explain",
     "anomaly/findings",

@@ -84,7 +84,7 @@ bool open_own_record(const std::string& path, std::string_view about, bool is_fi
   const int descriptor = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
   if (descriptor < 0) return false;
   const bool is_mapped = writes_in_place(descriptor) &&
-                         posix_fallocate(descriptor, 0, sizeof(ProcessRecord)) == 0 &&
+                         posix_fallocate(descriptor, 0, kShortRecordBytes) == 0 &&
                          map(descriptor, MAP_SHARED);
   close(descriptor);
   if (!is_mapped) {
@@ -112,6 +112,21 @@ void remove_own_record() {
 
 ProcessRecord* own_record() {
   return opened.load(std::memory_order_acquire);
+}
+
+JobRecord* own_job() {
+  ProcessRecord* record = own_record();
+  return record != nullptr && record->has_job ? &record->job : nullptr;
+}
+
+JobRecord* add_own_job() {
+  ProcessRecord* record = own_record();
+  if (record == nullptr || record->has_job) return own_job();
+  const int descriptor = open(opened_path.data(), O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+  if (descriptor < 0) return nullptr;
+  record->has_job = posix_fallocate(descriptor, 0, sizeof(ProcessRecord)) == 0;
+  close(descriptor);
+  return own_job();
 }
 
 const char* own_record_path() {

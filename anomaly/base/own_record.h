@@ -20,6 +20,10 @@ void remove_own_record();
 ProcessRecord* own_record();
 const char* own_record_path();
 
+/// The part of the record that is about hangs is null until it has been added, which may fail.
+JobRecord* own_job();
+JobRecord* add_own_job();
+
 /// Gives this thread an entry in the record, and a stack for the handlers of signals.
 RecordedThread* add_recorded_thread();
 void remove_recorded_thread(RecordedThread& entry);

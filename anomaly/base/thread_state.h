@@ -52,7 +52,8 @@ struct ThreadState {
   std::uint64_t observed_op = 0;
   bool is_journal_too_long = false;
   bool is_outside_pool = false;  ///< The thread is known not to be one of torch's intra-op pool.
-  bool is_updating = false;  ///< A backward pass or an optimizer's step runs, so no loss is made.
+  bool is_updating = false;   ///< A backward pass or an optimizer's step runs, so no loss is made.
+  bool counts_lines = false;  ///< The thread is the one that trains in a rank.
   Surveying surveying = Surveying::AtNextNode;
   bool was_grad_on_at_node = false;            ///< Only a survey of ops keeps this up to date.
   std::optional<SecondRunEnd> second_run_end;  ///< This is about the compiled graph that runs now.

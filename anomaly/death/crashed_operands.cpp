@@ -7,6 +7,7 @@
 #include "anomaly/graph/graph.h"
 #include "anomaly/graph/trail.h"
 #include "anomaly/record/storage_lines.h"
+#include "anomaly/stacks/sketch.h"
 #include "anomaly/tensors/form.h"
 
 namespace torchblame::detail {
@@ -76,8 +77,9 @@ void record_operands(const Call& call, RecordedSignal& signal) {
     signal.operands.push_back(operand);
   }
   if (all.empty() || all[0].flaw == Flaw::None || all[0].seen.storage == nullptr) return;
-  possible_cause_of(*static_cast<const c10::StorageImpl*>(all[0].seen.storage), all[0].flaw)
-      .record(signal.flawed_at);
+  record_stack(
+      possible_cause_of(*static_cast<const c10::StorageImpl*>(all[0].seen.storage), all[0].flaw),
+      signal.flawed_at);
 }
 
 void record_makers(RecordedSignal& signal) {
@@ -86,7 +88,7 @@ void record_makers(RecordedSignal& signal) {
   Graph graph;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const Value* maker = root_of(graph.read_of(immortal<ExaminedOperands>()[i].seen));
-    if (maker != nullptr && maker->act != Act::Fills) maker->trace.record(operands[i].maker);
+    if (maker != nullptr && maker->act != Act::Fills) record_stack(maker->trace, operands[i].maker);
   }
 }
 

@@ -12,6 +12,8 @@
 #include "anomaly/death/helpers.h"
 #include "anomaly/death/native_crash.h"
 #include "anomaly/record/node_trace.h"
+#include "anomaly/stacks/sketch.h"
+#include "anomaly/stall/size_origins.h"
 
 namespace torchblame::detail {
 namespace {
@@ -33,6 +35,7 @@ const Call* running_call() {
 
 void read_stack() {
   RecordedSignal& signal = recorded_signal();
+  frozen_program.allow_walks();
   running_module = record_running_stack(signal.running);
   signal.is_compiled = running_call() != nullptr && running_call()->op.name == kCompiledGraph;
 }
@@ -43,7 +46,7 @@ void read_node() {
   if (!node) return;
   signal.in_backward = true;
   if (const NodeTrace* metadata = NodeTrace::of(*node))
-    forward_module = metadata->lineage.trace.record(signal.forward);
+    forward_module = record_stack(metadata->lineage.trace, signal.forward);
 }
 
 // A node that is written in Python would take the GIL to tell its name.
@@ -106,7 +109,8 @@ void examine_crash(const void* context, double deadline) {
                                                         {read_node_name},
                                                         {read_operands},
                                                         {read_makers},
-                                                        {read_exception}});
+                                                        {read_exception},
+                                                        {record_size_origins}});
   handler_context = context;
   recorded_signal().thread = thread_id();
   recorded_signal().is_of_crash = true;

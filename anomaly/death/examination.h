@@ -16,6 +16,8 @@ struct FrozenProgram {
   bool (*name_module)(const void* module, PathText& name);
   /// The index at which the calling thread is reading a dataset.
   std::optional<std::int64_t> (*dataset_index)();
+  /// Lets frames be walked even while the language shuts down, as a copy may crash on them.
+  void (*allow_walks)();
 };
 
 void set_frozen_program(FrozenProgram program);

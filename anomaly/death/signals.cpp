@@ -153,7 +153,8 @@ bool is_reader_due(const ProcessRecord& record) {
 
 void report_death(ProcessRecord& record, const siginfo_t& info, const void* context) {
   // Pools and launchers end their idle children with SIGTERM as a matter of course.
-  if (info.si_signo == SIGTERM && !record.is_first_process && record.training_thread == 0)
+  if (info.si_signo == SIGTERM && !record.is_first_process && record.training_thread == 0 &&
+      !record.has_job)
     return remove_own_record();
   RecordedSignal& signal = record.signal;
   signal.time = record_time();

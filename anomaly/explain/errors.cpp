@@ -28,9 +28,7 @@ namespace {
 constexpr std::size_t kMaxLivingNans = 3;
 
 bool is_same_line(const Trace& trace, Frames stack) {
-  const Place a = place_of(trace.resolve(Naming::LinesOnly));
-  const Place b = place_of(stack);
-  return a.file == b.file && a.line == b.line;
+  return is_same_place(place_of(trace.resolve(Naming::LinesOnly)), place_of(stack));
 }
 
 Diagnosis start_on(const Raised& raised, ReportKind kind) {
@@ -51,9 +49,11 @@ Diagnosis explain_assertion(const Raised& raised, const Rejection& rejection,
 
 // The cause may lie elsewhere: on a rank that has gone, or in a kernel that was launched earlier.
 std::optional<Diagnosis> explain_remote_cause(const Raised& raised) {
-  if (frontend().rank() && tells_of_stopped_peer(raised.message)) {
+  if (const WaitEnd end = wait_end_in(raised.message);
+      end != WaitEnd::NotYet && frontend().rank()) {
     Diagnosis diagnosis = start_on(raised, ReportKind::Exception);
-    diagnosis.evidence.error->peer_has_stopped = true;
+    diagnosis.evidence.error->peer_has_stopped = end == WaitEnd::LostPeer;
+    diagnosis.evidence.error->has_timed_out = end == WaitEnd::Timeout;
     return diagnosis;
   }
   auto fault = accelerator().explain_fault(raised.message);

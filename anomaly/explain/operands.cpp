@@ -34,10 +34,6 @@ int suspicion_of_operand(const Rejected& rejected) {
   return (is_unusual ? 2 : 0) + (tensor.is_parameter ? 0 : 1);
 }
 
-bool is_same_place(const Place& first, const Place& second) {
-  return first.file == second.file && first.line == second.line;
-}
-
 void relate_to_offender(Diagnosis& diagnosis, Relation relation, Place place) {
   const std::size_t before = diagnosis.related.size();
   diagnosis.relate(relation, std::move(place));

@@ -10,12 +10,15 @@
 #include <utility>
 #include <vector>
 
+#include "anomaly/base/own_errors.h"
 #include "anomaly/base/shared_state.h"
 #include "anomaly/nonfinite/deferred/rerun.h"
 #include "anomaly/observer/observer.h"
 #include "anomaly/observer/unboxed_dispatch.h"
 #include "anomaly/observer/view_dispatch.h"
+#include "anomaly/record/collective_calls.h"
 #include "anomaly/record/second_run.h"
+#include "exceptions/rules/torch_messages.h"
 
 namespace torchblame::detail {
 namespace {
@@ -61,7 +64,7 @@ void draw_in_second_run(SecondRun& second, const Call& call, const c10::Operator
   std::ranges::move(own, std::back_inserter(stack));
 }
 
-class BoxedKernel final : public c10::OperatorKernel {
+class BoxedKernel : public c10::OperatorKernel {
  public:
   explicit BoxedKernel(const OpSlot& op) : op_(op) {}
 
@@ -105,6 +108,31 @@ class BoxedKernel final : public c10::OperatorKernel {
 
  private:
   const OpSlot& op_;
+};
+
+// The ranks' calls pair up by their numbers, so each is recorded whether it is observed or not.
+class CollectiveKernel final : public BoxedKernel {
+ public:
+  CollectiveKernel(const OpSlot& op, Collective collective)
+      : BoxedKernel(op), collective_(collective) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, c10::Stack* stack) {
+    bool is_recorded = false;
+    try {
+      is_recorded = collective_.record(std::span(*stack).last(handle.schema().arguments().size()));
+    } catch (const std::exception& error) {
+      count_own_error(handle.schema().name(), error.what());
+    }
+    try {
+      BoxedKernel::operator()(handle, keys, stack);
+    } catch (const std::exception& error) {
+      if (is_recorded && wait_end_in(error.what()) == WaitEnd::NotYet) forget_latest_call();
+      throw;
+    }
+  }
+
+ private:
+  Collective collective_;
 };
 
 bool is_written(const c10::Argument& argument) {
@@ -178,14 +206,20 @@ struct Registrations {
   void add(const c10::OperatorName& name) {
     auto& dispatcher = c10::Dispatcher::singleton();
     const auto handle = dispatcher.findSchema(name);
-    if (!handle || !(is_recorded_view(name) || is_worth_observing(*handle))) return;
+    if (!handle) return;
+    const bool is_observed = is_recorded_view(name) || is_worth_observing(*handle);
+    const std::optional<Collective> collective = Collective::of(handle->schema());
+    if (!is_observed && !collective) return;
     const bool is_ours = Locked<Definitions>()->slots.contains(name);
     if (!is_ours && handle->hasKernelForDispatchKey(DispatchKey::BackendSelect)) return;
     const OpInfo& op = ops.emplace_back(describe(*handle));
     OpSlot& slot = Locked<Definitions>()->slots[name];
-    slot = &op;
+    slot = is_observed ? &op : nullptr;
     if (is_ours) return;
     auto kernel = is_recorded_view(name) ? view_kernel(name, op) : unboxed_kernel(name, op);
+    if (collective)
+      kernel = c10::KernelFunction::makeFromBoxedFunctor(
+          std::make_unique<CollectiveKernel>(slot, *collective));
     if (!kernel)
       kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(slot));
     handles.push_back(dispatcher.registerImpl(name, DispatchKey::BackendSelect, std::move(*kernel),

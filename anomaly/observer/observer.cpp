@@ -23,6 +23,7 @@
 #include "anomaly/ops/accelerator.h"
 #include "anomaly/ops/bounds.h"
 #include "anomaly/record/batches.h"
+#include "anomaly/record/lines.h"
 #include "anomaly/record/log.h"
 #include "anomaly/record/node_trace.h"
 #include "anomaly/record/process_growth.h"
@@ -222,6 +223,11 @@ bool is_look(Special special) {
     look_for_growth(NodeTrace::are_all_freed() ? Lull::BetweenSteps : Lull::WithinStep);
 }
 
+[[gnu::noinline]] void count_line_of(Call& call, const ThreadState& thread) {
+  if (thread.second_run == nullptr)
+    count_line(whole_stack_of(call), &call.op, call.op.is(Special::Item));
+}
+
 }  // namespace
 
 void run_after_next_op(void (*work)()) {
@@ -291,6 +297,8 @@ template <class Log>
     if (has_batches() && special != Special::Collective) track_batches(call_, thread_);
     const auto forget_op = c10::make_scope_exit([&] { thread_.observed_op = 0; });
     const bool is_forward = may_make_operands(thread_);
+    if (thread_.counts_lines && is_forward) [[unlikely]]
+      count_line_of(call_, thread_);
     const bool is_scanned = log(is_forward);
     if (thread_.is_journal_too_long) [[unlikely]]
       end_long_journal();
@@ -363,6 +371,7 @@ void Observation::fail(const std::exception& error) {
   if (call_.op.written != 0) forget_bounds();  // The op may have written a part.
   observe_safely(call_, [&] {
     if (has_batches()) track_batches(call_, thread_);
+    if (thread_.counts_lines && may_make_operands(thread_)) count_line_of(call_, thread_);
     record_op_failure(call_, error);
   });
 }

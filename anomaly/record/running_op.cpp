@@ -9,6 +9,7 @@
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/shared_state.h"
+#include "anomaly/stacks/sketch.h"
 
 namespace torchblame::detail {
 namespace {

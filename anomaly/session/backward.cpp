@@ -13,6 +13,7 @@
 #include "anomaly/base/switches.h"
 #include "anomaly/graph/survey.h"
 #include "anomaly/nonfinite/marks.h"
+#include "anomaly/record/lines.h"
 #include "anomaly/record/node_trace.h"
 #include "anomaly/record/running_op.h"
 #include "anomaly/session/gradients.h"
@@ -53,6 +54,10 @@ void BackwardCall::look_before() {
   trace_ = Trace::capture();
   if (!is_nested_) {
     set_backward_caller(trace_);
+    if (own_job() != nullptr) {
+      follow_this_thread();
+      if (thread_state().counts_lines) count_line(trace_);
+    }
     deliver_failed_checks(false);
     if (policy) {
       verdict_ = std::make_shared<Verdict>(std::move(policy), request_, trace_);

@@ -123,7 +123,7 @@ class Unwinder final : public FrameSource {
 }  // namespace
 
 void use_native_frames() {
-  if (!has_frame_source()) set_frame_source(&immortal<Unwinder>());
+  if (current_frame_source() == nullptr) set_frame_source(&immortal<Unwinder>());
 }
 
 Stack symbolize(std::span<void* const> addresses) {

@@ -10,7 +10,6 @@
 
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/shared_state.h"
-#include "exceptions/report/text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -322,25 +321,6 @@ void each_frame(const TraceNode* node, Naming naming, Visit visit) {
   return trace_of(std::span(buffer).first(*count), *source, may_wait);
 }
 
-const void* record_frames(FrameSource& source, std::span<const RawFrame> frames,
-                          RecordedStack& into) {
-  into.frames.clear();
-  into.has_module = false;
-  std::uint16_t left_out = 0;
-  for (std::size_t i = 0; i < frames.size() && !into.frames.is_full(); ++i) {
-    RecordedFrame frame{};
-    if (!source.sketch(frames, i, frame)) continue;
-    if (frame.owner == Owner::Framework && frame.role == Role::Plain) {
-      left_out += contains(frame.file.view(), "/torch/") ? 1 : 0;
-      continue;
-    }
-    frame.torch_frames_inside = std::exchange(left_out, 0);
-    into.frames.push_back(frame);
-  }
-  const auto call = std::ranges::find_if(frames, &RawFrame::module);
-  return call == frames.end() ? nullptr : call->module;
-}
-
 }  // namespace
 
 FrameSource* set_frame_source(FrameSource* source) {
@@ -351,8 +331,8 @@ void note_module_death() {
   ++module_deaths;
 }
 
-bool has_frame_source() {
-  return frame_source != nullptr;
+FrameSource* current_frame_source() {
+  return frame_source;
 }
 
 [[gnu::hot, gnu::flatten]] Trace Trace::capture() {
@@ -427,40 +407,11 @@ const void* Trace::innermost_module() const {
   return call == nullptr ? nullptr : call->frame.raw.module;
 }
 
-const void* Trace::record(RecordedStack& into) const {
-  std::array<RawFrame, kMaxFrames> frames{};
-  std::size_t count = 0;
-  FrameSource* source = nullptr;
-  for (const TraceNode* node = node_; node != nullptr && count < kMaxFrames; node = node->parent) {
-    if (node->source == nullptr) continue;
-    source = node->source;
-    frames[count++] = node->frame.raw;
-  }
-  if (source == nullptr) return nullptr;
-  const void* module = record_frames(*source, std::span(frames).first(count), into);
-  const TraceNode* call = node_->enclosing_module;
-  return call != nullptr && witness_of(call->frame) != nullptr && module_is_alive(call->frame)
-             ? module
-             : nullptr;
-}
-
-std::string Trace::sketch() const {
-  const auto stack = std::make_unique<RecordedStack>();
-  record(*stack);
-  std::string lines;
-  for (const RecordedFrame& frame : stack->frames.items()) {
-    if (frame.owner != Owner::Framework)
-      lines += "  " + printable(frame.file.view()) + ":" + std::to_string(frame.line) + "\n";
-  }
-  return lines;
-}
-
-const void* record_running_stack(RecordedStack& into) {
-  FrameSource* source = frame_source;
-  if (source == nullptr) return nullptr;
-  std::array<RawFrame, kMaxFrames> frames{};
-  return record_frames(*source, std::span(frames).first(source->walk(frames, false).value_or(0)),
-                       into);
+const void* Trace::living_module() const {
+  const TraceNode* call = node_ == nullptr ? nullptr : node_->enclosing_module;
+  const bool is_alive =
+      call != nullptr && witness_of(call->frame) != nullptr && module_is_alive(call->frame);
+  return is_alive ? call->frame.raw.module : nullptr;
 }
 
 std::size_t sweep_traces() {

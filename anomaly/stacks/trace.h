@@ -41,6 +41,15 @@ struct ShortWalk {
   const void* innermost_module = nullptr;
 };
 
+/// The frames that can be blamed, outermost first.
+using Sketch = std::vector<RecordedFrame>;
+
+struct ThreadSketch {
+  Sketch frames;
+  std::optional<std::int64_t> dataset_index;
+  bool is_in_c10d = false;
+};
+
 /// Where stacks come from: the Python interpreter, or the native unwinder.
 ///
 /// torch may hold a mutex while it makes a node, and the holder of the GIL may be waiting for that.
@@ -76,11 +85,15 @@ class FrameSource {
                       RecordedFrame& /*into*/) {
     return false;
   }
+  /// The handle by which `look_at_thread` finds the calling thread, or null.
+  virtual const void* own_thread() { return nullptr; }
+  /// Reads another thread, which may be running or gone. It takes no lock, and never waits.
+  virtual ThreadSketch look_at_thread(const void* /*thread*/) { return {}; }
 };
 
 /// The result is the source that was set before.
 FrameSource* set_frame_source(FrameSource* source);
-bool has_frame_source();
+FrameSource* current_frame_source();
 
 /// A source calls this once a module's witness has been cleared, before its address is reused.
 void note_module_death();
@@ -95,6 +108,7 @@ struct TraceNode : InRecordMemory {
   std::uint64_t hash = 0;  ///< Of the whole stack.
   std::atomic<std::uint32_t> handles{0};
   std::uint32_t children = 0;
+  std::atomic<std::uint32_t> recorded_line{0};  ///< `record/lines.cpp` keeps its answer here.
 };
 
 /// To name a module may take a search of the heap for its owner.
@@ -158,15 +172,12 @@ class Trace {
   std::uint32_t call_key() const;
   /// The address of the innermost module being called, or null. It can only be compared.
   const void* innermost_module() const;
+  /// The same if that module is known to be alive.
+  const void* living_module() const;
 
   /// The frames come outermost first, and are valid while this handle is.
   std::vector<KeptFrame> kept_frames(Naming naming = Naming::WithModules) const;
   Stack resolve(Naming naming = Naming::WithModules) const;
-  /// Writes the stack down with no lock and no allocation, for a process that is dying. The result
-  /// is the innermost module, if that is known to be alive.
-  const void* record(RecordedStack& into) const;
-  /// The same as text, with a line for each frame that can be blamed, innermost first.
-  std::string sketch() const;
 
  private:
   friend class TraceCache;
@@ -188,9 +199,6 @@ struct Trace::OfCall : OfNode {
   /// The key is the same for all ops of one call of a function or of a layer.
   std::uint32_t key = 0;
 };
-
-/// Does for this thread's own frames what `Trace::record` does.
-const void* record_running_stack(RecordedStack& into);
 
 /// Frees the stacks that no handle uses, with their code. Returns the number of frames left.
 std::size_t sweep_traces();

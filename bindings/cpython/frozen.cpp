@@ -166,23 +166,35 @@ bool name_module(const void* module, detail::PathText& name) {
   return search.write_name(name);
 }
 
-// The outermost `__getitem__` inside the loader's own `fetch` has the dataset's index.
 std::optional<std::int64_t> dataset_index() {
   const PyThreadState* thread = PyGILState_GetThisThreadState();
   if (thread == nullptr) return std::nullopt;
-  PyObject* inner = nullptr;
-  PyObject* index = nullptr;
+  DatasetIndex index;
   each_own_frame(thread, [&](const PyCodeObject& code, PyObject* /*globals*/, auto variable) {
-    if (ascii_of(code.co_name) == "__getitem__" && code.co_argcount == 2) inner = variable(1);
-    if (ascii_of(code.co_qualname) == "_MapDatasetFetcher.fetch") index = inner;
+    index.offer(code, code.co_argcount == 2 ? variable(1) : nullptr);
   });
-  if (index == nullptr || !PyLong_CheckExact(index)) return std::nullopt;
-  int overflows = 0;
-  const std::int64_t value = PyLong_AsLongLongAndOverflow(index, &overflows);
-  return overflows == 0 ? std::optional(value) : std::nullopt;
+  return index.value();
 }
 
 }  // namespace
+
+// The outermost `__getitem__` inside the loader's own `fetch` has the dataset's index.
+void DatasetIndex::offer(const PyCodeObject& code, PyObject* second_argument) {
+  if (ascii_of(code.co_name) == "__getitem__" && code.co_argcount == 2) inner_ = second_argument;
+  if (ascii_of(code.co_qualname) == "_MapDatasetFetcher.fetch") index_ = inner_;
+}
+
+std::optional<std::int64_t> DatasetIndex::value() const {
+  if (index_ == nullptr || !PyLong_CheckExact(index_)) return std::nullopt;
+  int overflows = 0;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(index_, &overflows);
+  return overflows == 0 ? std::optional(value) : std::nullopt;
+}
+
+bool waits_for_ranks(const PyCodeObject& code) {
+  return ascii_of(code.co_filename).ends_with("/torch/distributed/distributed_c10d.py") ||
+         ascii_of(code.co_name) == "_engine_run_backward";
+}
 
 bool sketch_frame(std::span<const detail::RawFrame> frames, std::size_t which,
                   detail::RecordedFrame& into) {
@@ -193,6 +205,7 @@ bool sketch_frame(std::span<const detail::RawFrame> frames, std::size_t which,
   if (!PyCode_Check(code) || !has_started(code, offset) || offset / 2 >= Py_SIZE(code))
     return false;
   if (is_written_by_python(*code) || is_outside_worker(frames.first(which))) return false;
+  into.offset = static_cast<int>(offset);
   append_utf8(code->co_filename, into.file);
   append_utf8(code->co_qualname, into.function);
   PyObject* caller = which + 1 < frames.size() ? code_of(frames[which + 1])->co_filename : nullptr;
@@ -218,7 +231,7 @@ detail::FrozenProgram frozen_python(py::handle module_class, const py::tuple& wr
   module_type = reinterpret_cast<PyTypeObject*>(module_class.inc_ref().ptr());
   wrapped_names = wrapped.inc_ref().ptr();
   wrapper_classes = wrappers.inc_ref().ptr();
-  return {name_module, dataset_index};
+  return {name_module, dataset_index, forget_shutdown};
 }
 
 }  // namespace torchblame::python

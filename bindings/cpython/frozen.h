@@ -10,6 +10,21 @@
 
 namespace torchblame::python {
 
+/// Finds the index at which a thread is reading a dataset.
+class DatasetIndex {
+ public:
+  /// The frames must come innermost first.
+  void offer(const PyCodeObject& code, PyObject* second_argument);
+  std::optional<std::int64_t> value() const;
+
+ private:
+  PyObject* inner_ = nullptr;
+  PyObject* index_ = nullptr;
+};
+
+/// True for the functions from which torch waits for a collective.
+bool waits_for_ranks(const PyCodeObject& code);
+
 /// See `FrameSource::sketch`. Code objects never change, so any thread may do this for its own.
 bool sketch_frame(std::span<const detail::RawFrame> frames, std::size_t which,
                   detail::RecordedFrame& into);

@@ -38,6 +38,10 @@ void shut_down() {
   });
 }
 
+void forget_shutdown() {
+  refusing = false;
+}
+
 py::handle answers() {
   return answers_module;
 }

@@ -26,6 +26,8 @@ bool is_shut_down();
 
 /// From now on `Gil` is refused. Returns once no thread is waiting for it.
 void shut_down();
+/// This is only for the copy of a dying process.
+void forget_shutdown();
 
 /// Runs `work` without the GIL. Unlike a destructor, this lets a daemon thread be unwound.
 template <class Work>

@@ -45,6 +45,15 @@ inline PyObject* referent_of(PyObject* weak) {
 #endif
 }
 
+inline bool has_few_digits(const PyObject* integer, std::size_t most) {
+#if PY_VERSION_HEX >= 0x030C0000
+  return reinterpret_cast<const PyLongObject*>(integer)->long_value.lv_tag >> 3U <= most;
+#else
+  const Py_ssize_t size = reinterpret_cast<const PyVarObject*>(integer)->ob_size;
+  return static_cast<std::size_t>(size < 0 ? -size : size) <= most;
+#endif
+}
+
 /// CPython 3.11 may raise an exception without making its object.
 inline void make_exception_object() {
 #if PY_VERSION_HEX < 0x030C0000
@@ -145,10 +154,34 @@ void each_own_frame(const PyThreadState* thread, Visit visit) {
   }
 }
 
+/// Calls `visit(frame, second_variable)` for each frame of another thread, innermost first. That
+/// thread may be running, so all is fetched by `read(address, into)`, which may fail.
+template <class Read, class Visit>
+void each_foreign_frame(const void* thread, Read read, Visit visit) {
+  PyThreadState state{};
+  if (!read(thread, state)) return;
+#if PY_VERSION_HEX < 0x030D0000
+  _PyCFrame of_c{};
+  if (!read(state.cframe, of_c)) return;
+  state.cframe = &of_c;
+#endif
+  const _PyInterpreterFrame* next = innermost_frame(&state);
+  _PyInterpreterFrame frame{};
+  for (std::size_t count = 0; count < detail::kMaxFrames && next != nullptr && read(next, frame);
+       ++count, next = frame.previous) {
+    std::remove_cvref_t<decltype(frame.localsplus[0])> second{};
+    read(static_cast<const decltype(second)*>(next->localsplus) + 1, second);
+    if (runs_code(&frame)) visit(raw_frame(&frame), untagged(second));
+  }
+}
+
 #else
 
 template <class Visit>
 void each_own_frame(const PyThreadState* /*thread*/, Visit /*visit*/) {}
+
+template <class Read, class Visit>
+void each_foreign_frame(const void* /*thread*/, Read /*read*/, Visit /*visit*/) {}
 
 #endif
 

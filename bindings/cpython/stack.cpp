@@ -12,6 +12,7 @@
 #include "bindings/cpython/code_owner.h"
 #include "bindings/cpython/code_references.h"
 #include "bindings/cpython/frozen.h"
+#include "bindings/cpython/other_thread.h"
 #include "bindings/cpython/python_compat.h"
 #include "exceptions/report/text.h"
 
@@ -222,6 +223,14 @@ class PythonFrames final : public detail::FrameSource {
               detail::RecordedFrame& into) override {
     return sketch_frame(frames, which, into);
   }
+
+  const void* own_thread() override {
+    return is_shut_down() ? nullptr : PyGILState_GetThisThreadState();
+  }
+
+  detail::ThreadSketch look_at_thread(const void* thread) override {
+    return look_at_other_thread(*this, thread);
+  }
 };
 
 template <class T>
@@ -241,6 +250,7 @@ void use_python_frames(py::handle module_call) {
   on_module_death =
       py::cpp_function([](py::handle) { detail::note_module_death(); }).release().ptr();
 
+  prepare_looks_at_threads();
   detail::set_frame_source(&detail::immortal<PythonFrames>());
 #ifdef TORCHBLAME_KNOWS_FRAME_LAYOUT
   guard_dying_code();

@@ -10,6 +10,7 @@
 #include "anomaly/death/signals.h"
 #include "anomaly/record/process_growth.h"
 #include "anomaly/record/running_op.h"
+#include "anomaly/stall/watchdog.h"
 #include "bindings/cpython/frozen.h"
 #include "bindings/cpython/storage_slots.h"
 #include "bindings/module/entry_points.h"
@@ -68,6 +69,7 @@ void take_signals(bool also_from_faulthandler) {
 void become_worker() {
   if (ProcessRecord* record = own_record()) record->is_worker = true;
   detail::take_fatal_signals(static_cast<const void*>(&THPStorageClass));
+  detail::watch_worker();
 }
 
 void begin_fetch(py::handle index) {
@@ -87,6 +89,7 @@ void begin_fetch(py::handle index) {
     if (overflows == 0) thread->samples.push_back(value);
   }
   thread->sample_count = std::ssize(indices);
+  thread->fetching_since = detail::record_time();
   thread->is_fetching = true;
 }
 
@@ -104,12 +107,13 @@ void record_rank(std::optional<std::int64_t> rank) {
   }
 }
 
-void record_growth(double seconds, std::int64_t kills_for_memory,
+void record_growth(double seconds, std::int64_t kills_for_memory, std::int64_t most_size,
                    const std::optional<std::string>& search) {
   ProcessRecord* record = own_record();
   if (record == nullptr) return;
   record->grows_until = detail::record_time() + seconds;
   record->kills_for_memory = kills_for_memory;
+  record->most_size = most_size;
   if (search && search->size() <= record->search.capacity()) record->search.set(*search);
 }
 

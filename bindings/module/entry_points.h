@@ -18,5 +18,6 @@ void bind_memory(py::module_& module);
 void bind_checks(py::module_& module);
 void bind_process_end(py::module_& module);
 void bind_deaths(py::module_& module);
+void bind_hangs(py::module_& module);
 
 }  // namespace torchblame::python

@@ -112,6 +112,7 @@ PYBIND11_MODULE(_C, module) {
   bind_checks(module);
   bind_process_end(module);
   bind_deaths(module);
+  bind_hangs(module);
 }
 
 }  // namespace torchblame::python

@@ -10,6 +10,7 @@
 #include "anomaly/base/own_record.h"
 #include "anomaly/death/signals.h"
 #include "anomaly/graph/graph.h"
+#include "anomaly/stall/interrupts.h"
 #include "bindings/cpython/builtins.h"
 #include "bindings/cpython/convert.h"
 #include "bindings/cpython/python_compat.h"
@@ -28,6 +29,7 @@ FastFunction pythons_signal = nullptr;
 FastFunction pythons_sys_exit = nullptr;
 PyObject* before_os_exit = nullptr;
 PyObject* before_exec = nullptr;
+PyObject* after_failed_exec = nullptr;
 PyObject* on_final_exit = nullptr;
 
 PyObject* os_exit(PyObject* module, PyObject* const* args, Py_ssize_t count, PyObject* names) {
@@ -46,13 +48,18 @@ PyObject* exec(Arguments... arguments) {
   Py_XDECREF(PyObject_CallNoArgs(before_exec));
   PyErr_Clear();
   detail::remove_own_record();
-  return Pythons(arguments...);
+  PyObject* const failure = Pythons(arguments...);
+  const py::error_scope pending;
+  Py_XDECREF(PyObject_CallNoArgs(after_failed_exec));
+  PyErr_Clear();
+  return failure;
 }
 
 PyObject* set_handler(PyObject* module, PyObject* const* args, Py_ssize_t count) {
   PyObject* previous = pythons_signal(module, args, count);
   detail::take_sigterm();
   detail::take_fatal_signals();
+  detail::overhear_new_handlers();
   return previous;
 }
 
@@ -94,8 +101,9 @@ void bind_process_end(py::module_& module) {
     reinterpret_cast<PyTypeObject*>(PyExc_SystemExit)->tp_getattro = attribute_of_exit;
     wrap_builtin("sys", "exit", METH_FASTCALL, &sys_exit, pythons_sys_exit);
   });
-  module.def("call_before_exec", [](py::object call) {
-    before_exec = call.release().ptr();
+  module.def("call_around_exec", [](py::object before, py::object after_failure) {
+    before_exec = before.release().ptr();
+    after_failed_exec = after_failure.release().ptr();
     wrap_builtin<FastFunction>("os", "execv", METH_FASTCALL, exec<pythons_execv>, pythons_execv);
     wrap_builtin<FastKeywordFunction>("os", "execve", METH_FASTCALL | METH_KEYWORDS,
                                       exec<pythons_execve>, pythons_execve);

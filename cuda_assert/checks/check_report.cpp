@@ -12,6 +12,7 @@
 #include "anomaly/graph/cuts.h"
 #include "anomaly/graph/trail.h"
 #include "anomaly/record/node_trace.h"
+#include "anomaly/stacks/sketch.h"
 #include "anomaly/tensors/tensors.h"
 #include "exceptions/report/text.h"
 #include "exceptions/wording/check_text.h"
@@ -133,7 +134,7 @@ std::string sketch_check(const CheckInfo& check, const CheckFailure& failure) {
   const std::string place =
       check.traced_line ? fmt::format("  {}:{}\n", printable(check.traced_line->file.value_or("")),
                                       check.traced_line->line.value_or(0))
-                        : check.trace.sketch();
+                        : sketch_text(check.trace);
   Evidence evidence;
   add_failure(evidence, check, failure);
   return fmt::format("torchblame: {}\n{}", check_headline(evidence), place);

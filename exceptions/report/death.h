@@ -80,11 +80,17 @@ struct DeathFacts {
   std::int64_t size = 0;  ///< The process had this many bytes of its own when it last looked.
   std::int64_t kills_for_memory = 0;  ///< The kernel has counted this many since that look.
   bool is_out_of_memory = false;
+  std::optional<std::int64_t> room;  ///< This was still free then, too much for growth to explain.
   TORCHBLAME_FIELDS(signal, process, is_worker, is_child, sender, sending_process, address,
                     address_in, mapped_file, library, function, runtime_library, is_in_torchblame,
                     uncaught, op, is_compiled, is_parallel, node, operands, line, unlisted_samples,
                     backward_calls, optimizer_steps, in_backward, idle_seconds, request, size,
-                    kills_for_memory, is_out_of_memory)
+                    kills_for_memory, is_out_of_memory, room)
+
+  /// True unless the thread that got the signal has brought it on itself.
+  bool is_sent() const {
+    return signal == "SIGTERM" || sender == Sender::OtherThread || sender == Sender::OtherProcess;
+  }
 };
 
 }  // namespace torchblame::detail

@@ -7,7 +7,7 @@ namespace torchblame::detail {
 
 bool Diagnosis::is_remote() const {
   return (evidence.birth && evidence.birth->way == BirthWay::Received) ||
-         (evidence.error && evidence.error->peer_has_stopped);
+         (evidence.error && (evidence.error->peer_has_stopped || evidence.error->has_timed_out));
 }
 
 void Diagnosis::blame_stack(Frames stack) {

@@ -24,6 +24,7 @@ enum class ReportKind : std::uint8_t {
   Finding,
   OutOfMemory,
   Death,
+  Hang,
 };
 
 /// What a related line has to do with the failure.
@@ -51,25 +52,31 @@ enum class Relation : std::uint8_t {
   Underflow,
   OperandOrigin,  ///< An operand got the property here for which it was rejected.
   OperandMaker,
-  Effect,          ///< The fault of a finding takes effect here.
-  Request,         ///< An allocation has failed here.
-  HeldTensors,     ///< The tensors of a container were made here.
-  Freeze,          ///< This line has set `requires_grad` to False on some of the weights.
-  Unwritten,       ///< An operand got memory here that no op was seen to write.
-  Promotion,       ///< An operand's dtype has spread to a narrower tensor here.
-  Checkpoint,      ///< Weights with the keys that were refused have been saved here.
-  Wrapper,         ///< This has built the wrapper whose name is in the keys.
-  Loader,          ///< The loader that is empty was built here.
-  Sample,          ///< The dataset gives its samples here.
-  Crash,           ///< The process has crashed here, on an operand that another line has spoilt.
-  Standing,        ///< A thread stood here at the death, and nothing shows that it is at fault.
-  CrashedOperand,  ///< An operand of the op that has crashed was made here.
+  Effect,           ///< The fault of a finding takes effect here.
+  Request,          ///< An allocation has failed here.
+  HeldTensors,      ///< The tensors of a container were made here.
+  Freeze,           ///< This line has set `requires_grad` to False on some of the weights.
+  Unwritten,        ///< An operand got memory here that no op was seen to write.
+  Promotion,        ///< An operand's dtype has spread to a narrower tensor here.
+  Checkpoint,       ///< Weights with the keys that were refused have been saved here.
+  Wrapper,          ///< This has built the wrapper whose name is in the keys.
+  Loader,           ///< The loader that is empty was built here.
+  Sample,           ///< The dataset gives its samples here.
+  Crash,            ///< The process has crashed here, on an operand that another line has spoilt.
+  Standing,         ///< A thread stood here at the death, and nothing shows that it is at fault.
+  CrashedOperand,   ///< An operand of the op that has crashed was made here.
+  Whereabouts,      ///< Some ranks of a job that hangs are here.
+  DifferingCall,    ///< Some ranks have made here the call that the others have not.
+  UnequalCalls,     ///< One rank has made more calls from here than another.
+  OtherFork,        ///< The ranks may have parted here instead.
+  LastBeforeRaise,  ///< A rank ran its last op here before it came into the blamed handler.
 };
 
 struct Related : Place {
   Relation relation = Relation::OwnCode;
-  std::optional<Birth> birth;           ///< This is set for a living NaN.
-  std::optional<std::size_t> offender;  ///< This counts the offenders, or a death's operands.
+  std::optional<Birth> birth;  ///< This is set for a living NaN.
+  std::optional<std::size_t>
+      offender;  ///< This counts in the list of facts that the relation is about.
 };
 
 /// A module that was being called, with the line at which its own code stood.

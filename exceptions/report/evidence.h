@@ -11,6 +11,7 @@
 #include "exceptions/report/fields.h"
 #include "exceptions/report/finding.h"
 #include "exceptions/report/growth.h"
+#include "exceptions/report/hang.h"
 #include "exceptions/report/history.h"
 #include "exceptions/report/memory.h"
 #include "exceptions/report/rejected.h"
@@ -201,9 +202,10 @@ struct ErrorFacts {
   std::optional<WrappedKeys> wrapped_keys;
   std::optional<Moment> moment;  ///< This is set in a run that has called `backward`.
   std::optional<EmptyLoader> empty_loader;
-  std::string message;  ///< This is the start of the exception's own.
+  std::string message;         ///< This is the start of the exception's own.
+  bool has_timed_out = false;  ///< A wait for other ranks has.
   TORCHBLAME_FIELDS(type, rejected, peer_has_stopped, node, is_in_programs_code, is_torchs, refusal,
-                    bad_setting, wrapped_keys, moment, empty_loader, message)
+                    bad_setting, wrapped_keys, moment, empty_loader, message, has_timed_out)
 };
 
 /// The innermost module call that an exception left. Its texts summarise the program's values.
@@ -317,10 +319,11 @@ struct Evidence {
   std::optional<FindingFacts> finding;
   std::optional<MemoryFacts> memory;
   std::optional<DeathFacts> death;
+  std::optional<HangFacts> hang;
   TORCHBLAME_FIELDS(harm, birth, divergence, growth, knows_weights, backward_calls, sample_basis,
                     error, failed_op, failed_call, native_calls, overwrite, cuts, check, device,
                     rerun, batch, ops_were_watched, lacks_forward_trace, called, offenders,
-                    trainable, is_loss_constant, finding, memory, death)
+                    trainable, is_loss_constant, finding, memory, death, hang)
 };
 
 }  // namespace torchblame::detail

@@ -70,6 +70,10 @@ Phase phase_of(Frames stack);
 /// The innermost line outside the framework, and the innermost module being called.
 Place place_of(Frames stack);
 
+inline bool is_same_place(const Place& one, const Place& other) {
+  return one.file == other.file && one.line == other.line;
+}
+
 /// The innermost line of the program's own, if `place_of` gives one in a package.
 std::optional<Place> own_line_behind(Frames stack);
 

@@ -2,65 +2,25 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
-#include <span>
 #include <string_view>
 
 #include "exceptions/report/death.h"
+#include "exceptions/report/fixed.h"
 #include "exceptions/report/frames.h"
+#include "exceptions/report/job_record.h"
 
 // The layout of the file that a watched process maps, and that is read after its death. It holds no
 // pointer, all zeros are its empty state, and writing to it allocates nothing.
 
 namespace torchblame::detail {
 
-/// A text that is cut where it does not fit.
-template <std::size_t Size>
-class FixedText {
- public:
-  void clear() { size_ = 0; }
-  void append(std::string_view text) {
-    size_ += static_cast<std::uint32_t>(text.copy(bytes_.data() + size_, Size - size_));
-  }
-  void set(std::string_view text) {
-    clear();
-    append(text);
-  }
-  std::string_view view() const { return {bytes_.data(), std::min<std::size_t>(size_, Size)}; }
-  static constexpr std::size_t capacity() { return Size; }
-
- private:
-  std::uint32_t size_;
-  std::array<char, Size> bytes_;
-};
-
-/// A list that ignores what comes after it is full.
-template <class T, std::size_t Size>
-class FixedList {
- public:
-  void clear() { size_ = 0; }
-  static constexpr std::size_t capacity() { return Size; }
-  bool is_full() const { return size_ >= Size; }
-  void push_back(const T& item) {
-    if (is_full()) return;
-    items_[size_] = item;
-    ++size_;
-  }
-  std::span<T> items() { return std::span(items_).first(std::min<std::size_t>(size_, Size)); }
-  std::span<const T> items() const { return const_cast<FixedList*>(this)->items(); }
-
- private:
-  std::uint32_t size_;
-  std::array<T, Size> items_;
-};
-
-using PathText = FixedText<508>;
-using NameText = FixedText<124>;
-
 struct RecordedFrame {
   PathText file;
   NameText function;
   int line;
+  int offset;  ///< This counts the bytes of code before the instruction.
   int column;  ///< This and the next are negative where they are not known.
   int end_column;
   Owner owner;
@@ -92,6 +52,7 @@ struct RecordedThread {
   std::uint32_t ops;
   std::array<char, 48> op;  ///< The name ends at a zero, so none is running if that is the first.
   bool is_fetching;
+  double fetching_since;
   std::int64_t sample_count;
   FixedList<std::int64_t, 32> samples;
 };
@@ -142,7 +103,7 @@ struct RecordedSignal {
 
 /// Times are seconds on the machine's monotonic clock.
 struct ProcessRecord {
-  static constexpr std::uint64_t kFormat = 0x74626c616d650001;
+  static constexpr std::uint64_t kFormat = 0x74626c616d650002;
 
   std::uint64_t format;
   std::int32_t process;
@@ -165,11 +126,17 @@ struct ProcessRecord {
   std::int64_t size;     ///< This is the memory that no file backs, at the latest look.
   std::int64_t request;  ///< An op that has asked for this many bytes has not finished.
   RecordedStack requested_at;
-  double grows_until;  ///< The process counts as growing until then.
+  double grows_until;      ///< The process counts as growing until then.
+  std::int64_t most_size;  ///< This would have reached the limit of memory, or is 0 if not known.
   std::int64_t kills_for_memory;
   FixedText<49148> search;  ///< This is the report of the latest search for holders, in JSON.
 
   RecordedSignal signal;
+
+  bool has_job;  ///< The file ends after this until the process needs the rest.
+  JobRecord job;
 };
+
+inline constexpr std::size_t kShortRecordBytes = offsetof(ProcessRecord, job);
 
 }  // namespace torchblame::detail

@@ -122,10 +122,7 @@ void add_operands(Diagnosis& diagnosis, const RecordedSignal& signal) {
   if (!has_blamable_frame(cause) && flaw != Flaw::None && flaw != Flaw::ShortStorage)
     cause = stack_from(signal.operands.items()[0].maker);
   const Place crash = diagnosis.blame;
-  const auto is_at = [](const Place& one, const Place& other) {
-    return one.file == other.file && one.line == other.line;
-  };
-  if (has_blamable_frame(cause) && !is_at(place_of(cause), crash)) {
+  if (has_blamable_frame(cause) && !is_same_place(place_of(cause), crash)) {
     diagnosis.related.clear();
     diagnosis.blame_stack(cause);
     diagnosis.relate(Relation::Crash, crash);
@@ -134,7 +131,7 @@ void add_operands(Diagnosis& diagnosis, const RecordedSignal& signal) {
   for (std::size_t i = 0; i < facts.operands.size(); ++i) {
     const Place maker = place_of(stack_from(signal.operands.items()[i].maker));
     const std::size_t before = diagnosis.related.size();
-    if (!is_at(maker, crash) && !is_at(maker, diagnosis.blame))
+    if (!is_same_place(maker, crash) && !is_same_place(maker, diagnosis.blame))
       diagnosis.relate(Relation::CrashedOperand, maker);
     if (diagnosis.related.size() > before) diagnosis.related.back().offender = i;
   }
@@ -160,9 +157,7 @@ void explain_signal(Diagnosis& diagnosis, const ProcessRecord& record) {
   facts.is_in_torchblame = signal.is_in_torchblame && (facts.uncaught.empty() || facts.op.empty());
 
   const double idle = signal.time - record.active_at;
-  const bool is_sent = signal.number == SIGTERM || signal.sender == Sender::OtherThread ||
-                       signal.sender == Sender::OtherProcess;
-  if (is_sent && record.training_thread != 0 &&
+  if (facts.is_sent() && record.training_thread != 0 &&
       idle >= std::max(kShortestStall, kPausesInStall * record.longest_pause))
     facts.idle_seconds = idle;
   if (!signal.is_of_crash && !facts.idle_seconds)
@@ -182,6 +177,7 @@ void explain_kill(Diagnosis& diagnosis, const ProcessRecord& record, const After
   const auto& search = aftermath.search;
   const bool was_growing =
       search && search->evidence.memory && record.active_at <= record.grows_until;
+  const std::int64_t room = record.most_size - record.size;
   const Stack requester = stack_from(record.requested_at);
   if (record.request > record.size / kGiantShare) facts.request = record.request;
   const bool is_piling_up =
@@ -190,6 +186,8 @@ void explain_kill(Diagnosis& diagnosis, const ProcessRecord& record, const After
   if (facts.request && (!is_piling_up || record.request > record.size)) {
     diagnosis.blame_stack(requester);
     facts.line = DeathLine::Request;
+  } else if (was_growing && facts.kills_for_memory > 0 && room > record.size / kGiantShare) {
+    facts.room = room;
   } else if (was_growing) {
     diagnosis.evidence.memory = search->evidence.memory;
     diagnosis.evidence.called = search->evidence.called;

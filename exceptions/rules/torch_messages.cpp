@@ -90,9 +90,16 @@ bool is_about_dtypes(std::string_view message) {
   return contains_any(message, {"type", "not implemented for", "FP16", "complex", "must be long"});
 }
 
-bool tells_of_stopped_peer(std::string_view message) {
-  return contains_any(message, {"gloo", "NCCL"}) &&
-         contains_any(message, {"by peer", "Connection closed", "remote process exited"});
+WaitEnd wait_end_in(std::string_view message) {
+  if (contains_any(message, {"failed to pass monitoredBarrier", "timed out in monitoredBarrier",
+                             "collective operation timeout"}))
+    return WaitEnd::Timeout;
+  if (!contains_any(message, {"gloo", "NCCL"})) return WaitEnd::NotYet;
+  if (contains_any(message, {"Timed out waiting", "timeout caused pair closure", "timing out"}))
+    return WaitEnd::Timeout;
+  return contains_any(message, {"by peer", "Connection closed", "remote process exited"})
+             ? WaitEnd::LostPeer
+             : WaitEnd::NotYet;
 }
 
 bool tells_of_freed_graph(std::string_view message) {

@@ -5,6 +5,7 @@
 #include <span>
 #include <string_view>
 
+#include "exceptions/report/hang.h"
 #include "exceptions/report/rejected.h"
 
 // What torch's exceptions say only in their text. Its wording changes, so state is preferred to it.
@@ -19,8 +20,8 @@ bool is_about_broadcasting(std::string_view message);
 bool is_about_devices(std::string_view message);
 bool is_about_dtypes(std::string_view message);
 
-/// True if a collective failed because another rank has gone.
-bool tells_of_stopped_peer(std::string_view message);
+/// How a wait for other ranks has ended, if that is what the message tells of.
+WaitEnd wait_end_in(std::string_view message);
 
 /// True if backward met a node whose saved tensors had been freed.
 bool tells_of_freed_graph(std::string_view message);

@@ -157,12 +157,7 @@ void word_sent_signal(Draft& draft, const Diagnosis& diagnosis) {
     if (facts.line == DeathLine::Stall) draft.label = "it stood here";
     return;
   }
-  if (!diagnosis.related.empty()) {
-    const Place& place = diagnosis.related[0];
-    const std::string file = place.file.value_or("");
-    draft.message += fmt::format(" at {}:{}", path_in_package(file).value_or(base_name(file)),
-                                 place.line.value_or(0));
-  }
+  if (!diagnosis.related.empty()) draft.message += " at " + location_text(diagnosis.related[0]);
   if (facts.backward_calls > 0) draft.message += ", " + progress_text(facts);
 }
 
@@ -187,6 +182,10 @@ void word_kill(Draft& draft, const Diagnosis& diagnosis) {
     draft.label = fmt::format("this asked for {} on top of {}", request, size_text(facts.size));
     draft.help.emplace_back(
         "compute it in chunks, or check whether broadcasting makes it larger than you meant");
+  } else if (facts.room) {
+    draft.notes.push_back(fmt::format(
+        "At the latest look it had {}, and {} was still free. What has taken that is not known.",
+        size_text(facts.size), size_text(*facts.room)));
   } else if (!facts.op.empty()) {
     draft.notes.push_back(
         fmt::format("It was running {}, which may be innocent.", running_op(facts)));
@@ -204,11 +203,9 @@ void word_kill(Draft& draft, const Diagnosis& diagnosis) {
 
 void word_death(Draft& draft, const Diagnosis& diagnosis) {
   const DeathFacts& facts = diagnosis.evidence.death.value();
-  const bool is_sent = facts.signal == "SIGTERM" || facts.sender == Sender::OtherThread ||
-                       facts.sender == Sender::OtherProcess;
   if (facts.sender == Sender::Unknown) {
     word_kill(draft, diagnosis);
-  } else if (is_sent) {
+  } else if (facts.is_sent()) {
     word_sent_signal(draft, diagnosis);
   } else {
     word_crash(draft, diagnosis);
@@ -216,7 +213,7 @@ void word_death(Draft& draft, const Diagnosis& diagnosis) {
   draft.message += position_text(diagnosis.blame);
   if (facts.line != DeathLine::Holder) word_samples(draft, diagnosis, facts.unlisted_samples);
   const bool has_progress_in_message =
-      facts.sender != Sender::Unknown && is_sent && !facts.idle_seconds;
+      facts.sender != Sender::Unknown && facts.is_sent() && !facts.idle_seconds;
   if (facts.backward_calls > 0 && !has_progress_in_message)
     draft.notes.push_back(fmt::format("It died {}.", progress_text(facts)));
 }

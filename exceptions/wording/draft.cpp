@@ -23,6 +23,12 @@ std::string position_text(const Blame& blame) {
   return parts.empty() ? "" : fmt::format(" ({})", fmt::join(parts, ", "));
 }
 
+std::string location_text(const Place& place) {
+  const std::string path = place.file.value_or("");
+  const std::string_view name = std::string_view(path).substr(path.rfind('/') + 1);
+  return fmt::format("{}:{}", path_in_package(path).value_or(name), place.line.value_or(0));
+}
+
 // A program may update its weights without any optimizer of torch's, so no step seen is not none.
 std::string moment_text(const Moment& moment) {
   std::string call = fmt::format("{} backward call {}", moment.in_backward ? "in" : "after",

@@ -19,6 +19,9 @@ struct Draft {
 /// " (step 41)", " (rank 1, step 41)" or nothing.
 std::string position_text(const Blame& blame);
 
+/// An example is "train.py:41".
+std::string location_text(const Place& place);
+
 /// An example is "after backward call 3, with 2 optimizer steps done".
 std::string moment_text(const Moment& moment);
 

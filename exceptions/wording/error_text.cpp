@@ -173,6 +173,8 @@ void word_exception(Draft& draft, const Diagnosis& diagnosis) {
   const ErrorFacts& error = evidence.error.value();
   if (error.peer_has_stopped) {
     draft.message = "another rank has stopped, so the cause lies there";
+  } else if (error.has_timed_out) {
+    draft.message = "a wait for other ranks has timed out, and its line may be innocent";
   } else if (evidence.birth) {
     draft.message = fmt::format("{}{} a {} from {}", error.type,
                                 error.is_torchs ? ": torch rejected" : " in code that was given",
@@ -190,7 +192,7 @@ void word_exception(Draft& draft, const Diagnosis& diagnosis) {
       draft.message += " in " + module_text(*module);
   }
   draft.message += position_text(diagnosis.blame);
-  if (!error.peer_has_stopped) word_circumstances(draft, diagnosis);
+  if (!error.peer_has_stopped && !error.has_timed_out) word_circumstances(draft, diagnosis);
 }
 
 void word_backward_error(Draft& draft, const Diagnosis& diagnosis) {

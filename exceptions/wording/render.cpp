@@ -259,7 +259,8 @@ class Renderer {
   std::string closing_lines() const {
     std::string text = callers();
     // The first stored reports have no trend. An error has none if its losses do not bear on it.
-    const bool is_error = detail::is_one_of(report_.kind, {"exception", "backward_error", "death"});
+    const bool is_error =
+        detail::is_one_of(report_.kind, {"exception", "backward_error", "death", "hang"});
     const std::string trend = report_.trend.empty() && !is_error
                                   ? detail::stored_trend_text(report_.losses)
                                   : printable(report_.trend);

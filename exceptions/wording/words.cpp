@@ -13,6 +13,7 @@
 #include "exceptions/wording/death_text.h"
 #include "exceptions/wording/error_text.h"
 #include "exceptions/wording/finding_text.h"
+#include "exceptions/wording/hang_text.h"
 #include "exceptions/wording/harm_text.h"
 #include "exceptions/wording/loss_text.h"
 #include "exceptions/wording/memory_text.h"
@@ -46,6 +47,8 @@ void word_by_kind(Draft& draft, const Diagnosis& diagnosis) {
       return word_out_of_memory(draft, diagnosis);
     case ReportKind::Death:
       return word_death(draft, diagnosis);
+    case ReportKind::Hang:
+      return word_hang(draft, diagnosis);
   }
 }
 
@@ -123,6 +126,12 @@ std::string label_of(const Related& place, const Evidence& evidence) {
     case Relation::Standing:
     case Relation::CrashedOperand:
       return death_label(place, evidence.death.value());
+    case Relation::Whereabouts:
+    case Relation::DifferingCall:
+    case Relation::UnequalCalls:
+    case Relation::OtherFork:
+    case Relation::LastBeforeRaise:
+      return hang_label(place, evidence.hang.value());
     case Relation::Callback:
       break;
   }
@@ -135,7 +144,17 @@ bool is_shown_without_source(Relation relation) {
   return relation == Mask || relation == BecameNan || relation == Harm || relation == Deadline ||
          relation == BackwardCall || relation == GradCall || relation == Surfacing ||
          relation == OperandMaker || relation == Effect || relation == Request ||
-         relation == HeldTensors || relation == CrashedOperand;
+         relation == HeldTensors || relation == CrashedOperand || relation == LastBeforeRaise;
+}
+
+// Several ranks are often on one line.
+bool is_quoted_before(const Related& place, const Diagnosis& diagnosis) {
+  const auto quotes_it = [&](const Place& other) {
+    return other.source && is_same_place(other, place);
+  };
+  return diagnosis.kind == ReportKind::Hang &&
+         (quotes_it(diagnosis.blame) ||
+          std::ranges::any_of(diagnosis.related.data(), &place, quotes_it));
 }
 
 // A line with several roles gets one row, and its later entries are left without a label.
@@ -159,7 +178,8 @@ Report put_into_words(Diagnosis diagnosis) {
   if (diagnosis.evidence.called.has_changed)
     draft.notes.push_back(
         fmt::format("The blamed line is not quoted, as its file has changed since {}.",
-                    diagnosis.evidence.death ? "the process began" : "it was loaded"));
+                    diagnosis.evidence.death || diagnosis.evidence.hang ? "the process began"
+                                                                        : "it was loaded"));
   if (const auto& batch = diagnosis.evidence.batch; batch && !batch->empty())
     draft.notes.push_back("batch: " + *batch);
   diagnosis.blame.label = std::move(draft.label);
@@ -167,7 +187,7 @@ Report put_into_words(Diagnosis diagnosis) {
       diagnosis.phase ? std::optional(enum_name(*diagnosis.phase)) : std::nullopt;
   for (Related& place : diagnosis.related) {
     place.label = label_of(place, diagnosis.evidence);
-    if (is_shown_without_source(place.relation)) {
+    if (is_shown_without_source(place.relation) || is_quoted_before(place, diagnosis)) {
       place.source.reset();
       place.column = place.end_column = std::nullopt;
     }

@@ -23,6 +23,7 @@ class Position(NamedTuple):
 
 class SourceFile:
     def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
         self.parents: dict[ast.AST, ast.AST] = {}
         self.reads: dict[str, list[ast.AST]] = defaultdict(list)  # An attribute has a leading dot.
         self.functions: dict[str, list[Function]] = defaultdict(list)

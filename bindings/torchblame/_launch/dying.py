@@ -5,13 +5,15 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
-from torchblame._launch.deaths import has_crashed, most_telling, report_of_death
+from torchblame._launch.deaths import has_crashed, most_telling
 from torchblame._launch.elastic import leave_error_file
 from torchblame._launch.failure import Failure
+from torchblame._launch.hangs import deliver_hang, report_of_end
 from torchblame._launch.overhearing import identity_of
 from torchblame._launch.records import Record, records_of
 from torchblame._launch.relatives import Relatives
@@ -39,14 +41,20 @@ def _is_failure(data: dict[str, Any]) -> bool:
 
 def _tell(own: Record, report: str | None, scratch: str) -> None:
     child = _child_in_place_of(own) if own.signal == signal.SIGTERM else None
-    data = report_of_death(child or own)
+    data = report_of_end(child or own)
+    if data["kind"] == "hang":
+        deliver_hang(data, Screen(scratch), Failure(scratch, report), RunLog(report))
+        return
     if not _is_failure(data):
         say_in_one_line(data["message"])
         return
+    # A folder on a network may hang, and a pipe may be full, so neither waits for the other.
+    printing = threading.Thread(target=Screen(scratch).show, args=(data, "torchblame: ", False))
+    printing.start()
     RunLog(report).append("death", data)
     Failure(scratch, report).offer(data, is_final=own.signal != signal.SIGTERM)
     leave_error_file(data)
-    Screen(scratch).show(data, "torchblame: ", is_shared=False)
+    printing.join()
 
 
 def main() -> None:
@@ -57,7 +65,9 @@ def main() -> None:
     _tell(own, report, scratch)
     # What went to a stderr that the program has redirected may never be read.
     if report or list(identity_of(sys.stderr) or ()) == stderr:
-        Relatives(own.about.run).remove_dead()
+        if own.job:
+            own.leave_to_peers()
         own.remove()
+        Relatives(own.about.run).remove_dead()
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)

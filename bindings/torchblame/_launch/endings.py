@@ -30,8 +30,9 @@ def call_before_os_exit(end: Callable[[int], bool]) -> None:
     C.call_before_os_exit(choose_status)
 
 
-def call_before_exec(finish: Callable[[], object]) -> None:
-    C.call_before_exec(functools.partial(without_failing, finish))
+def call_around_exec(finish: Callable[[], object], go_on: Callable[[], object]) -> None:
+    """``go_on`` is called if the process has not become another program after all."""
+    C.call_around_exec(*(functools.partial(without_failing, each) for each in (finish, go_on)))
 
 
 def call_on_sigterm(end: Callable[[], object]) -> None:

@@ -36,6 +36,7 @@ class Growth:
         self._risen_at = time.monotonic()
         self._pace = 0.0  # The latest rises have been this many seconds apart.
         self._spent = self._latest_cost = 0.0
+        self._most_size = 0  # The process would reach the limit of memory at this size.
         self._size_of_next_reading = self._next_reading = 0.0
         self._free_searches, self._has_paused = _FREE_SEARCHES, True
         self._calls_at_search, self._was_training = self._backward_calls, False
@@ -86,6 +87,7 @@ class Growth:
         is_due = size >= self._size_of_next_reading or time.monotonic() >= self._next_reading
         if self._rises <= _WARM_UP_RISES or not is_due or (room := headroom()) is None:
             return None
+        self._most_size = size + room.left
         slack = room.left - _NEAR_LIMIT * room.limit
         self._size_of_next_reading, self._next_reading = size + slack / 8, time.monotonic() + 1
         return room
@@ -138,7 +140,9 @@ class Growth:
             data = self._search(size, near) if is_due else None
             if is_rise or data:
                 kills = kills_in(self._counter) or 0
-                C.record_growth(self._horizon(), kills, json.dumps(data) if data else None)
+                C.record_growth(
+                    self._horizon(), kills, self._most_size, json.dumps(data) if data else None
+                )
             if near and data:
                 self._has_warned = True
                 self._warn(data)

@@ -5,8 +5,9 @@ import sys
 import time
 
 from torchblame._launch import STARTED_IN
-from torchblame._launch.deaths import most_telling, report_of_death
+from torchblame._launch.deaths import most_telling
 from torchblame._launch.flags import BadUsage
+from torchblame._launch.hangs import report_of_end
 from torchblame._launch.records import Record, records_of
 from torchblame._launch.report_file import ReportFile
 from torchblame._launch.run_log import RunLog
@@ -31,7 +32,7 @@ def show_last(report: str | None, as_lint: bool) -> None:
     if (record := _latest_death()) is None:
         say_in_one_line("no run that was started in this folder has died without a word")
         sys.exit(1)
-    data = report_of_death(record)
+    data = report_of_end(record, is_all_over=True)
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.wall_time))
     doubt = "" if record.is_in_sight else ", in another container, where it may only be idle"
     say_in_one_line(f"process {record.process} was last heard of at {when}{doubt}")
@@ -43,4 +44,4 @@ def show_last(report: str | None, as_lint: bool) -> None:
         ReportFile(path).store(data, is_best=True, own=[])
     except OSError as error:
         raise BadUsage(f"cannot write the report to {report}: {error.strerror}") from None
-    RunLog(path).append("death", data)
+    RunLog(path).append(data["kind"], data)

@@ -51,7 +51,7 @@ class Recording:
             records.remove_old_records()
         command = _reader_command(self._settings)
         C.read_deaths_with(command, self._settings.first_process, Module, (*WRAPPED,), (*WRAPPERS,))
-        self._open()
+        self.open()
         # One that is written in Python lies in the interpreter too, and may let the process live.
         has_own_handlers = any(callable(signal.getsignal(each)) for each in _FATAL)
         C.take_signals(faulthandler.is_enabled() and not has_own_handlers)
@@ -60,21 +60,21 @@ class Recording:
             after_in_parent=lambda: without_failing(self._count_fork),
         )
 
-    def _open(self) -> None:
+    def open(self) -> None:
         settings = self._settings
         about = records.About.of_process(settings.run, settings.started_in, STARTED, self._counter)
         text, is_first = json.dumps(asdict(about)), settings.first_process == os.getpid()
         paths = (os.path.join(folder, records.name_for(settings.run)) for folder in self._folders)
         if any(C.open_record(os.fsencode(path), text, is_first) for path in paths):
             C.record_rank(answers.rank())
-            C.record_growth(0, headroom.kills_in(self._counter) or 0, None)
+            C.record_growth(0, headroom.kills_in(self._counter) or 0, 0, None)
             C.call_on_growth(Growth(self._counter, self._warn).on_new_high)
 
     def _open_in_child(self) -> None:
         """A child that only runs a `preexec_fn` becomes another program, with no word to us."""
         frames = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_FORK)
         if all(frame.f_code.co_qualname != "Popen._execute_child" for frame, _ in frames):
-            self._open()
+            self.open()
 
     def _count_fork(self) -> None:
         self._forks += 1

@@ -12,9 +12,12 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 _PREFIX, _SUFFIX = "torchblame-", ".record"
+_LEFT = ".left"  # A rank that ends before its peers leaves its record to them under this name.
+_PEERS = ".peers"  # A stalled rank keeps here what it has heard from other machines.
 _MAX_LEFT_BEHIND = 32
 _SECONDS_KEPT = 14 * 24 * 3600
 _SECONDS_FOR_SIGN_OF_LIFE = 0.5
+_SECONDS_TO_JOIN = 1  # The ranks of a job come out of its making at about the same time.
 _PF_EXITING = 4
 
 
@@ -41,9 +44,9 @@ def _boot() -> str:
     return ""
 
 
-def _namespace() -> str:
+def namespace_of(kind: str) -> str:
     with contextlib.suppress(OSError):
-        return os.readlink("/proc/self/ns/pid")
+        return os.readlink(f"/proc/self/ns/{kind}")
     return ""
 
 
@@ -79,7 +82,7 @@ class About:
     def of_process(cls, run: str, started_in: str, started: float, counter: str) -> Self:
         on_clock = time.monotonic() - (time.time() - started)
         status = _status_of(os.getpid())
-        identity = _boot(), _namespace(), status.birth if status else None
+        identity = _boot(), namespace_of("pid"), status.birth if status else None
         return cls(run, job_of_process(), started_in, started, on_clock, counter, *identity)
 
     @property
@@ -103,6 +106,13 @@ class Record:
     active_at: float
     size: int
     kills_for_memory: int
+    job: bytes  # This and the next four are set for a rank that has peers.
+    rank: int
+    ranks: int
+    joined_at: float
+    has_left: bool
+    has_account: bool
+    seen_at: float  # A process that stands still was last looked at then.
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -126,7 +136,7 @@ class Record:
     @property
     def is_in_sight(self) -> bool:
         """False for the record of another container, whose processes we cannot see."""
-        return not self.about.is_of_this_boot or self.about.namespace == _namespace()
+        return not self.about.is_of_this_boot or self.about.namespace == namespace_of("pid")
 
     def _status(self) -> _Status | None:
         status = _status_of(self.process)
@@ -147,20 +157,33 @@ class Record:
         later = self.read(self.path)
         return later is not None and later.content == self.content
 
-    def remove(self) -> None:
+    @property
+    def file_of_peers(self) -> Path:
+        return self.path.with_suffix(_PEERS)
+
+    def leave_to_peers(self) -> None:
         with contextlib.suppress(OSError):
-            self.path.unlink()
+            os.link(self.path, self.path.with_suffix(_LEFT))
+
+    def remove(self) -> None:
+        _remove(self.path)
+
+
+def _remove(path: Path) -> None:
+    for each in (path, path.with_suffix(_PEERS)):
+        with contextlib.suppress(OSError):
+            each.unlink()
 
 
 def _is_own(status: os.stat_result) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
 
 
-def _paths(run: str) -> Iterator[Path]:
+def _paths(run: str, suffix: str = _SUFFIX) -> Iterator[Path]:
     for folder in folders():
         with contextlib.suppress(OSError):
             names = [name for name in os.listdir(folder) if name.startswith(_PREFIX + run)]
-            yield from (Path(folder, name) for name in names if name.endswith(_SUFFIX))
+            yield from (Path(folder, name) for name in names if name.endswith(suffix))
 
 
 def records_of(run: str = "") -> list[Record]:
@@ -168,8 +191,38 @@ def records_of(run: str = "") -> list[Record]:
     return list(filter(None, map(Record.read, _paths(run))))
 
 
+def records_of_process(run: str, process: int) -> list[Record]:
+    return records_of(f"{run}-{process}-")
+
+
+def _left_records() -> list[Record]:
+    return list(filter(None, map(Record.read, _paths("", _LEFT))))
+
+
+def records_of_job(own: Record) -> dict[int, Record]:
+    """Those of the ranks on this machine. An earlier job may have had the same address."""
+    found = (
+        each
+        for each in (*records_of(), *_left_records())
+        if each.job == own.job and each.about.boot == own.about.boot and each.is_in_sight
+        if each.ended_at >= own.joined_at - _SECONDS_TO_JOIN or not each.is_dead()
+    )
+    return {each.rank: each for each in (*sorted(found, key=lambda each: each.joined_at), own)}
+
+
+def remove_left_records() -> None:
+    """They are needed for as long as a rank of their job still runs."""
+    left = _left_records()
+    running = (each for each in (records_of() if left else ()) if each.job and not each.has_left)
+    needed = {each.job for each in running if not each.is_in_sight or not each.is_dead()}
+    for record in left:
+        if record.job not in needed:
+            _remove(record.path)
+
+
 def remove_old_records() -> None:
     """Only the latest few of the dead stay, for `--last`."""
+    remove_left_records()
     ages = {}
     for path in _paths(""):
         with contextlib.suppress(OSError):
@@ -185,5 +238,4 @@ def remove_old_records() -> None:
         dead += bool(record and record.is_in_sight)
         is_surplus = record and record.is_in_sight and dead > _MAX_LEFT_BEHIND
         if is_surplus or ages[path] > _SECONDS_KEPT:
-            with contextlib.suppress(OSError):
-                path.unlink()
+            _remove(path)

@@ -7,9 +7,16 @@ import traceback
 from typing import Any
 
 from torchblame._launch import STARTED
-from torchblame._launch.deaths import has_crashed, most_telling, report_of_death
+from torchblame._launch.deaths import has_crashed, most_telling
+from torchblame._launch.hangs import report_of_end
 from torchblame._launch.raised import chain_of
-from torchblame._launch.records import Record, job_of_process, records_of
+from torchblame._launch.records import (
+    Record,
+    job_of_process,
+    records_of,
+    records_of_process,
+    remove_left_records,
+)
 from torchblame._launch.report_file import is_specific
 
 _SECONDS_TO_NOTICE = 60  # A process may train on this long before it waits for the dead one.
@@ -52,7 +59,7 @@ def _fits(record: Record, status: object) -> bool:
 
 def _report_of(causes: list[Record], was_killed: bool) -> dict[str, Any] | None:
     record = most_telling(causes)
-    return None if record is None else report_of_death(record, signal.SIGKILL if was_killed else 0)
+    return None if record is None else report_of_end(record, signal.SIGKILL if was_killed else 0)
 
 
 class Relatives:
@@ -73,8 +80,8 @@ class Relatives:
 
     def _since_last_work(self, dead: list[Record], slack: float = 0) -> list[Record]:
         """A process that has worked on after a death has got over it."""
-        own = (each for each in records_of(self._run) if each.process == os.getpid())
-        last_active = max((each.active_at for each in own), default=0) if dead else 0
+        own = records_of_process(self._run, os.getpid()) if dead else []
+        last_active = max((each.active_at for each in own), default=0)
         return [each for each in dead if each.ended_at >= last_active - slack]
 
     def _latest(self, dead: list[Record]) -> list[Record]:
@@ -127,3 +134,4 @@ class Relatives:
         for record in records_of(self._run):
             if record.is_in_sight and record.is_dead():
                 record.remove()
+        remove_left_records()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torchblame._launch.elastic import leave_error_file
 from torchblame._launch.failure import Failure
 from torchblame._launch.handlers import errors_of_handlers_held
+from torchblame._launch.hangs import deliver_hang
 from torchblame._launch.processes import is_pool_worker
 from torchblame._launch.program import Exit
 from torchblame._launch.raised import ALARMS, alarm_behind
@@ -19,14 +20,16 @@ from torchblame._launch.report_file import is_specific
 from torchblame._launch.run_outlet import RunOutlet
 from torchblame._launch.screen import fault_of, say
 from torchblame._launch.settings import Settings
+from torchblame._launch.showing import reference_to, remove_note, show_alarm, show_exception
 from torchblame._launch.summary import Summary
 from torchblame._reports.attach import adds_to_traceback, stored_report
 from torchblame._reports.errors import AnomalyError
 from torchblame._reports.outlet import set_outlet
-from torchblame._reports.report import note_text, render
+from torchblame._reports.report import note_text
 
 if TYPE_CHECKING:
     from torchblame._launch.handled import HandledErrors
+    from torchblame._launch.waiting import Waiting
 
 _active: "list[Run]" = []
 
@@ -45,6 +48,7 @@ class Run:
         self._has_alarm = False  # One of them is an alarm, which must not end in status 0.
         os.register_at_fork(after_in_child=self._forget_failures)
         self._handled: HandledErrors | None = None  # It is set once the process is watched.
+        self._waiting: Waiting | None = None
         self._outlet = RunOutlet(settings, self._fail_with_alarm)
         self._summary = None
         if settings.is_verbose:
@@ -64,6 +68,7 @@ class Run:
         from torchblame._launch import endings
         from torchblame._launch.handled import HandledErrors
         from torchblame._launch.recording import Recording
+        from torchblame._launch.waiting import Waiting
         from torchblame._patches.scope import watch_for_good
         from torchblame._runtime import exiting
         from torchblame._runtime.own_errors import without_failing
@@ -74,9 +79,11 @@ class Run:
         watch_for_good(self._settings.options, is_of_run=True)
         exiting.show_failures_with(lambda error: self.fail(error, sys.__excepthook__))
         endings.call_before_os_exit(self._end_abruptly)
-        endings.call_before_exec(self.finish)
+        recording = Recording(self._settings, self._outlet.warn_at_once)
+        endings.call_around_exec(self.finish, recording.open)
         endings.call_on_sigterm(self._end_by_signal)
-        without_failing(Recording(self._settings, self._outlet.warn_of_growth).begin)
+        without_failing(recording.begin)
+        self._waiting = Waiting(self._settings, self._fail_with_hang, self._outlet.warn_at_once)
         self._report_errors_of_threads()
         if self._summary:
             self._summary.say_start()
@@ -90,20 +97,24 @@ class Run:
     def has_failed(self) -> bool:
         return self._has_alarm or (self.is_first_process() and self.failure.is_unanswered())
 
-    def finish(self) -> bool:
+    def finish(self, is_dying: bool = False) -> bool:
         """Shows the harm that is still queued, held or lost, and says if the process has failed."""
         if self._handled is not None:
             from torchblame._runtime.exiting import show_pending_failures
 
             show_pending_failures()
+        self._settle(is_dying)
+        return self.has_failed()
+
+    def _settle(self, is_dying: bool = False) -> None:
         self._outlet.raised.conclude()
         self._outlet.screen.settle_all()
-        return self.has_failed()
+        if self._waiting and not is_dying:
+            self._waiting.finish(has_failed=bool(self._stored))
 
     def _close(self) -> None:
         """Runs after the program's own hooks, and after the last search for harm."""
-        self._outlet.raised.conclude()
-        self._outlet.screen.settle_all()
+        self._settle()
         if self.has_failed() and self._handled is not None and not self.keeps_status:
             from torchblame._extension import C
 
@@ -133,7 +144,7 @@ class Run:
         """Another rank's exit may end this one while its own alarm is still on its way up."""
         if isinstance(alarm := sys.exception(), ALARMS):
             self.fail(alarm, sys.__excepthook__)
-        self.finish()
+        self.finish(is_dying=True)
         self._leave(is_dying=True)
 
     def note_failing_exit(self, exit: Exit) -> None:
@@ -147,7 +158,9 @@ class Run:
             return
         data = self._handled.report_of_exit(exit) if self._handled else None
         if isinstance(exit.handled, Exception):
-            death = self._relatives.death_behind(exit.handled, data)
+            death = self._hang_behind(exit.handled) or self._relatives.death_behind(
+                exit.handled, data
+            )
         else:
             death = (
                 None
@@ -155,7 +168,7 @@ class Run:
                 else self._relatives.death_behind_exit(exit.status)
             )
         if death:
-            self._fail_with_death(death)
+            self._fail_with_cause(death)
         elif data and fault_of(data) not in self._stored:
             is_childs = self._store(data) is not None and not is_specific(data)
             if adds_to_traceback(data) and not is_childs:
@@ -209,12 +222,17 @@ class Run:
         self._store(data)
         self._outlet.screen.show(data, f"torchblame.{name}: ", is_shared=True)
 
-    def _fail_with_death(self, data: dict[str, Any]) -> None:
-        """Another process has died, and this one has failed only because of that."""
+    def _fail_with_cause(self, data: dict[str, Any]) -> None:
+        """Another process has died or hangs, and this one has failed only because of that."""
         earlier = self.failure.report()
-        if earlier and fault_of(earlier) == fault_of(data):
+        if data["kind"] == "hang":
+            self._fail_with_hang(data, is_after_traceback=True)
+            return
+        # gloo aborts a rank whose call does not fit those of the others.
+        is_of_hang = earlier and earlier["kind"] == "hang" and not data["blame"]["line"]
+        if earlier and (is_of_hang or fault_of(earlier) == fault_of(data)):
             if self.is_first_process() and not self._outlet.screen.has_shown(data):
-                say("\n" + note_text({"message": earlier["message"] + "; its report is above"}))
+                _point_back_to(earlier)
             return
         self._stored.add(fault_of(data))
         # A launcher may have killed the process because another one has failed.
@@ -222,6 +240,14 @@ class Run:
         self.failure.offer(data, is_final=has_crashed and self.is_first_process())
         if self._outlet.screen.show(data, "\ntorchblame: ", is_shared=True):
             self._outlet.record("death", data)
+
+    def _fail_with_hang(self, data: dict[str, Any], is_after_traceback: bool = False) -> None:
+        is_news = deliver_hang(data, self._outlet.screen, self.failure, self._outlet.run_log)
+        if not is_news and is_after_traceback and self.is_first_process():
+            _point_back_to(data)
+
+    def _hang_behind(self, error: Exception) -> dict[str, Any] | None:
+        return self._waiting.hang_behind(error) if self._waiting else None
 
     def _report_errors_of_threads(self) -> None:
         show = threading.excepthook
@@ -246,21 +272,24 @@ class Run:
             alarm = alarm_behind(error) or self._held_alarm()
             if alarm and (data := stored_report(alarm)):
                 self.fail(alarm, sys.__excepthook__, is_last=False)
-                alarm.args = (_reference_to(data),)
-            elif death := self._death_behind(error):
-                self._fail_with_death(death)
+                alarm.args = (reference_to(data),)
+            elif death := self._cause_elsewhere(error):
+                self._fail_with_cause(death)
             elif data := self._report_for_traceback(error):
                 self._store(data)
 
-    def _death_behind(self, error: Exception) -> dict[str, Any] | None:
+    def _cause_elsewhere(self, error: Exception) -> dict[str, Any] | None:
         """The error then loses its note, which would blame an innocent line."""
-        if isinstance(error, ALARMS) or not self._relatives.has_any_died():
+        if isinstance(error, ALARMS):
+            return None
+        hang = self._hang_behind(error)
+        if not hang and not self._relatives.has_any_died():
             return None
         data = stored_report(error) or (
             None if isinstance(error, KeyError) else self._report_of(error)
         )
-        if (death := self._relatives.death_behind(error, data)) and data:
-            _remove_note(error, data)
+        if (death := hang or self._relatives.death_behind(error, data)) and data:
+            remove_note(error, data)
         return death
 
     def fail(self, error: Exception, show: Callable[..., object], is_last: bool = True) -> None:
@@ -280,50 +309,18 @@ class Run:
             error, show, is_last = first, sys.__excepthook__, False
         self._outlet.raised.release(error)
         had_report = stored_report(error) is not None
-        if death := self._death_behind(error):
+        if death := self._cause_elsewhere(error):
             show(type(error), error, error.__traceback__)
-            self._fail_with_death(death)
+            self._fail_with_cause(death)
             return
         data = stored_report(error) or self._report_of(error)
         if data is None:
             show(type(error), error, error.__traceback__)
         elif isinstance(error, ALARMS):
             self._store(data, error)
-            self._show_alarm(error, data, show, is_last)
+            show_alarm(self._outlet.screen, error, data, show, is_last)
         else:
-            self._show_exception(error, data, self._store(data), show, had_report)
-
-    def _show_alarm(
-        self, alarm: Exception, data: dict[str, Any], show: Callable[..., object], is_last: bool
-    ) -> None:
-        screen, prefix = self._outlet.screen, f"torchblame.{type(alarm).__name__}: "
-        if not _is_pythons_or_torchs(show):
-            screen.expect(data, prefix, is_shared=True)
-            show(type(alarm), alarm, alarm.__traceback__)
-            screen.settle(data)
-        elif not screen.show(data, prefix, is_shared=True) and is_last:
-            say(prefix + _reference_to(data))
-
-    def _show_exception(
-        self,
-        error: Exception,
-        data: dict[str, Any],
-        childs: dict[str, Any] | None,
-        show: Callable[..., object],
-        had_report: bool,
-    ) -> None:
-        screen = self._outlet.screen
-        _remove_note(error, data)
-        is_due = adds_to_traceback(data) and not (had_report and screen.has_shown(data))
-        show(type(error), error, error.__traceback__)
-        pointer = None
-        if childs and not is_specific(data) and data["blame"]["rank"] is None:
-            # A launcher's own lines are innocent, and the child has shown its report.
-            pointer = f"a child process has failed: {_with_own_message(childs)}"
-        elif is_due and not screen.show_again(data, "\ntorchblame: "):
-            pointer = f"{data['message']}; another rank has shown the same fault"
-        if pointer:
-            say("\n" + note_text({"message": pointer}))
+            show_exception(self._outlet.screen, error, data, self._store(data), show, had_report)
 
 
 def active_runs() -> list[Run]:
@@ -331,25 +328,5 @@ def active_runs() -> list[Run]:
     return _active[:]
 
 
-def _remove_note(error: Exception, data: dict[str, Any]) -> None:
-    notes = vars(error).get("__notes__")
-    if isinstance(notes, list) and note_text(data) in notes:
-        notes.remove(note_text(data))
-
-
-def _with_own_message(data: dict[str, Any]) -> str:
-    own = (data["evidence"]["error"] or {}).get("message")
-    return f"{data['message']}: {own}" if own else str(data["message"])
-
-
-def _reference_to(data: dict[str, Any]) -> str:
-    """Stands for a report that must not be printed twice."""
-    blame = data["blame"]
-    name = os.path.basename(blame["file"] or "")
-    place = f" about line {blame['line']} of {name}" if blame["line"] else ""
-    by = "" if blame["rank"] is None else ", by this rank or another"
-    return render({"message": f"the report{place} has been shown already{by}"})
-
-
-def _is_pythons_or_torchs(hook: object) -> bool:
-    return hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.")
+def _point_back_to(data: dict[str, Any]) -> None:
+    say("\n" + note_text({"message": data["message"] + "; its report is above"}))

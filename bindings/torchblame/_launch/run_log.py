@@ -11,7 +11,7 @@ from torchblame._launch.locks import locked
 from torchblame._launch.report_file import MAX_BYTES, own_rank
 from torchblame._launch.screen import say_in_one_line
 
-Event = Literal["alarm", "warning", "forgiven", "finding", "exception", "death"]
+Event = Literal["alarm", "warning", "forgiven", "finding", "exception", "death", "hang"]
 
 
 def _rank_of(data: dict[str, Any]) -> int | None:

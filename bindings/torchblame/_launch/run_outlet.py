@@ -72,8 +72,8 @@ class RunOutlet(Outlet):
             raise
         self.screen.settle(data)
 
-    def warn_of_growth(self, data: dict[str, Any]) -> None:
-        """A container's kill takes every file along, so this must be said beforehand."""
+    def warn_at_once(self, data: dict[str, Any]) -> None:
+        """This is for a job that may soon be killed, and whose files may go with it."""
         self.record("warning", data)
         self.screen.show(data, "torchblame: ", is_shared=True)
 

@@ -41,7 +41,10 @@ def say_in_one_line(text: str) -> None:
 def fault_of(data: dict[str, Any]) -> str:
     """It is the same for two reports that say the same of one line."""
     blame, harm = data["blame"], data["evidence"]["harm"] or {}
-    place = (blame["file"], blame["line"]) if blame["line"] else data["message"]
+    place: object = (blame["file"], blame["line"]) if blame["line"] else data["message"]
+    if (hang := data["evidence"].get("hang")) and hang["standstill"] != "loader":
+        # Each rank judges at another moment, and may find an absent one on another line.
+        place = hang["standstill"], hang["group"], hang["number"], hang["is_notice"]
     return ascii((data["kind"], data["code"], place, harm.get("is_forgiven")))
 
 
@@ -110,14 +113,21 @@ class Screen:
                 with contextlib.suppress(OSError):
                     os.pwrite(mark, b"%20d" % _size_of_stderr(), 0)
 
-    def show(self, data: dict[str, Any], prefix: str, is_shared: bool) -> bool:
-        """The result is false if the same has been shown before."""
+    def show(
+        self,
+        data: dict[str, Any],
+        prefix: str,
+        is_shared: bool,
+        if_news: Callable[[], object] = bool,
+    ) -> bool:
+        """The result is false if the same has been shown before. Others wait for ``if_news``."""
         with self._lock:
             self._take(fault_of(data))
             text = prefix + render(data, wants_colour(visible_stderr()))
             with self._turn(data, is_shared) as is_news:
                 if is_news:
                     say(text)
+                    if_news()
                 return is_news
 
     def show_again(self, data: dict[str, Any], prefix: str) -> bool:
