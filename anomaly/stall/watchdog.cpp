@@ -171,6 +171,7 @@ void watch_rank(LookResult (*look)()) {
       [watchdog = RankWatchdog(look)](const ProcessRecord& record, std::uint64_t own) mutable {
         if (record.has_job) watchdog.tick(record, own);
       });
+  count_line(Trace::capture());  // The way to the first op may have a branch too.
 }
 
 void watch_worker() {

@@ -45,6 +45,8 @@ py::dict summarise(const py::bytes& content) {
   fields["ranks"] = record->job.ranks;
   fields["joined_at"] = record->job.joined_at;
   fields["has_left"] = record->job.leaving != detail::Leaving::NotYet;
+  fields["has_timed_out"] =
+      detail::wait_end_in(record->signal.uncaught.view()) == detail::WaitEnd::Timeout;
   fields["has_account"] = record->has_job;
   fields["seen_at"] = std::max(record->active_at, record->job.standing.seen_at);
   return fields;

@@ -2,11 +2,13 @@
 
 import enum
 import json
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 BATCH = "<batch>"  # A frame of this name stands for a loader's giving a batch to its caller.
+_PACKAGES = "-packages/"
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
@@ -91,11 +93,16 @@ class Edge(NamedTuple):
     is_anew: bool = False  # One instruction is known to have followed itself.
 
 
+def _script_in(names: Sequence[str]) -> str:
+    return next((each for each in names if each.endswith(".py") and _PACKAGES not in each), "")
+
+
 class Account:
     """Its lines are numbers until `stack` is asked for them, as few of many ranks are shown."""
 
-    def __init__(self, fields: dict[str, Any], local_file: Callable[[str], str] = str) -> None:
-        self._fields, self._local_file = fields, local_file
+    def __init__(self, fields: dict[str, Any], local: Sequence[str] = ()) -> None:
+        """``local`` has the names of a rank on this machine."""
+        self._fields, self._local = fields, local
         self._stacks: dict[int, Stack] = {0: ()}
         self.rank: int = fields["rank"]
         self.ranks: int = fields["ranks"]
@@ -114,7 +121,7 @@ class Account:
         self.has_lost_edges: bool = fields["has_lost_edges"]
         self.has_lost_calls: bool = fields["has_lost_calls"]
         self.names: list[str] = fields["names"]
-        self.worker = Account(fields["worker"], local_file) if fields["worker"] else None
+        self.worker = Account(fields["worker"], local) if fields["worker"] else None
         self.groups = {
             name: Group(range(*members["range"]) if isinstance(members, dict) else members, *rest)
             for name, members, *rest in fields["groups"]
@@ -133,16 +140,29 @@ class Account:
         self.last_channel = keys[fields["last_channel"]] if fields["last_channel"] >= 0 else None
 
     @classmethod
-    def read(cls, text: bytes, local_file: Callable[[str], str] = str) -> Self | None:
+    def read(cls, text: bytes, local: Sequence[str] = ()) -> Self | None:
         """The text may be another release's, or that of a record which was being written."""
         try:
-            return cls(json.loads(text.decode(errors="surrogateescape")), local_file)
+            return cls(json.loads(text.decode(errors="surrogateescape")), local)
         except (ValueError, LookupError, TypeError):
             return None
 
     @cached_property
     def _lines(self) -> dict[int, list[int]]:
         return {row[0]: row for row in self._fields["lines"]}
+
+    def _local_file(self, path: str) -> str:
+        """Another machine may have the program and its packages in other folders."""
+        if not self._local or path in self._local:
+            return path
+        _, packages, inside = path.partition(_PACKAGES)
+        if packages:
+            return next((each for each in self._local if each.endswith(packages + inside)), path)
+        (home, script), (own_home, own_script) = (
+            os.path.split(_script_in(each)) for each in (self.names, self._local)
+        )
+        is_moved = script == own_script and path.startswith(home + os.sep)
+        return own_home + path.removeprefix(home) if is_moved else path
 
     def stack(self, line: int) -> Stack:
         if line not in self._stacks and line in self._lines:

@@ -54,6 +54,13 @@ def _takes_one_batch_each_round(loop: ast.stmt) -> bool:
     return isinstance(source, ast.Name | ast.Attribute | ast.Subscript)
 
 
+def _calls_once(statement: ast.stmt, function: str) -> bool:
+    parts = list(ast.walk(statement))
+    names = [name_in(each.func) for each in parts if isinstance(each, ast.Call)]
+    has_loop = any(isinstance(each, ast.comprehension) for each in parts)
+    return names.count(function.rpartition(".")[2]) == 1 and not has_loop
+
+
 def _is_batch(stack: Stack) -> bool:
     """Other packages that hand batches on may fetch ahead."""
     return stack[-1].function == BATCH and all("/tqdm/" in each.file for each in stack[1:-1])
@@ -63,9 +70,12 @@ class Function:
     """One function in one scope, with what both ranks have shown of it."""
 
     def __init__(
-        self, flow: Flow, crossings: Sequence[list[Crossing]], runs_op: Callable[[Stack], bool]
+        self,
+        flow: Flow,
+        crossings: Sequence[list[Crossing]],
+        callee_of: Callable[[Stack], "Function | None"],
     ) -> None:
-        self.flow = flow
+        self.flow, self._callee_of = flow, callee_of
         self._onward = [list(each) for each in flow.successors]
         ends = {each.source for own in crossings for each in own}
         ends |= {each.target for own in crossings for each in own if each.is_to_op}
@@ -77,7 +87,7 @@ class Function:
         self._seen = set(self._rounds.values())  # No way passes one of these without an op.
         for statement, stacks in self._stacks.items():
             is_simple = not isinstance(statement, ast.For | ast.With | ast.Try | ast.Match)
-            if is_simple and any(map(runs_op, stacks)):
+            if is_simple and any(map(self._runs_op, stacks)):
                 self._seen.update(flow.nodes_of[statement])
         self._steps = [list(filter(None, map(self._step_of, own))) for own in crossings]
         for step in (each for own in self._steps for each in own if each.is_inner):
@@ -110,6 +120,35 @@ class Function:
             ):
                 return crossing.source
         return ()
+
+    def _runs_op(self, stack: Stack) -> bool:
+        if len(stack) == 1 or stack[1].function == BATCH:
+            return True
+        callee = self._callee_of(stack)
+        return callee is not None and callee.always_runs_op
+
+    def takes_new_call(self, crossing: Crossing) -> bool:
+        step = self._step_of(crossing)
+        if step is None or not step.is_sure:
+            return False
+        return reach(step.source, self.flow.successors, self._seen).isdisjoint(step.target)
+
+    def _is_anew(self, crossing: Crossing) -> bool:
+        """True if a statement that holds both ends of an edge has surely begun anew between them."""
+        source, target, statement = (
+            crossing.source,
+            crossing.target,
+            self.statement_of(crossing.source),
+        )
+        if len(source) == 1:
+            return isinstance(statement, ast.If | ast.While)
+        if statement is None or len(target) == 1 or source[1][:2] != target[1][:2]:
+            return False
+        callee = _calls_once(statement, source[1].function) and self._callee_of(source)
+        return bool(
+            callee
+            and callee.takes_new_call(crossing._replace(source=source[1:], target=target[1:]))
+        )
 
     def _rounds_with_batches(self, crossings: Sequence[list[Crossing]]) -> dict[ast.stmt, int]:
         """A loop over a loader shows each round, even one that runs no op."""
@@ -144,10 +183,12 @@ class Function:
         )
         if source != target:
             return _Step(source, target, crossing.times)
-        is_test = isinstance(self.statement_of(crossing.source), ast.If | ast.While)
-        is_sure = (is_test and len(crossing.source) == 1) or source[0] in self._rounds.values()
-        step = _Step(source, target, crossing.times, crossing.goes_back and is_sure)
-        return step if crossing.may_be_anew else None
+        if not crossing.may_be_anew:
+            return None
+        is_sure = crossing.goes_back and (
+            source[0] in self._rounds.values() or self._is_anew(crossing)
+        )
+        return _Step(source, target, crossing.times, is_sure)
 
     def _is_possible(self, step: _Step, without: int = -1) -> bool:
         return not reach(step.source, self._onward, self._seen | {without}).isdisjoint(step.target)
@@ -234,10 +275,8 @@ class Functions:
             is_wanted = has_edges and self._has_source(stack[depth].file)
             flow = _flow_of(stack[depth:]) if is_wanted else None
 
-            def runs_op(inner: Stack) -> bool:
-                is_direct = len(inner) == 1 or inner[1].function == BATCH
-                callee = None if is_direct else self.at(stack[:depth] + inner, depth + 1)
-                return is_direct or (callee is not None and callee.always_runs_op)
+            def callee_of(inner: Stack) -> Function | None:
+                return self.at(stack[:depth] + inner, depth + 1)
 
-            self._known[scope] = Function(flow, own, runs_op) if flow else None
+            self._known[scope] = Function(flow, own, callee_of) if flow else None
         return self._known[scope]

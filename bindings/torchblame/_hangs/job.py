@@ -1,6 +1,5 @@
 """The accounts of all ranks, and who among them is in which group."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 
 from torchblame._hangs.account import Account
@@ -27,13 +26,3 @@ class Job:
         members = self.members.get(group, ())
         is_known = 0 <= rank_in_group < len(members) and members[rank_in_group] >= 0
         return members[rank_in_group] if is_known else None
-
-
-def nearest_file(own_files: Sequence[str], path: str) -> str:
-    """Another machine may have the same program in another folder."""
-    name = os.sep + os.path.basename(path)
-    if path in own_files or not (alike := [each for each in own_files if each.endswith(name)]):
-        return path
-    if os.path.exists(path):
-        return path
-    return max(alike, key=lambda each: len(set(each.split(os.sep)) & set(path.split(os.sep))))

@@ -35,6 +35,7 @@ class Calls:
     calls: list[int] = field(default_factory=lambda: [0, 0])
     before: list[int] = field(default_factory=lambda: [0, 0])  # These came before the split.
     at_split: list[int] = field(default_factory=lambda: [0, 0])
+    is_meant: bool = False  # One rank has it to itself, and has met the other's own line with it.
 
     @property
     def surplus(self) -> int:
@@ -69,11 +70,15 @@ class Parting:
     @property
     def unequal_calls(self) -> Calls | None:
         """A line that it governs, whose calls have gone on to pair up with those of other lines."""
-        return next((site for site, _ in self.sites if site.surplus), None)
+        return next((site for site, _ in self.sites if site.surplus and not site.is_meant), None)
 
     @property
     def is_balanced(self) -> bool:
         """True if each way has calls of its own, which have paired up with those of the other."""
+        if self.fewer.times.least == 0 < self.more.times.least and all(
+            each.is_meant for each, _ in self.sites
+        ):
+            return True
         for with_split in (0, 1):
             surplus = {True: Counter[str](), False: Counter[str]()}
             for site, is_inside in self.sites:
@@ -107,15 +112,13 @@ def _sites_of(pair: tuple[Account, Account], key: ChannelKey, number: int) -> li
 
 def _suspects(sites: list[Calls]) -> list[Calls]:
     """Ranks may meet on purpose from lines that each has to itself."""
-    private = [each for each in sites if 0 in each.calls and not any(each.at_split)]
+    private = [each for each in sites if 0 in each.calls and each.surplus]
     surplus = Counter[str]()
     for site in private:
         surplus[site.op] += site.surplus
-    return [
-        each
-        for each in sites
-        if any(each.at_split) or (each.surplus and (each not in private or surplus[each.op]))
-    ]
+    for site in private:
+        site.is_meant = surplus[site.op] == 0
+    return [each for each in sites if any(each.at_split) or (each.surplus and not each.is_meant)]
 
 
 def _proof(one: Taken, other: Taken, is_handler: bool) -> Proof:
@@ -206,8 +209,8 @@ def _likelihood(parting: Parting) -> tuple[int, ...]:
         not is_loop and parting.more.times.least != parting.fewer.times.least,
         fork.kind == "branch" and parting.runs_op,
         not is_range if is_loop else fork.kind == "branch",
+        is_loop,
         len(parting.stack),
-        is_loop and not is_range,
         parting.stack[-1].line,
     )
 

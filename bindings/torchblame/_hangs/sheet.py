@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torchblame._hangs.account import BATCH, Account, Call, ChannelKey, Direction, Stack
+from torchblame._hangs.account import BATCH, Account, Call, ChannelKey, Direction, Stack, lines_of
 from torchblame._hangs.job import Job
 from torchblame._hangs.partings import Parting, Proof, Taken
 from torchblame._hangs.waits import Wait
@@ -79,13 +79,23 @@ class Sheet:
         self.blame("fork", first.stack, is_certain)
         self.relate("last_before_raise", first.last_op)
         if site := first.unequal_calls:
-            counts = zip(first.pair, site.calls, strict=True)
-            times = [{"rank": each.rank, "count": n, "is_exact": True} for each, n in counts]
-            fewer, more = sorted(times, key=lambda each: each["count"])
-            if fewer["count"] != more["count"]:
-                self.facts["unequal_calls"] = {"op": site.op, "more": more, "fewer": fewer}
-                self.relate("unequal_calls", _to_own_line(site.stack))
+            self._show_unequal_calls(first.pair, site.op, _to_own_line(site.stack))
         self.list_partings(partings, first=1)
+
+    def _show_unequal_calls(self, pair: tuple[Account, Account], op: str, stack: Stack) -> None:
+        """The counts are those of the line that is shown, from wherever that was called."""
+
+        def times(account: Account) -> dict[str, Any]:
+            sites = (each for each in account.sites if each.op == op)
+            count = sum(
+                each.calls for each in sites if stack[-1][:3] in lines_of(account.stack(each.line))
+            )
+            return {"rank": account.rank, "count": count, "is_exact": True}
+
+        fewer, more = sorted(map(times, pair), key=lambda each: each["count"])
+        if fewer["count"] != more["count"]:
+            self.facts["unequal_calls"] = {"op": op, "more": more, "fewer": fewer}
+            self.relate("unequal_calls", stack)
 
     def list_partings(self, partings: list[Parting], first: int = 0) -> None:
         def times(taken: Taken) -> dict[str, Any]:
@@ -139,7 +149,7 @@ class Sheet:
                 and len(self._job.accounts) > _MAX_PARTIES
             ):
                 call["peer"] = None  # Each rank has another.
-            key = doing, tuple(each[:3] for each in stack), call and (call["op"], call["peer"])
+            key = doing, lines_of(stack), call and (call["op"], call["peer"])
             alike.setdefault(key, (doing, stack, call, []))[3].append(account)
         entries = sorted(alike.values(), key=lambda each: len(each[3]))
         # The line that has called a trainer is the same for all, and tells nothing.

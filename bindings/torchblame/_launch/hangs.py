@@ -2,15 +2,13 @@
 
 import contextlib
 import functools
-import signal
 import time
 from collections.abc import Iterable
 from typing import Any
 
 from torchblame._hangs.account import Account
-from torchblame._hangs.job import Job, nearest_file
+from torchblame._hangs.job import Job
 from torchblame._hangs.verdict import judge
-from torchblame._hangs.waits import SECONDS_TO_STALL
 from torchblame._launch.deaths import has_crashed, report_of_death
 from torchblame._launch.elastic import leave_error_file
 from torchblame._launch.failure import Failure
@@ -31,7 +29,7 @@ def _account_of(record: Record, end: str) -> Account | None:
     account = Account.read(text_of_account(record, is_dead))
     if account is None or account.leaving != "not_yet":
         return account
-    if record.signal == signal.SIGABRT and end == "timeout" and account.quiet >= SECONDS_TO_STALL:
+    if record.has_timed_out:
         account.leaving = "gave_up"  # NCCL's watchdog aborts each rank that waits.
     elif has_crashed(record) or (is_dead and not record.signal and end != "kill"):
         account.leaving = "failed"
@@ -42,8 +40,7 @@ def job_of(own: Record, here: Iterable[Record], sent: Iterable[bytes], end: str)
     local = {each.rank: account for each in here if (account := _account_of(each, end))}
     if own.rank not in local:
         return None
-    nearest = functools.cache(functools.partial(nearest_file, local[own.rank].names))
-    others = (each for text in sent if (each := Account.read(text, nearest)))
+    others = (each for text in sent if (each := Account.read(text, local[own.rank].names)))
     accounts = {each.rank: each for each in others} | local
     return Job(accounts.values(), functools.cache(functools.partial(has_source, own.about)))
 
@@ -64,16 +61,14 @@ def kept_accounts(own: Record) -> list[bytes]:
     return []
 
 
-def _end_of_wait(death: dict[str, Any], may_be_killed: bool) -> str | None:
-    from torchblame import _deaths
-
+def _end_of_wait(record: Record, death: dict[str, Any], may_be_killed: bool) -> str | None:
     if death["line"] not in ("none", "stall") and not death["op"].startswith("c10d::"):
         return None
     if death["signal"] == "SIGTERM":
         return "sigterm"
     if death["sender"] == "unknown":
         return "kill" if may_be_killed and not death["is_out_of_memory"] else None
-    return "timeout" if _deaths.wait_end_in(death["uncaught"]) == "timeout" else "abort"
+    return "timeout" if record.has_timed_out else "abort"
 
 
 def report_of_end(
@@ -81,7 +76,7 @@ def report_of_end(
 ) -> dict[str, Any]:
     """The report of a death, or that of the hang which the death has only ended."""
     data = report_of_death(record, seen_signal)
-    end = _end_of_wait(data["evidence"]["death"], is_all_over)
+    end = _end_of_wait(record, data["evidence"]["death"], is_all_over)
     if end is None or not record.has_account or record.is_worker or record.has_left:
         return data
     here = records_of_job(record).values() if record.job else [record]

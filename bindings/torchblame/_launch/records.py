@@ -111,6 +111,7 @@ class Record:
     ranks: int
     joined_at: float
     has_left: bool
+    has_timed_out: bool  # It has aborted because a wait for other ranks has.
     has_account: bool
     seen_at: float  # A process that stands still was last looked at then.
 
