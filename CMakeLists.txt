@@ -98,8 +98,8 @@ compile_together(_reports exceptions exceptions/*.cpp)
 add_library(torchblame_reports OBJECT ${_reports})
 target_include_directories(torchblame_reports SYSTEM PUBLIC "${TORCHBLAME_TORCH_DIR}/include")
 target_compile_definitions(torchblame_reports PUBLIC _GLIBCXX_USE_CXX11_ABI=1)
-compile_together(_torch_free core anomaly/alarms/recovery.cpp anomaly/base/own_*.cpp
-  anomaly/base/pending.cpp anomaly/base/process_end.cpp anomaly/base/progress.cpp
+compile_together(_torch_free core anomaly/alarms/recovery.cpp anomaly/base/losses.cpp
+  anomaly/base/own_*.cpp  anomaly/base/pending.cpp anomaly/base/process_end.cpp anomaly/base/progress.cpp
   anomaly/base/record_memory.cpp anomaly/base/shared_state.cpp anomaly/ops/op_*.cpp
   anomaly/nonfinite/marks.cpp anomaly/nonfinite/origin.cpp anomaly/nonfinite/provenance.cpp
   anomaly/nonfinite/unscanned.cpp anomaly/stacks/sketch.cpp anomaly/stacks/trace.cpp

@@ -3,17 +3,27 @@
 import argparse
 import json
 import os
+import signal
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
+from torchblame._hangs.account import Account
+from torchblame._hangs.job import Job
+from torchblame._hangs.verdict import judge
+from torchblame._launch.hangs import text_of_account
+from torchblame._launch.records import About, records_of
+from torchblame._launch.sources import worded
+from torchblame._reports.report import render
+
 PROGRAM = """\
-import os, sys, time
 import torch, torch.distributed as dist
 
 def train(rank):
-    dist.init_process_group("gloo", init_method="file://" + os.path.abspath("store"), rank=rank, world_size=2)
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(8)))
     for step in range(200):
         x = torch.randn(2, 4)
@@ -30,13 +40,6 @@ torch.multiprocessing.start_processes(train, (), 2, start_method="fork")
 
 def real_accounts(folder: Path) -> list[dict[str, Any]]:
     """Runs a job of two ranks until it has stalled."""
-    import signal
-    import subprocess
-    import sys
-
-    from torchblame._launch.hangs import text_of_account
-    from torchblame._launch.records import records_of
-
     (folder / "train.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "torchblame", "--report", "report.json", "train.py"]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
@@ -71,13 +74,6 @@ def copies_of(accounts: list[dict[str, Any]], ranks: int) -> list[bytes]:
 
 
 def report_of(texts: list[bytes]) -> str:
-    from torchblame._hangs.account import Account
-    from torchblame._hangs.job import Job
-    from torchblame._hangs.verdict import judge
-    from torchblame._launch.records import About
-    from torchblame._launch.sources import worded
-    from torchblame._reports.report import render
-
     job = Job(filter(None, map(Account.read, texts)), os.path.isfile)
     diagnosis = judge(job, job.accounts[0], "not_yet")
     assert diagnosis is not None

@@ -1,5 +1,6 @@
 #include "anomaly/alarms/alarms.h"
 
+#include "anomaly/base/losses.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/nonfinite/weight_sizes.h"

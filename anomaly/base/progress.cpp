@@ -1,27 +1,11 @@
 #include "anomaly/base/progress.h"
 
-#include <algorithm>
 #include <atomic>
-#include <deque>
-#include <list>
 
-#include "anomaly/base/own_record.h"
-#include "anomaly/base/shared_state.h"
+#include "anomaly/base/losses.h"
 
 namespace torchblame::detail {
 namespace {
-
-constexpr std::size_t kMaxCallSites = 16;
-constexpr std::size_t kMaxLosses = 256;
-
-struct LossHistory {
-  std::uint64_t call_site;
-  std::deque<double> losses;
-};
-
-struct LossHistories {
-  std::list<LossHistory> latest_first;
-};
 
 class Counter {
  public:
@@ -82,39 +66,6 @@ void end_run() {
   backward_calls.end_run();
   optimizer_steps.end_run();
   forget_losses();
-}
-
-void record_loss(std::uint64_t call_site, double loss) {
-  const Locked<LossHistories> histories;
-  std::list<LossHistory>& all = histories->latest_first;
-  if (const auto own = std::ranges::find(all, call_site, &LossHistory::call_site);
-      own != all.end()) {
-    all.splice(all.begin(), all, own);
-  } else {
-    all.push_front({call_site, {}});
-    if (all.size() > kMaxCallSites) all.pop_back();
-  }
-  std::deque<double>& losses = all.front().losses;
-  losses.push_back(loss);
-  if (losses.size() > kMaxLosses) losses.pop_front();
-  if (ProcessRecord* record = own_record()) {
-    record->losses.clear();
-    const auto kept =
-        static_cast<std::ptrdiff_t>(std::min(losses.size(), record->losses.capacity()));
-    std::for_each(losses.end() - kept, losses.end(),
-                  [&](double each) { record->losses.push_back(each); });
-  }
-}
-
-std::vector<double> latest_losses() {
-  const Locked<LossHistories> histories;
-  if (histories->latest_first.empty()) return {};
-  const std::deque<double>& losses = histories->latest_first.front().losses;
-  return {losses.begin(), losses.end()};
-}
-
-void forget_losses() {
-  Locked<LossHistories>()->latest_first.clear();
 }
 
 }  // namespace torchblame::detail

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
-// How far the run has come, and how its loss went.
+// How far the run has come.
 
 namespace torchblame::detail {
 
@@ -40,13 +39,5 @@ class CountedPass {
 
 /// Lets the next run count from 0, with no history of the loss.
 void end_run();
-
-/// Each line that calls backward has its own history, as a GAN's two losses must not mix.
-void record_loss(std::uint64_t call_site, double loss);
-
-/// The history that was last added to, oldest first.
-std::vector<double> latest_losses();
-
-void forget_losses();
 
 }  // namespace torchblame::detail

@@ -6,6 +6,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "anomaly/base/losses.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/explain/locate.h"

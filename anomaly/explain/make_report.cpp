@@ -6,6 +6,7 @@
 
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/frontend.h"
+#include "anomaly/base/losses.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
 #include "anomaly/tensors/storages.h"
@@ -51,6 +52,7 @@ Report make_report(Diagnosis diagnosis) {
     const Nested unobserved(thread_state().unobserved_depth);
     diagnosis.evidence.batch = frontend().batch_summary();
   }
+  if (!diagnosis.is_remote()) diagnosis.evidence.spike = largest_spike();
   ++report_count;
   return put_into_words(std::move(diagnosis));
 }

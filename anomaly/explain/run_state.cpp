@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "anomaly/base/losses.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/nonfinite/weight_sizes.h"
@@ -13,7 +14,7 @@ void add_growth(Diagnosis& diagnosis, bool may_wait) {
   const Sizes sizes = sizes_so_far(may_wait);
   evidence.divergence = find_divergence(diagnosis.losses);
   evidence.knows_weights = sizes.has_each_step;
-  evidence.growth = find_growth(sizes.histories, diagnosis.losses);
+  evidence.growth = find_growth(sizes.histories, diagnosis.losses, evidence.explosion.has_value());
   if (!evidence.growth) return;
   const WeakView& leader = sizes.weights[evidence.growth->leader];
   evidence.growth->name = name_of(leader.storage());

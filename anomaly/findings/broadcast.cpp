@@ -14,8 +14,15 @@ const Value& unexpanded(const Value& value) {
   return value.is(Math::Expand) ? *value.inputs[0] : value;  // NOLINT(*-const-ref-from-parameter)
 }
 
-// True for [N, 1, rest] and [N, rest].
+// True for [N, 1, 1, 1] and [N], as for any rank above 2. Nobody asks for pairs in that way.
+bool is_long_column_beside(const Value& column, const Value& row) {
+  return column.form.rank() > 2 && row.form.rank() == 1 && row.numel > 1 &&
+         column.form.sizes[0] == row.numel && column.numel == row.numel;
+}
+
+// True for that, and for [N, 1, rest] and [N, rest].
 bool is_column_beside(const Value& column, const Value& row) {
+  if (is_long_column_beside(column, row)) return true;
   const auto wide = column.form.shape();
   const auto narrow = row.form.shape();
   return !narrow.empty() && wide.size() == narrow.size() + 1 && wide[0] > 1 && wide[1] == 1 &&
@@ -220,7 +227,7 @@ class Broadcast final : public Detector {
     // A slice of an old tensor is a batch, so only arithmetic is looked through.
     const Value& given = column->has_graph ? *row : *column;
     const Value& constant = unscaled(given).numel == given.numel ? unscaled(given) : given;
-    if (was_made_a_column_for(*column, meeting) ||
+    if ((!is_long_column_beside(*column, *row) && was_made_a_column_for(*column, meeting)) ||
         outlasts_batches(constant, column->has_graph ? *column : *row, graph))
       return Answer::Meant;
     return is_first_pass_ && constant.source == Source::Unknown ? Answer::NotYetKnown
@@ -233,7 +240,9 @@ class Broadcast final : public Detector {
       facts.tensors.push_back(facts_of(unexpanded(*input).form));
     TensorFacts pairs =
         facts.tensors[facts.tensors[0].shape.size() > facts.tensors[1].shape.size() ? 0 : 1];
-    pairs.shape[1] = pairs.shape[0];
+    const std::size_t rank_of_row =
+        std::min(facts.tensors[0].shape.size(), facts.tensors[1].shape.size());
+    pairs.shape[pairs.shape.size() - rank_of_row] = pairs.shape[0];
     facts.tensors.push_back(std::move(pairs));
     inquiry.findings.emplace_back(start_finding(std::move(facts), meeting.trace.resolve()))
         .blame.op = meeting.op->name;

@@ -22,6 +22,8 @@ namespace torchblame::detail {
 /// warm-up, and otherwise after a few.
 inline constexpr int kManySteps = 16;
 inline constexpr int kFewSteps = 4;
+/// Routine surveys come at most this many steps apart.
+inline constexpr std::int64_t kLongestGap = 1024;
 
 /// For how many steps something has been seen.
 struct Streak {
@@ -67,6 +69,7 @@ struct OptimizerRecord {
   std::uint64_t constructed_at = 0;      ///< This is a tick.
   Trace latest_schedule;                 ///< A scheduler last set the rates here.
   bool is_scheduled_since_step = false;  ///< That was after the optimizer's first step.
+  std::int64_t schedules = 0;
   std::size_t size = 0;
   WeakStorage first_weight;
   std::uint64_t stepped_at = 0;  ///< This is a tick.

@@ -4,6 +4,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "anomaly/base/thread_state.h"
 #include "anomaly/tensors/weak_view.h"
@@ -16,6 +17,7 @@ std::optional<HostCopy> HostCopy::of(const at::Tensor& tensor) {
       memory->impl->numel() > kMaxValues)
     return std::nullopt;
   HostCopy copy;
+  copy.type_ = memory->type;
   copy.encoding_ = memory->layout.encoding;
   if (memory->on_cpu()) {
     copy.from_cpu_.assign(memory->layout.data,
@@ -38,6 +40,17 @@ std::span<const std::byte> HostCopy::bytes() const {
 
 bool HostCopy::is_all_zero() const {
   return scan_dense(bytes().data(), std::ssize(bytes()) / encoding_->width, *encoding_).peak == 0;
+}
+
+std::vector<double> HostCopy::values() const {
+  std::vector<double> all;
+  const auto width = static_cast<std::size_t>(encoding_->width);
+  for (std::span rest = bytes(); rest.size() >= width; rest = rest.subspan(width)) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, rest.data(), width);
+    all.push_back(decode(type_, bits));
+  }
+  return all;
 }
 
 bool HostCopy::has_bits_of(const HostCopy& other) const {

@@ -20,14 +20,16 @@ class HostCopy {
   static std::optional<HostCopy> of(const at::Tensor& tensor);
 
   bool has_arrived() const { return !arrival_ || arrival_->query(); }
-  /// These two may be asked once it has.
+  /// These may be asked once it has.
   bool is_all_zero() const;
   bool has_bits_of(const HostCopy& other) const;
+  std::vector<double> values() const;
 
  private:
   std::span<const std::byte> bytes() const;
 
   const Encoding* encoding_ = nullptr;
+  c10::ScalarType type_{};
   std::vector<std::byte> from_cpu_;
   at::Tensor from_gpu_;
   std::optional<c10::Event> arrival_;

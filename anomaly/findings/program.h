@@ -2,13 +2,16 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "anomaly/base/batch.h"
 #include "anomaly/stacks/trace.h"
-#include "exceptions/report/facts.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
 
@@ -67,6 +70,28 @@ class Program {
   };
   /// The `DistributedDataParallel` around a weight.
   virtual std::optional<Wrapper> wrapper_of(const void* /*storage*/) { return {}; }
+
+  struct Replica {
+    std::string group;
+    std::array<std::int64_t, 2> first_ranks;
+    std::vector<at::Tensor> weights;
+    Trace move;  ///< This line has cast or moved them since they were wrapped.
+  };
+  /// Some of the weights of the oldest living `DistributedDataParallel`, which are the same on all
+  /// of its ranks.
+  virtual std::optional<Replica> replica(std::size_t /*most_weights*/) { return {}; }
+
+  /// What only the program's objects show, such as the modes of modules. `weights` are those of an
+  /// optimizer that is about to step and that did so last at a tick, and are none as a scope ends.
+  struct Occasion {
+    std::span<const at::Tensor> weights;
+    std::uint64_t stepped_at = 0;
+    const Batch* batch = nullptr;
+  };
+  virtual std::vector<Diagnosis> own_findings(const Occasion& /*occasion*/) { return {}; }
+
+  /// That question is asked only while this is set.
+  std::atomic<bool> has_suspicion{false};
 };
 
 Program& program();

@@ -35,12 +35,14 @@ class StaleOptimizer final : public Detector {
     strays_.see_step();
     look_at_replacements(step);
     look_at_empty_step(step);
+    look_at_twins(step);
     previous_step_ = step.tick;
   }
 
   Surveying needs() const override {
     const bool may_be_stale = !empty_steps_.empty() && !strays_.stray_for(2).empty();
-    return may_be_stale || !assignments_.empty() ? Surveying::Weights : Surveying::Off;
+    return may_be_stale || twin_steps_ > 0 || !assignments_.empty() ? Surveying::Weights
+                                                                    : Surveying::Off;
   }
 
  private:
@@ -105,6 +107,32 @@ class StaleOptimizer final : public Detector {
     }
   }
 
+  // The strays are this optimizer's if only its own passes reach them, or if the program clears
+  // them.
+  void look_at_twins(const OptimizerStep& step) {
+    const auto other = std::exchange(previous_optimizer_, step.optimizer);
+    const OptimizerRecord& own = *step.optimizer;
+    if (!other || other == step.optimizer || other->size != own.size || !own.construction ||
+        other->first_weight.id() != own.first_weight.id() ||
+        other->constructed_at > own.constructed_at || inquiry.is_settled(kCode, own.construction))
+      return;
+    std::vector<WeightPtr> strays = strays_.stray_for(1);
+    std::erase_if(strays,
+                  [&](const WeightPtr& each) { return each->reached_at <= previous_step_; });
+    twin_steps_ = strays.empty() ? 0 : twin_steps_ + 1;
+    if (twin_steps_ < kManySteps) return;
+    twin_steps_ = 0;
+    inquiry.settle(kCode, own.construction);
+    const std::vector<WeightPtr> of_both = strays_.stray_for(kManySteps * 3 / 2);
+    std::erase_if(strays, [&](const WeightPtr& each) {
+      return each->dropped_at == 0 && std::ranges::count(of_both, each) > 0;
+    });
+    drop_optimised(strays);
+    if (strays.empty()) return;
+    report(FindingForm::Twin, own.construction, lines_of(own.construction), strays, step);
+    relate_effect(inquiry.findings.back(), other->construction);
+  }
+
   void report(FindingForm form, const Trace& line, Frames stack,
               const std::vector<WeightPtr>& weights, const OptimizerStep& step) {
     inquiry.settle(kCode, line);
@@ -120,6 +148,8 @@ class StaleOptimizer final : public Detector {
   std::map<std::shared_ptr<OptimizerRecord>, int> empty_steps_;
   std::uint64_t previous_step_ = next_tick();
   bool has_any_learnt_ = false;
+  std::shared_ptr<OptimizerRecord> previous_optimizer_;
+  int twin_steps_ = 0;
 };
 
 }  // namespace

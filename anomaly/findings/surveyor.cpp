@@ -6,6 +6,7 @@
 
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
+#include "anomaly/findings/diverging.h"
 #include "anomaly/findings/late_findings.h"
 #include "anomaly/graph/survey.h"
 #include "anomaly/nonfinite/escapes.h"
@@ -26,7 +27,6 @@ constexpr std::array kDetectors{broadcast_detector,       squashed_twice_detecto
 constexpr int kShortestSurvey = 3;
 constexpr int kLongestSurvey = 128;
 constexpr int kMaxPassesInStep = 256;
-constexpr std::int64_t kLongestGap = 1024;
 // Beyond this many, at most one step in a hundred is surveyed.
 constexpr std::int64_t kFreeSteps = 256;
 constexpr std::size_t kMaxKnown = 1024;
@@ -106,6 +106,7 @@ void Surveyor::note_schedule(OptimizerId optimizer) {
   std::shared_ptr<OptimizerRecord>& record = optimizers_[optimizer];
   if (!record) record = std::make_shared<OptimizerRecord>();
   record->latest_schedule = Trace::capture();
+  ++record->schedules;
   record->is_scheduled_since_step = record->stepped_at != 0;
 }
 
@@ -137,6 +138,7 @@ void Surveyor::after_pass(const BackwardRequest& request, const Trace& call,
   }
   if (!request.accumulates) return;
   latest_pass_ = next_tick();
+  latest_batch_ = thread_state().batch;
   if (is_open()) {
     for (std::size_t i = 0; i < weights.size(); ++i) {
       const WeightPtr weight = gradients[i].defined() ? ledger.obtain(weights[i]) : nullptr;
@@ -218,9 +220,12 @@ void Surveyor::before_update(const Update& update, bool is_torchs, bool is_after
     step.is_torchs = is_torchs;
     step.is_after_closure = is_after_closure;
     for (const auto& detector : detectors_) detector->see_step(step);
+    drift_.see_step(steps_ - 1, step, inquiry);
     thread_survey().weights.is_in_step = true;
     plan_next_step(update.optimizer);
   }
+  find_diverging(inquiry, *record);
+  ask_program({update.weights, record->stepped_at, latest_batch_.get()});
   record->stepped_at = next_tick();
   if (!std::exchange(record->is_idle, is_idle) && is_idle) look_again();
   if (steps_ >= next_routine_survey_) {
@@ -257,7 +262,13 @@ void Surveyor::after_update() {
   find_escaped_nans(inquiry, kManySteps);
 }
 
+void Surveyor::ask_program(const Program::Occasion& occasion) {
+  if (program().has_suspicion.load(std::memory_order_relaxed))
+    std::ranges::move(program().own_findings(occasion), std::back_inserter(inquiry.findings));
+}
+
 void Surveyor::conclude() {
+  ask_program({});
   find_escaped_nans(inquiry, 0);
   const bool has_any_learnt = std::ranges::any_of(optimizers_, [](const auto& each) {
     return each.second->stepped_at != 0 && !each.second->is_idle &&

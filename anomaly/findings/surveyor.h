@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "anomaly/findings/detector.h"
+#include "anomaly/findings/ranks_drift.h"
 #include "anomaly/graph/nodes.h"
 
 namespace torchblame::detail {
@@ -58,6 +59,7 @@ class Surveyor {
  private:
   bool is_open() const { return !detectors_.empty(); }
   void open();
+  void ask_program(const Program::Occasion& occasion);
   bool is_round_complete() const;
   void plan_next_step(OptimizerId optimizer);
   std::shared_ptr<OptimizerRecord> record_of(const Update& update);
@@ -65,6 +67,8 @@ class Surveyor {
 
   std::vector<std::unique_ptr<Detector>> detectors_;
   std::unordered_map<OptimizerId, std::shared_ptr<OptimizerRecord>> optimizers_;
+  RanksDrift drift_;
+  std::shared_ptr<const Batch> latest_batch_;
   std::unordered_set<std::uint64_t> known_losses_;
   std::uint64_t latest_pass_ = 0;  // This is a tick.
   std::int64_t calls_of_all_threads_ = -1;

@@ -203,6 +203,8 @@ bool Collective::record(std::span<const c10::IValue> arguments) const {
   channel.group = *known_group;
   job->groups.items()[channel.group].size = group.getSize();
   job->groups.items()[channel.group].own_rank = group.getRank();
+  if (torch::autograd::get_current_graph_task_id() != -1)
+    ++job->groups.items()[channel.group].calls_in_backward;
   const auto key_of = [](std::uint64_t high, std::uint64_t middle, std::uint32_t low) {
     return (high << 48U) | (middle << 32U) | low;
   };
@@ -237,6 +239,19 @@ void forget_latest_call() {
   --site.count;
   --job->channels.items()[site.channel].count;
   calls->latest_operand = {};
+}
+
+std::optional<GroupCalls> calls_of_group(std::string_view name) {
+  JobRecord* job = running_job();
+  const Locked<RecordedCalls> lock;
+  const auto position = job == nullptr ? std::nullopt : find_group(*job, name);
+  if (!position) return std::nullopt;
+  GroupCalls calls{.in_backward = job->groups.items()[*position].calls_in_backward};
+  for (const RecordedChannel& channel : job->channels.items()) {
+    if (channel.group == *position && channel.direction == Direction::All)
+      calls.all = channel.count;
+  }
+  return calls;
 }
 
 SeenTensor latest_operand() {

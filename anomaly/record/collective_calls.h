@@ -44,6 +44,14 @@ class Collective {
 /// torch has refused the latest call, so that it has no number.
 void forget_latest_call();
 
+struct GroupCalls {
+  std::uint64_t all = 0;
+  std::uint64_t in_backward = 0;
+};
+
+/// How many collectives this rank has called on a group. There is no result outside a job.
+std::optional<GroupCalls> calls_of_group(std::string_view name);
+
 /// The tensor that the latest call was given, if it was one.
 SeenTensor latest_operand();
 

@@ -12,6 +12,7 @@
 #include "anomaly/alarms/loss_scaling.h"
 #include "anomaly/alarms/queued.h"
 #include "anomaly/alarms/replays.h"
+#include "anomaly/base/losses.h"
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/base/shield.h"
@@ -72,6 +73,8 @@ void Verdict::before_pass(const BackwardRequest& request) {
     review_held(Deadline::NextBackward, policy_.get());
   }
   if (accumulates_) count_backward_call();
+  number_ = run_progress().backward_calls;
+  batch_ = thread_state().batch;
   if (policy_->is_of_run && !accumulates_) inputs_ = request.inputs;
   LossScaling scaling =
       find_loss_scaling(roots_, request.keep_graph, is_native_ || starts_from_gradients_);
@@ -233,7 +236,7 @@ void Verdict::judge_losses(const Inspection& inspection, std::size_t count) {
   for (const BadTensor& bad : inspection.bad)
     bad.origins.best()->blamed().has_reached_backward = true;
   if (const auto value = count == 0 ? std::nullopt : inspection.scalars[0])
-    record_loss(call_site_, *value);
+    record_loss(call_site_, *value, number_, batch_.get());
   const BadTensor* worst = inspection.worst(0, count);
   if (worst == nullptr) return;
   // A gradient penalty is made of scaled gradients, and overflows with them.

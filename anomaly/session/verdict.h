@@ -45,6 +45,8 @@ class Verdict : public std::enable_shared_from_this<Verdict> {
   bool is_native_;  ///< The engine was called from C++, and has been given no outputs.
   bool starts_from_gradients_;
   std::uint64_t call_site_;
+  std::int64_t number_ = 0;  // The loss of a GPU is read only after later calls have begun.
+  std::shared_ptr<const Batch> batch_;
   std::uint64_t entered_at_;
   std::uint64_t left_at_ = 0;
   std::optional<Context> where_;  ///< This is set if the conclusion has been put off.

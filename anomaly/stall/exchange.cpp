@@ -26,6 +26,7 @@ using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
 constexpr auto kPatience = 2s;
 constexpr auto kPatienceAtExit = 500ms;
+constexpr auto kPatienceInStep = 100ms;
 constexpr auto kTurn = 2s;
 constexpr std::int64_t kReadersInTurn = 4;
 
@@ -90,6 +91,20 @@ class Exchange {
     return has_turn ? std::optional(std::move(accounts)) : std::nullopt;
   }
 
+  void share(const std::string& bytes) {
+    with_programs_store([&](c10d::Store& store) {
+      store.set(key_of(settings_.rank) + "/shared", bytes_of(bytes));
+    });
+  }
+
+  std::string shared_by(std::int64_t rank) {
+    std::vector<std::uint8_t> bytes;
+    with_programs_store([&, key = key_of(rank) + "/shared"](c10d::Store& store) {
+      if (store.check({key})) bytes = store.get(key);
+    });
+    return {bytes.begin(), bytes.end()};
+  }
+
   // To set a key awaits no answer, so it is silent even if the server has just gone.
   void leave(const std::optional<std::string>& farewell) {
     const StorePtr programs = std::exchange(programs_, {});
@@ -110,18 +125,12 @@ class Exchange {
     return settings_.path_prefix + std::to_string(rank);
   }
 
-  // The program's own connection may be blocked, so we have another. A file needs none.
+  // The result is false once the store has gone.
   template <class Work>
-  bool with_store(Work work) {
-    if (!programs_) return false;
+  bool with_programs_store(Work work) {
     try {
-      if (settings_.host.empty()) {
+      if (programs_ && (settings_.host.empty() || is_listening(settings_.host, settings_.port))) {
         work(*programs_);
-        return true;
-      }
-      if (is_listening(settings_.host, settings_.port)) {
-        if (!own_) own_ = programs_->clone();
-        work(*own_);
         return true;
       }
     } catch (const std::exception&) {  // NOLINT(*-empty-catch): the folder takes the store's place
@@ -129,6 +138,15 @@ class Exchange {
     own_.reset();
     programs_.reset();
     return false;
+  }
+
+  // The program's own connection may be blocked in a stall, so we have another. A file needs none.
+  template <class Work>
+  bool with_store(Work work) {
+    return with_programs_store([&](c10d::Store& programs) {
+      if (!own_ && !settings_.host.empty()) own_ = programs.clone();
+      work(own_ ? *own_ : programs);
+    });
   }
 
   // `get` would wait for a key that is missing.
@@ -224,6 +242,18 @@ void withdraw_account() {
 
 bool has_anyone_asked() {
   return within<bool>(kPatience, open_one(), [](Exchange& own) { return own.has_anyone_asked(); });
+}
+
+void share(const std::string& bytes) {
+  within<bool>(kPatienceInStep, open_one(), [=](Exchange& own) {
+    own.share(bytes);
+    return true;
+  });
+}
+
+std::string shared_by(std::int64_t rank) {
+  return within<std::string>(kPatienceInStep, open_one(),
+                             [=](Exchange& own) { return own.shared_by(rank); });
 }
 
 std::optional<Accounts> read_accounts(std::span<const std::int64_t> ranks, bool is_last_chance) {

@@ -40,4 +40,9 @@ bool has_anyone_asked();
 std::optional<std::vector<std::string>> read_accounts(std::span<const std::int64_t> ranks,
                                                       bool is_last_chance);
 
+/// These two are for what ranks compare in a healthy job. They use the program's own connection,
+/// and give up within moments. The result is empty if that rank has shared nothing.
+void share(const std::string& bytes);
+std::string shared_by(std::int64_t rank);
+
 }  // namespace torchblame::detail

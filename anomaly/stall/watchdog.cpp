@@ -50,7 +50,9 @@ void note_standing(double since) {
   const Standing before = job->standing;
   const LineId line = line_of(seen.frames);
   const double now = record_time();
-  const bool is_steady = before.seen_at > since && is_same_function(*job, before.line, line);
+  const bool is_steady = before.seen_at > since &&
+                         before.sample == seen.dataset_index.value_or(0) &&
+                         is_same_function(*job, before.line, line);
   job->standing = {line,
                    job->call_count,
                    now,
@@ -186,6 +188,8 @@ void leave_job(Leaving how, bool is_job_on_this_machine) {
   }
   if (job != nullptr) {
     job->left_at = record_time();
+    job->active_at_leaving = own_record()->active_at;
+    note_activity(*own_record());  // The wait is over, so a signal from now on finds no stall.
     job->leaving = how;
   }
   const bool is_needed = job != nullptr && !is_job_on_this_machine;

@@ -7,6 +7,8 @@
 
 #include "anomaly/base/progress.h"
 #include "anomaly/base/shared_state.h"
+#include "anomaly/findings/describe.h"
+#include "anomaly/findings/inference.h"
 #include "anomaly/findings/program.h"
 #include "anomaly/nonfinite/escapes.h"
 #include "anomaly/session/surveys.h"
@@ -66,6 +68,31 @@ bool ask_source(const char* question, bool otherwise, Stacks... stacks) {
   if (!gil) return otherwise;
   const py::object answer = ask_python(question, positions_of(stacks)...);
   return answer.is_none() ? otherwise : answer.cast<bool>();
+}
+
+detail::Trace trace_of_site(py::handle site) {
+  return site.is_none() ? detail::Trace() : site.cast<const Site&>().trace;
+}
+
+// The row is a `Found` of _runtime/found.py.
+detail::Diagnosis read_finding(const py::tuple& row) {
+  detail::FindingFacts facts;
+  stored::read(row[0], "finding", facts, stored::From::OwnCode);
+  detail::Diagnosis finding =
+      detail::start_finding(std::move(facts), detail::lines_of(trace_of_site(row[1])));
+  if (!row[2].is_none()) detail::relate_effect(finding, trace_of_site(row[2]));
+  if (!row[3].is_none()) {
+    finding.blame.stack.clear();
+    stored::read(row[3], "place", static_cast<Place&>(finding.blame) = {}, stored::From::OwnCode);
+  }
+  return finding;
+}
+
+py::tuple inference_since(const Site& site, py::handle weights) {
+  const detail::Inference found = detail::inference_since(site.tick, tensors_in(weights));
+  std::vector<Site> dropouts;
+  for (const detail::Trace& line : found.dropouts) dropouts.push_back({line, 0});
+  return py::make_tuple(found.has_run, found.has_repeated_input, std::move(dropouts));
 }
 
 class PythonProgram final : public detail::Program {
@@ -131,6 +158,27 @@ class PythonProgram final : public detail::Program {
         },
         "wrappers_of", number_of(storage)));
   }
+
+  std::optional<Replica> replica(std::size_t most_weights) override {
+    return first_of(ask_for_rows(
+        [](const py::tuple& row) {
+          return Replica{to_utf8(row[0]), row[1].cast<std::array<std::int64_t, 2>>(),
+                         tensors_in(row[2]), trace_of_site(row[3])};
+        },
+        "replicas", most_weights));
+  }
+
+  std::vector<detail::Diagnosis> own_findings(const Occasion& occasion) override {
+    std::vector<std::uintptr_t> storages;
+    for (const at::Tensor& weight : occasion.weights) {
+      if (weight.is_leaf() && weight.grad().defined())
+        storages.push_back(number_of(detail::storage_of(weight)));
+    }
+    const auto samples =
+        occasion.batch != nullptr ? occasion.batch->all_indices() : std::vector<std::string>();
+    return ask_for_rows(read_finding, "own_findings", occasion.weights.empty(), storages,
+                        occasion.stepped_at, samples);
+  }
 };
 
 }  // namespace
@@ -139,10 +187,15 @@ void bind_findings(py::module_& module) {
   detail::set_program(&detail::immortal<PythonProgram>());
   py::class_<Site>(module, "Site", py::module_local())
       .def(py::init<>())
+      .def_readonly("tick", &Site::tick)
+      .def("line_key", [](const Site& site) { return site.trace.hash_of_lines(); })
+      .def("frames", [](const Site& site) { return frames_of(site.trace); })
       .def("place", [](const Site& site) {
         const detail::Stack stack = site.trace.resolve(detail::Naming::LinesOnly);
         return stored::write(detail::own_line_behind(stack).value_or(detail::place_of(stack)));
       });
+  module.def("inference_since", inference_since);
+  module.def("set_suspicion", [](bool has_any) { detail::program().has_suspicion = has_any; });
   module.def("finding_codes", detail::finding_codes);
   module.def("is_seeking_findings", detail::is_seeking_findings);
   module.def("wrap_tensor_slots", wrap_tensor_slots);

@@ -128,6 +128,7 @@ void adopt_batch(py::handle values, const py::tuple& examined, const Source& sou
 void bind_loader(py::module_& module) {
   py::class_<detail::BatchSource, Source>(module, "BatchSource", py::module_local())
       .def(py::init(&read_source))
+      .def("sample_line", [](const Source& source) { return stored::write(source->sample_line); })
       .def("with_trails", with_trails);
   module.def("note_batch", note_batch);
   module.def("examine_batch", examine_batch);

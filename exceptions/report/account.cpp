@@ -197,8 +197,8 @@ std::string account_of(const ProcessRecord& record, double now) {
       R"({{"rank":{},"ranks":{},"leaving":"{}","backward_calls":{},"quiet":{:.2f},"idle":{:.2f},)"
       R"("longest_pause":{:.2f},{},{},{}}})",
       record.rank, job.ranks, enum_name(job.leaving), record.backward_calls, now - job.called_at,
-      now - record.active_at, record.longest_pause, standing_json(record, now), calls_json(job),
-      lines_json(job));
+      now - (job.leaving == Leaving::NotYet ? record.active_at : job.active_at_leaving),
+      record.longest_pause, standing_json(record, now), calls_json(job), lines_json(job));
 }
 
 }  // namespace torchblame::detail

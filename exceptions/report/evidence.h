@@ -320,10 +320,12 @@ struct Evidence {
   std::optional<MemoryFacts> memory;
   std::optional<DeathFacts> death;
   std::optional<HangFacts> hang;
+  std::optional<Spike> spike;  ///< This is the largest of the run.
+  std::optional<Explosion> explosion;
   TORCHBLAME_FIELDS(harm, birth, divergence, growth, knows_weights, backward_calls, sample_basis,
                     error, failed_op, failed_call, native_calls, overwrite, cuts, check, device,
                     rerun, batch, ops_were_watched, lacks_forward_trace, called, offenders,
-                    trainable, is_loss_constant, finding, memory, death, hang)
+                    trainable, is_loss_constant, finding, memory, death, hang, spike, explosion)
 };
 
 }  // namespace torchblame::detail

@@ -28,6 +28,10 @@ enum class FindingCode : std::uint8_t {
   SquashedTwice,
   DdpBypassed,
   EscapedNan,
+  Diverging,
+  RanksDrift,
+  WrongMode,
+  RepeatedData,
 };
 
 /// An example is "dead-loss-term".
@@ -56,6 +60,18 @@ enum class FindingForm : std::uint8_t {
   // An optimizer holds only frozen weights, and the line that has frozen them is known or is not.
   Frozen,
   FrozenUnseen,
+  Twin,  ///< An optimizer holds the same weights as an earlier one.
+  // The ranks differ because of a cast or a move, a write to one's gradients, or their rates.
+  Moved,
+  Rewritten,
+  Rates,
+  // A model trains in evaluation mode, has dropout in that mode, or is evaluated in the other.
+  LeftInEval,
+  DropoutInEval,
+  EvalUndone,
+  // Workers share the state of a generator, or a sampler repeats its order.
+  SharedGenerator,
+  SameOrder,
 };
 
 /// A fault that raises nothing.
@@ -75,8 +91,13 @@ struct FindingFacts {
   std::optional<double> rate;
   std::int64_t ranks = 0;
   std::string unknown_code;  ///< A comment on the blamed line names this, which is no code.
+  std::optional<std::int64_t> other_rank;  ///< This rank has been compared with that one.
+  std::optional<double> other_rate;
+  std::int64_t last_good_step =
+      0;  ///< The ranks agreed after this many steps, and not after `steps`.
   TORCHBLAME_FIELDS(code, form, is_term, steps, weights, weight_count, first_shape, op, next_op,
-                    tensors, holder, holder_type, rate, ranks, unknown_code)
+                    tensors, holder, holder_type, rate, ranks, unknown_code, other_rank, other_rate,
+                    last_good_step)
 };
 
 }  // namespace torchblame::detail

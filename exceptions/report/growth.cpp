@@ -97,10 +97,14 @@ void find_trigger(WeightGrowth& growth, const Rise& rise) {
 }  // namespace
 
 std::optional<WeightGrowth> find_growth(std::span<const SizeHistory> weights,
-                                        std::span<const double> losses) {
+                                        std::span<const double> losses, bool has_exploded) {
   double recent_factor = find_divergence(losses) ? kFactorWithLoss : kFactorAlone;
   double lasting_factor = kFactorEver;
   if (has_fallen(losses)) recent_factor = lasting_factor = kFactorDespiteLoss;
+  if (has_exploded) {
+    recent_factor = kFactorWithLoss;
+    lasting_factor = kFactorAlone;
+  }
   std::vector<Rise> rises;
   for (std::size_t i = 0; i < weights.size(); ++i) {
     if (const auto rise = rise_of(i, finite_part(weights[i]), recent_factor, lasting_factor))

@@ -48,8 +48,9 @@ struct WeightGrowth {
                     then)
 };
 
-/// Says whether the run is diverging. Growth counts for less while the loss is falling.
+/// Says whether the run is diverging. Growth counts for less while the loss is falling, and for
+/// more once that `has_exploded`.
 std::optional<WeightGrowth> find_growth(std::span<const SizeHistory> weights,
-                                        std::span<const double> losses);
+                                        std::span<const double> losses, bool has_exploded = false);
 
 }  // namespace torchblame::detail

@@ -15,7 +15,8 @@ bool is_finite(double value) {
   return std::isfinite(value);
 }
 
-// A median of magnitudes, because some losses cross zero.
+}  // namespace
+
 double typical_size(std::span<const double> losses) {
   std::vector<double> sizes;
   for (const double loss : losses.last(std::min(losses.size(), kBaselineWindow))) {
@@ -26,8 +27,6 @@ double typical_size(std::span<const double> losses) {
   std::ranges::nth_element(sizes, middle);
   return *middle;
 }
-
-}  // namespace
 
 std::span<const double> without_bad_tail(std::span<const double> losses) {
   while (!losses.empty() && !is_finite(losses.back())) losses = losses.first(losses.size() - 1);

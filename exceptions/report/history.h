@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "exceptions/report/fields.h"
 
@@ -17,6 +19,27 @@ struct Divergence {
   std::int64_t steps = 0;  ///< The loss took this many from there to the latest one that is finite.
   TORCHBLAME_FIELDS(steps_ago, baseline, latest, before, steps)
 };
+
+/// A loss that was far larger than those before it, and than the first of its run.
+struct Spike {
+  std::int64_t backward_call = 0;
+  double loss = 0;
+  double usual = 0;
+  std::vector<std::string> samples;  ///< These are the first dataset indices of its batch.
+  std::int64_t unlisted_samples = 0;
+  TORCHBLAME_FIELDS(backward_call, loss, usual, samples, unlisted_samples)
+};
+
+/// A loss that has left the size with which its run began, and has not come back.
+struct Explosion {
+  Spike onset;
+  double peak = 0;
+  std::int64_t calls = 0;
+  TORCHBLAME_FIELDS(onset, peak, calls)
+};
+
+/// A median of the latest magnitudes, because some losses cross zero.
+double typical_size(std::span<const double> losses);
 
 std::optional<Divergence> find_divergence(std::span<const double> losses);
 

@@ -41,6 +41,7 @@ struct RecordedGroup {
   int size;
   int own_rank;
   double timeout;
+  std::uint64_t calls_in_backward;
 };
 
 enum class Direction : std::uint8_t { All, Send, Receive };
@@ -103,6 +104,7 @@ struct JobRecord {
   double joined_at;
   Leaving leaving;
   double left_at;
+  double active_at_leaving;
 
   FixedText<65532> names;  ///< Each of them ends with a zero.
   LineId first_outermost;

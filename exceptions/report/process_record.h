@@ -101,6 +101,14 @@ struct RecordedSignal {
   RecordedStack flawed_at;  ///< This line, which ran no op, has given the first operand its flaw.
 };
 
+struct RecordedSpike {
+  std::int64_t backward_call;  ///< There has been none if this is 0.
+  double loss;
+  double usual;
+  FixedList<NameText, 8> samples;
+  std::int64_t unlisted_samples;
+};
+
 /// Times are seconds on the machine's monotonic clock.
 struct ProcessRecord {
   static constexpr std::uint64_t kFormat = 0x74626c616d650002;
@@ -121,6 +129,7 @@ struct ProcessRecord {
   double active_at;
   double longest_pause;
   FixedList<double, 32> losses;
+  RecordedSpike spike;
   std::array<RecordedThread, 64> threads;
 
   std::int64_t size;     ///< This is the memory that no file backs, at the latest look.

@@ -217,6 +217,12 @@ Diagnosis explain_death(const ProcessRecord& record, const Aftermath& aftermath)
   if (record.has_rank) diagnosis.blame.rank = record.rank;
   if (record.has_step && !has_spoken) diagnosis.blame.step = record.step;
   diagnosis.losses.assign(record.losses.items().begin(), record.losses.items().end());
+  if (const RecordedSpike& spike = record.spike; spike.backward_call != 0) {
+    diagnosis.evidence.spike = {
+        spike.backward_call, spike.loss, spike.usual, {}, spike.unlisted_samples};
+    for (const NameText& sample : spike.samples.items())
+      diagnosis.evidence.spike->samples.emplace_back(sample.view());
+  }
   if (has_spoken) {
     explain_signal(diagnosis, record);
   } else {

@@ -43,6 +43,14 @@ void word_missing_trace(Draft& draft) {
   draft.help.emplace_back("run the forward pass inside torchblame.detect_anomaly() to get it");
 }
 
+std::string samples_text(std::span<const std::string> samples, std::int64_t unlisted) {
+  const std::size_t shown = std::min(samples.size(), kMaxSamplesShown);
+  const std::int64_t more = static_cast<std::int64_t>(samples.size() - shown) + unlisted;
+  return fmt::format("dataset {} {}{}", samples.size() == 1 ? "index" : "indices",
+                     fmt::join(samples.first(shown), ", "),
+                     more > 0 ? fmt::format(" and {} more", more) : "");
+}
+
 void word_samples(Draft& draft, const Diagnosis& diagnosis, std::int64_t unlisted) {
   static constexpr std::array kLeads{"From the data at", "The batch held",
                                      "If rows are samples, that is", "While loading"};
@@ -53,12 +61,8 @@ void word_samples(Draft& draft, const Diagnosis& diagnosis, std::int64_t unliste
   if (diagnosis.evidence.growth && diagnosis.evidence.birth && basis != SampleBasis::Data &&
       diagnosis.evidence.birth->way == BirthWay::Computed)
     return;
-  const std::size_t shown = std::min(samples.size(), kMaxSamplesShown);
-  const std::int64_t more = static_cast<std::int64_t>(samples.size() - shown) + unlisted;
-  draft.notes.push_back(
-      fmt::format("{} dataset {} {}{}.", kLeads.at(static_cast<std::size_t>(*basis)),
-                  samples.size() == 1 ? "index" : "indices", fmt::join(samples.first(shown), ", "),
-                  more > 0 ? fmt::format(" and {} more", more) : ""));
+  draft.notes.push_back(fmt::format("{} {}.", kLeads.at(static_cast<std::size_t>(*basis)),
+                                    samples_text(samples, unlisted)));
 }
 
 }  // namespace torchblame::detail

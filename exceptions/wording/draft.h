@@ -28,6 +28,9 @@ std::string moment_text(const Moment& moment);
 /// Says that the node at fault has no trace, and how to get one.
 void word_missing_trace(Draft& draft);
 
+/// An example is "dataset indices 3, 7 and 30 more".
+std::string samples_text(std::span<const std::string> samples, std::int64_t unlisted);
+
 /// Says which samples of the dataset are involved. The diagnosis may lack some `unlisted` ones.
 void word_samples(Draft& draft, const Diagnosis& diagnosis, std::int64_t unlisted = 0);
 

@@ -10,6 +10,7 @@
 #include "exceptions/rules/silencing.h"
 #include "exceptions/wording/autograd_text.h"
 #include "exceptions/wording/birth_text.h"
+#include "exceptions/wording/run_finding_text.h"
 
 namespace torchblame::detail {
 namespace {
@@ -166,6 +167,12 @@ void word_frozen(Draft& draft, const FindingFacts& finding) {
 void word_stale(Draft& draft, const FindingFacts& finding) {
   if (finding.form == Frozen || finding.form == FrozenUnseen) return word_frozen(draft, finding);
   draft.message = not_learning(finding) + ": the optimizer holds other tensors";
+  if (finding.form == Twin) {
+    draft.label = "this optimizer was given the same weights as another";
+    note_steps(draft, finding, "had gradients, but no optimizer");
+    draft.help.emplace_back("give this optimizer the weights that it is meant to train");
+    return;
+  }
   if (finding.form == Assignment) {
     draft.label = "this replaced weights that the optimizer had been given";
     note_steps(draft, finding, "had gradients, but no optimizer");
@@ -260,7 +267,9 @@ void word_broadcast(Draft& draft, const FindingFacts& finding) {
                             shape_text(tensors.at(1)), shape_text(tensors.at(2)));
   draft.notes.emplace_back(
       "Only elementwise ops and a sum or mean over all pairs lead from here to the loss.");
-  draft.help.emplace_back("give both the same shape, with squeeze(1) or unsqueeze(1)");
+  draft.help.emplace_back(std::abs(std::ssize(tensors[0].shape) - std::ssize(tensors[1].shape)) > 1
+                              ? "give both the same shape, with flatten() or view()"
+                              : "give both the same shape, with squeeze(1) or unsqueeze(1)");
 }
 
 void word_squashed(Draft& draft, const FindingFacts& finding) {
@@ -334,6 +343,14 @@ void word_by_code(Draft& draft, const FindingFacts& finding, const Diagnosis& di
       return word_bypass(draft, finding);
     case FindingCode::EscapedNan:
       return word_escape(draft, finding, diagnosis);
+    case FindingCode::Diverging:
+      return word_diverging(draft, finding, diagnosis.evidence);
+    case FindingCode::RanksDrift:
+      return word_drift(draft, finding, diagnosis.blame, weights_phrase(finding));
+    case FindingCode::WrongMode:
+      return word_wrong_mode(draft, finding);
+    case FindingCode::RepeatedData:
+      return word_repeated_data(draft, finding);
   }
 }
 
@@ -362,7 +379,10 @@ std::string effect_label(const FindingFacts& finding) {
     case FindingCode::CutWeight:
       return "the value comes back into a graph here";
     case FindingCode::StaleOptimizer:
-      return "the optimizer was built here";
+      return finding.form == Twin ? "the other optimizer was built here"
+                                  : "the optimizer was built here";
+    case FindingCode::WrongMode:
+      return finding.form == LeftInEval ? "the optimizer steps here" : "eval() was called here";
     case FindingCode::SquashedTwice:
       return finding.next_op + " gets the probabilities here";
     case FindingCode::EscapedNan:

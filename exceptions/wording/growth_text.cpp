@@ -23,6 +23,13 @@ std::string growth_text(const WeightGrowth& growth) {
                      growth.has_grown_first ? "The first was" : "Among the first was", name, sizes);
 }
 
+std::string call_with_samples(const Spike& spike) {
+  const std::string call = fmt::format("backward call {}", spike.backward_call);
+  return spike.samples.empty()
+             ? call
+             : call + ", on " + samples_text(spike.samples, spike.unlisted_samples);
+}
+
 std::string growth_help(const WeightGrowth& growth) {
   switch (growth.trigger) {
     case Trigger::Rate:
@@ -45,6 +52,31 @@ std::string growth_help(const WeightGrowth& growth) {
 }
 
 }  // namespace
+
+void word_spike(Draft& draft, const Evidence& evidence) {
+  const auto& spike = evidence.spike;
+  // A report on a rise that lasts has told of its beginning.
+  const bool is_told =
+      spike &&
+      ((evidence.explosion && spike->backward_call >= evidence.explosion->onset.backward_call) ||
+       (evidence.divergence &&
+        spike->backward_call >= evidence.backward_calls - evidence.divergence->steps_ago));
+  if (spike && !is_told)
+    draft.notes.push_back(fmt::format(
+        "The run's largest spike was a loss of {} where {} was usual, in {}.",
+        number_text(spike->loss), number_text(spike->usual), call_with_samples(*spike)));
+}
+
+void word_explosion(Draft& draft, const Evidence& evidence) {
+  const auto& [onset, peak, calls] = evidence.explosion.value();
+  const WeightGrowth& growth = evidence.growth.value();
+  draft.message = fmt::format("the loss has exploded from {} to {}, and has not come back",
+                              number_text(onset.usual), number_text(peak));
+  draft.notes.push_back(fmt::format("It began in {}, and has lasted for {}.",
+                                    call_with_samples(onset), counted(calls, "call")));
+  draft.notes.push_back(growth_text(growth));
+  draft.help.push_back(growth_help(growth));
+}
 
 void word_growth(Draft& draft, const Evidence& evidence) {
   if (!evidence.growth) return;

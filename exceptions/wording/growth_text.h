@@ -8,4 +8,9 @@ namespace torchblame::detail {
 /// goes.
 void word_growth(Draft& draft, const Evidence& evidence);
 
+void word_spike(Draft& draft, const Evidence& evidence);
+
+/// This is for a finding, whose loss is still finite.
+void word_explosion(Draft& draft, const Evidence& evidence);
+
 }  // namespace torchblame::detail

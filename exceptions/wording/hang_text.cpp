@@ -146,7 +146,7 @@ std::string fork_text(const Fork& fork) {
     if (fork.kind == ForkKind::Loop) return "the ranks may have run this loop to different lengths";
     if (fork.kind == ForkKind::Handler) return "an exception may have come here on some ranks only";
     return fork.runs_op ? "the ranks may have decided this differently"
-                        : "this test runs no op, so how each rank has decided it was not seen";
+                        : "this runs no op of torch's, so how each rank has decided was not seen";
   }
   if (fork.kind == ForkKind::Loop) return loop_text(fork);
   const std::string others = fewer.count > 0  ? times_text(fewer)
@@ -246,9 +246,8 @@ void word_line(Draft& draft, const Diagnosis& diagnosis) {
       draft.help.emplace_back("if the call is meant for that group, give it as group=");
       return;
     case HangLine::Stuck:
-      draft.label =
-          fmt::format("rank {} has stood in this function for most of that time, and is here",
-                      diagnosis.blame.rank.value_or(0));
+      draft.label = fmt::format("rank {} has stayed at or near this line for much of that time",
+                                diagnosis.blame.rank.value_or(0));
       return;
     case HangLine::StuckWorker:
       draft.label = diagnosis.blame.rank ? fmt::format("a loader's worker of rank {} stands here",
@@ -262,6 +261,12 @@ void word_line(Draft& draft, const Diagnosis& diagnosis) {
 
 void word_help(Draft& draft, const HangFacts& facts) {
   const bool has_size = facts.line == HangLine::SizeOrigin || facts.line == HangLine::Call;
+  const bool is_stuck = facts.line == HangLine::Stuck || facts.line == HangLine::StuckWorker;
+  if (is_stuck && facts.end != WaitEnd::Timeout)
+    draft.notes.emplace_back("It may only have been slow.");
+  if (has_size && !facts.is_certain)
+    draft.notes.emplace_back(
+        "The calls come from different lines, which may not be meant to meet.");
   if (facts.standstill == Standstill::Agreement) {
     draft.notes.emplace_back("No line is blamed. That points to the network or to a device.");
   } else if (facts.standstill == Standstill::Absence && facts.end == WaitEnd::Timeout &&
@@ -279,7 +284,7 @@ void word_end(Draft& draft, const HangFacts& facts) {
                                     "The wait has ended with a lost connection.",
                                     "A rank has aborted.",
                                     "The job was interrupted.",
-                                    "The job has got SIGTERM.",
+                                    "The job was sent SIGTERM.",
                                     "The job has ended without a word."};
   draft.notes.emplace_back(kEnds.at(static_cast<std::size_t>(facts.end)));
 }

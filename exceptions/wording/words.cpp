@@ -13,6 +13,7 @@
 #include "exceptions/wording/death_text.h"
 #include "exceptions/wording/error_text.h"
 #include "exceptions/wording/finding_text.h"
+#include "exceptions/wording/growth_text.h"
 #include "exceptions/wording/hang_text.h"
 #include "exceptions/wording/harm_text.h"
 #include "exceptions/wording/loss_text.h"
@@ -175,6 +176,7 @@ Report put_into_words(Diagnosis diagnosis) {
   Draft draft;
   word_by_kind(draft, diagnosis);
   word_module_calls(draft, diagnosis);
+  word_spike(draft, diagnosis.evidence);
   if (diagnosis.evidence.called.has_changed)
     draft.notes.push_back(
         fmt::format("The blamed line is not quoted, as its file has changed since {}.",

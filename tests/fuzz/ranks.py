@@ -54,7 +54,8 @@ class Writer:
         )
         return self.random.choice(
             [
-                f"if rank != {first}:\n    {meet}\ntorch.ones(2).exp()\nif rank == {first}:\n    {meet}",
+                f"if rank != {first}:\n    {meet}\n"
+                f"torch.ones(2).exp()\nif rank == {first}:\n    {meet}",
                 f"if rank == {first}:\n    {share}\nelse:\n    {share}",
                 f"if rank == {first}:\n    torch.randn(3).sum().item()",
                 "for _ in range(rank):\n    torch.randn(3).tanh()",
@@ -77,7 +78,8 @@ class Writer:
             lambda: f"with torch.enable_grad():\n{indent(body)}",
             lambda: f"try:\n{indent(body)}\nexcept KeyError:\n    pass",
             lambda: (
-                f"for _ in DataLoader([1, 2]):\n    if number == 1:\n        continue\n{indent(body)}"
+                "for _ in DataLoader([1, 2]):\n    if number == 1:\n        continue\n"
+                + indent(body)
             ),
             lambda: self.in_helper(body),
             lambda: self.in_helper(f"if number == 3:\n    return\n{body}"),

@@ -134,7 +134,7 @@ class Function:
         return reach(step.source, self.flow.successors, self._seen).isdisjoint(step.target)
 
     def _is_anew(self, crossing: Crossing) -> bool:
-        """True if a statement that holds both ends of an edge has surely begun anew between them."""
+        """True if the statement that holds both ends of an edge has surely begun anew."""
         source, target, statement = (
             crossing.source,
             crossing.target,

@@ -5,7 +5,7 @@ import enum
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -68,6 +68,11 @@ class Parting:
         return self.function.has_ops(self.fork.statement)
 
     @property
+    def is_indirect(self) -> bool:
+        """True if it governs no call itself, but only a request to a package that makes calls."""
+        return not any(site.op for site, _ in self.sites)
+
+    @property
     def unequal_calls(self) -> Calls | None:
         """A line that it governs, whose calls have gone on to pair up with those of other lines."""
         return next((site for site, _ in self.sites if site.surplus and not site.is_meant), None)
@@ -75,6 +80,8 @@ class Parting:
     @property
     def is_balanced(self) -> bool:
         """True if each way has calls of its own, which have paired up with those of the other."""
+        if self.is_indirect:
+            return False
         if self.fewer.times.least == 0 < self.more.times.least and all(
             each.is_meant for each, _ in self.sites
         ):
@@ -208,7 +215,9 @@ def _likelihood(parting: Parting) -> tuple[int, ...]:
         fork.kind == "branch" and bool(_OF_RANK.search(ast.unparse(fork.shown))),
         not is_loop and parting.more.times.least != parting.fewer.times.least,
         fork.kind == "branch" and parting.runs_op,
-        not is_range if is_loop else fork.kind == "branch",
+        is_loop and parting.fewer.passes.least > parting.more.passes.least,
+        fork.kind == "branch",
+        is_loop and not is_range,
         is_loop,
         len(parting.stack),
         parting.stack[-1].line,
@@ -235,16 +244,70 @@ def _still_in_question(partings: list[Parting]) -> Iterator[Parting]:
             yield each
 
 
-def find_partings(
-    job: Job, pair: tuple[Account, Account], key: ChannelKey, number: int
-) -> list[Parting]:
-    """The likeliest comes first. ``number`` is that of the first call which does not pair up."""
-    search = _Search(job, pair)
-    for site in _suspects(_sites_of(pair, key, number)):
-        search.add_governors_of(site)
+def _exits_inside(parting: Parting, others: Iterable[Parting]) -> list[Parting]:
+    """A branch of one rank's may be harmless until a `break` or an exit within it is taken."""
+    if parting.fork.kind != "branch" or any(is_inside for _, is_inside in parting.sites):
+        return []
+    inner = (each for each in others if each.function is parting.function and each is not parting)
+    return [
+        each
+        for each in inner
+        if holds(parting.fork.statement, each.stack[-1].line, each.stack[-1].column)
+    ]
+
+
+def _calls_into(package: str, account: Account) -> dict[object, Stack]:
+    """The lines of the program that have had a package run ops."""
+    found: dict[object, Stack] = {}
+    for edge in account.edges():
+        for depth, frame in enumerate(edge.target[1:], 1):
+            if edge.target[depth - 1].is_users and _package_of(frame) == package:
+                found[lines_of(edge.target[:depth])] = edge.target[:depth]
+    return found
+
+
+def _package_of(frame: Frame) -> str:
+    return "" if frame.is_users else frame.file.rpartition("-packages/")[2].partition("/")[0]
+
+
+def _requests_to_package(pair: tuple[Account, Account], suspects: list[Calls]) -> Iterator[Calls]:
+    """A trainer may call a collective long after the line that has asked for it."""
+    for package in sorted({_package_of(each.stack[-1]) for each in suspects if each.stack} - {""}):
+        one, other = (_calls_into(package, each) for each in pair)
+        yield from (
+            Calls(stack, "")
+            for key, stack in (one | other).items()
+            if (key in one) != (key in other)
+        )
+
+
+def _ranked(search: _Search) -> list[Parting]:
     # A package has many tests that run no op, and that all ranks decide alike.
     least = {True: Proof.POSSIBLE, False: Proof.SEEN}
     partings = [
         each for each in search.found.values() if each.proof >= least[each.stack[-1].is_users]
     ]
-    return sorted(_still_in_question(partings), key=_likelihood, reverse=True)
+    ranked = sorted(_still_in_question(partings), key=_likelihood, reverse=True)
+    exits = _exits_inside(ranked[0], search.found.values()) if ranked else []
+    return list(dict.fromkeys(exits + ranked))
+
+
+def find_partings(
+    job: Job, pair: tuple[Account, Account], key: ChannelKey, number: int
+) -> list[Parting]:
+    """The likeliest comes first. ``number`` is that of the first call which does not pair up."""
+    search, suspects = _Search(job, pair), _suspects(_sites_of(pair, key, number))
+    for site in suspects:
+        search.add_governors_of(site)
+    ranked = _ranked(search)
+    if any(each.stack[-1].is_users and each.proof >= Proof.SEEN for each in ranked):
+        return ranked
+    for site in _requests_to_package(pair, suspects):
+        search.add_governors_of(site)
+    indirect = [
+        each for each in search.found.values() if each.is_indirect and each.stack[-1].is_users
+    ]
+    guesses = [
+        each for each in indirect if each.more.times.least > each.fewer.times.least and each.proof
+    ]
+    return sorted(guesses, key=_likelihood, reverse=True) + ranked

@@ -66,7 +66,10 @@ class Sheet:
     def blame(self, why: str, stack: Stack, is_certain: bool, rank: int | None = None) -> None:
         if not (stack := _without_batch(stack)):
             return
-        first = next((depth for depth, frame in enumerate(stack) if frame.is_users), 0)
+        in_files = (
+            depth for depth, each in enumerate(stack) if each.is_users and each.file != "<string>"
+        )
+        first = next(in_files, 0)
         calls = [{"file": f.file, "line": f.line, "function": f.function} for f in stack[first:]]
         self.diagnosis["blame"] = _place(stack) | {"stack": calls, "rank": rank}
         self.facts |= {"line": why, "is_certain": is_certain}
@@ -76,6 +79,7 @@ class Sheet:
     def blame_partings(self, partings: list[Parting]) -> None:
         first = partings[0]
         is_certain = len(partings) == 1 and first.proof == Proof.PROVEN and not first.is_balanced
+        is_certain &= not first.is_indirect
         self.blame("fork", first.stack, is_certain)
         self.relate("last_before_raise", first.last_op)
         if site := first.unequal_calls:

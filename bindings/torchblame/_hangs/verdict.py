@@ -70,8 +70,10 @@ def _blame_mismatch(sheet: Sheet, job: Job, mismatch: Mismatch, forgetful: Side 
     is_one_line = lines_of(stacks[0]) == lines_of(stacks[1])
     partings = _partings(job, pair, first.channel, mismatch.number)
     if mismatch.difference != "op":
-        is_meant = is_one_line or any(each.is_balanced for each in partings) or not partings
-        if is_meant and not any(e.proof >= Proof.SEEN and not e.is_balanced for e in partings):
+        is_meant = is_one_line or any(each.is_balanced for each in partings)
+        if is_meant and not any(
+            e.proof >= Proof.SEEN and not e.is_balanced and not e.is_indirect for e in partings
+        ):
             if mismatch.difference == "size" and (
                 origin := _size_origin(mismatch.sides, mismatch.number)
             ):
@@ -155,7 +157,7 @@ def _blame_worker(sheet: Sheet, worker: Account, seconds: float, rank: int | Non
     stack = worker.stack(worker.standing)
     sheet.show_samples(worker)
     if is_stuck(worker, seconds):
-        sheet.blame("stuck_worker", stack, True, rank)
+        sheet.blame("stuck_worker", stack, sheet.facts["end"] == "timeout", rank)
     else:
         sheet.add_party("moving", stack)
 
@@ -181,7 +183,7 @@ def _of_absence(job: Job, waits: dict[int, Wait], end: str) -> Diagnosis | None:
         _blame_worker(sheet, stuck.worker, min(seconds, stuck.idle), stuck.rank)
     elif stuck:
         sheet.show_samples(stuck)
-        is_certain = len(absent) == 1 and stuck.idle >= SECONDS_TO_STALL
+        is_certain = end == "timeout" and len(absent) == 1 and stuck.idle >= SECONDS_TO_STALL
         sheet.blame("stuck", stuck.stack(stuck.standing), is_certain, stuck.rank)
     sheet.add_all_ranks(waits)
     return sheet.diagnosis
@@ -207,6 +209,8 @@ def _of_agreement(job: Job, own: Account, end: str) -> Diagnosis | None:
 
 def judge_loader(job: Job, own: Account, end: str, seconds: float) -> Diagnosis | None:
     if own.worker is None or not _is_long_enough([own], seconds, end):
+        return None
+    if end != "timeout" and not is_stuck(own.worker, seconds):
         return None
     sheet = Sheet(job, "loader", end, seconds)
     _blame_worker(sheet, own.worker, seconds, own.rank if own.ranks else None)

@@ -17,6 +17,7 @@ class _Record:
     module: "weakref.ref[Module]"
     construction: C.Site | None = None
     wrapping: C.Site | None = None
+    move: C.Site | None = None  # The weights in a wrapper were first cast or moved here.
     replaced: dict[str, C.Site] = field(default_factory=dict)
 
 
@@ -70,6 +71,21 @@ def note_registration(module: Module, name: str, value: object) -> None:
 def construction_of(module: Module) -> C.Site | None:
     record = _records.get(id(module))
     return record.construction if record else None
+
+
+def wrappers() -> list[Module]:
+    """The living modules that wrap another, oldest first."""
+    living = (each.module() for each in list(_records.values()) if each.wrapping)
+    return [each for each in living if each is not None]
+
+
+def note_move(wrapper: Module) -> None:
+    record = _record_of(wrapper)
+    record.move = record.move or C.Site()
+
+
+def move_of(wrapper: Module) -> C.Site | None:
+    return _record_of(wrapper).move
 
 
 def _paths_below(module: Module, path: str) -> Iterator[str]:

@@ -69,5 +69,6 @@ def main() -> None:
             own.leave_to_peers()
         own.remove()
         Relatives(own.about.run).remove_dead()
-    shutil.rmtree(scratch, ignore_errors=True)
+    if not Relatives(own.about.run).has_living_rank():
+        shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)

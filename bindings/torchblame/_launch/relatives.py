@@ -130,8 +130,13 @@ class Relatives:
         causes = self._latest([each for each in dead if _fits(each, status)] or crashed)
         return _report_of(causes, _is_status_of(signal.SIGKILL, status))
 
+    def has_living_rank(self) -> bool:
+        ranks = (each for each in records_of(self._run) if each.job and each.process != os.getpid())
+        return any(not each.signal and not each.is_dead() for each in ranks)
+
     def remove_dead(self) -> None:
+        """The run is over, so a worker that still lives has nobody left to read its record."""
         for record in records_of(self._run):
-            if record.is_in_sight and record.is_dead():
+            if record.is_in_sight and (record.is_worker or record.is_dead()):
                 record.remove()
         remove_left_records()

@@ -46,6 +46,7 @@ class Run:
         self._first_process = os.getpid() if is_first_process else None
         self._stored: set[str] = set()  # These are the faults that this process has failed with.
         self._has_alarm = False  # One of them is an alarm, which must not end in status 0.
+        self._has_hung = False
         os.register_at_fork(after_in_child=self._forget_failures)
         self._handled: HandledErrors | None = None  # It is set once the process is watched.
         self._waiting: Waiting | None = None
@@ -89,7 +90,7 @@ class Run:
             self._summary.say_start()
 
     def _forget_failures(self) -> None:
-        self._stored, self._has_alarm = set(), False
+        self._stored, self._has_alarm, self._has_hung = set(), False, False
 
     def is_first_process(self) -> bool:
         return self._first_process == os.getpid()
@@ -119,7 +120,11 @@ class Run:
             from torchblame._extension import C
 
             C.fail_at_exit()
-        if self._stored and self._handled is not None and not hasattr(sys, "ps1"):
+        if (
+            (self._stored or self._has_hung)
+            and self._handled is not None
+            and not hasattr(sys, "ps1")
+        ):
             from torchblame._extension import C
 
             C.remove_record()  # A crash of what is left must not take the place of the failure.
@@ -128,7 +133,9 @@ class Run:
     def _leave(self, is_dying: bool = False) -> None:
         if self._summary:
             self._summary.say_end()
-        if self.is_first_process():
+        # A rank may outlive the first process, which has then left the folder to it.
+        is_last = self._has_hung and not self._relatives.has_living_rank()
+        if self.is_first_process() or (is_last and not _is_alive(self._settings.first_process)):
             shutil.rmtree(self._settings.scratch, ignore_errors=True)
             if not is_dying:
                 self._relatives.remove_dead()
@@ -242,6 +249,7 @@ class Run:
             self._outlet.record("death", data)
 
     def _fail_with_hang(self, data: dict[str, Any], is_after_traceback: bool = False) -> None:
+        self._has_hung = True
         is_news = deliver_hang(data, self._outlet.screen, self.failure, self._outlet.run_log)
         if not is_news and is_after_traceback and self.is_first_process():
             _point_back_to(data)
@@ -330,3 +338,7 @@ def active_runs() -> list[Run]:
 
 def _point_back_to(data: dict[str, Any]) -> None:
     say("\n" + note_text({"message": data["message"] + "; its report is above"}))
+
+
+def _is_alive(process: int) -> bool:
+    return os.path.exists(f"/proc/{process}/exe")

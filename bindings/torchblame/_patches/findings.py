@@ -1,6 +1,7 @@
-"""Shows the detectors of findings what runs no op: new weights and schedules."""
+"""Shows the detectors of findings what runs no op: new weights, schedules, modes and epochs."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch.nn.modules.module import (
 
 from torchblame._extension import C
 from torchblame._introspect import registrations
+from torchblame._introspect.callee import TORCH
 from torchblame._patches.patch import Function, Patch, wrapping
+from torchblame._runtime import modes, repeats
 from torchblame._runtime.own_errors import without_failing
 from torchblame._util.uncompiled import transparent, uncompiled
 
@@ -37,7 +40,65 @@ def _enter_schedule(original: Function) -> Function:
     return __enter__
 
 
+@wrapping
+def _switching_mode(original: Function) -> Function:
+    @transparent
+    def train(self: torch.nn.Module, mode: bool = True) -> object:
+        if _is_seeking():
+            _note_switch(self, mode, original.__code__)
+        return original(self, mode)
+
+    return train
+
+
+@uncompiled
+def _note_switch(module: torch.nn.Module, mode: object, of_parent: object) -> None:
+    caller = sys._getframe(2)
+    if caller.f_code is of_parent or not isinstance(mode, bool):
+        return
+    while (
+        caller.f_back
+        and caller.f_code.co_name in ("train", "eval")
+        and caller.f_code.co_varnames[:1] == ("self",)
+    ):
+        caller = caller.f_back
+        if caller.f_code is of_parent:  # A child has a `train` of its own.
+            return
+    without_failing(modes.note_call, module, mode, not caller.f_code.co_filename.startswith(TORCH))
+
+
+@wrapping
+def _beginning_pass(original: Function) -> Function:
+    @uncompiled
+    def __iter__(self: object) -> object:
+        indices = original(self)
+        if _is_seeking():
+            without_failing(repeats.note_pass, self, indices)
+        return indices
+
+    return __iter__
+
+
+def _converting(_: object) -> Function:
+    """The wrapper has no `_apply` of its own, so this one comes before that of all modules."""
+
+    @uncompiled
+    def _apply(self: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
+        before = [(each.dtype, each.device) for each in self.parameters()]
+        result = super(torch.nn.parallel.DistributedDataParallel, self)._apply(*args, **kwargs)  # type: ignore[misc]
+        if before != [(each.dtype, each.device) for each in self.parameters()]:
+            without_failing(registrations.note_move, self)
+        return result
+
+    return _apply
+
+
 PATCHES = [
+    Patch("torch.nn", "Module.train", _switching_mode, "the modes of models"),
+    Patch(
+        "torch.utils.data", "DistributedSampler.__iter__", _beginning_pass, "the order of epochs"
+    ),
+    Patch("torch.nn.parallel", "DistributedDataParallel._apply", _converting, "the line of a cast"),
     # Unlike `step`, this is not overridden, and gives no warning whose line a wrapper would shift.
     Patch(
         "torch.optim.lr_scheduler",

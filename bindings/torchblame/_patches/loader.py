@@ -4,6 +4,7 @@ import functools
 import pickle
 import sys
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torchblame._extension import C
 from torchblame._introspect import datasets, empty_loaders
 from torchblame._patches.patch import Function, Patch
+from torchblame._runtime import repeats
 from torchblame._runtime.own_errors import swallow, without_failing
 from torchblame._util.uncompiled import transparent, uncompiled
 
@@ -35,8 +37,12 @@ def _unpacked(source: bytes | None) -> C.BatchSource:
 
 
 @uncompiled
-def _arrive(batch: object, examined: Any, source: bytes | None) -> object:
+def _arrive(
+    batch: object, examined: Any, source: bytes | None, draws: repeats.Draws | None
+) -> object:
     without_failing(lambda: C.adopt_batch(batch, examined, _unpacked(source)))
+    if draws and C.is_seeking_findings():
+        without_failing(lambda: repeats.compare_draws(draws, _unpacked(source)))
     return batch
 
 
@@ -56,11 +62,21 @@ def _find_source(fetcher: Any) -> C.BatchSource:
     return source
 
 
+@uncompiled
+def _watch_draws(fetcher: Any) -> Callable[[], repeats.Draws] | None:
+    worker = get_worker_info()
+    if worker is None or worker.num_workers < 2:
+        return None
+    return without_failing(repeats.watch_draws, fetcher.dataset, worker.seed, worker.id)
+
+
 def _fetch(has_indices: bool, original: Function) -> Function:
     @functools.wraps(original)
     @transparent
     def fetch(self: object, possibly_batched_index: object) -> object:
         index = possibly_batched_index if has_indices else None
+        # The workers of an iterable dataset may share a seed on purpose, to split one order.
+        draws = _watch_draws(self) if has_indices and _SOURCE not in vars(self) else None
         C.begin_fetch(index)
         try:
             batch = original(self, possibly_batched_index)
@@ -72,7 +88,8 @@ def _fetch(has_indices: bool, original: Function) -> Function:
             if get_worker_info() is None or sys._getframe(1).f_code.co_name != "_worker_loop":
                 C.note_batch(batch, index, is_stacked, source)
             elif examined := C.examine_batch(batch, index, is_stacked):
-                return _Parcel(batch, examined, _packed_source(examined[-1], batch, source))
+                packed = _packed_source(examined[-1], batch, source)
+                return _Parcel(batch, examined, packed, draws and draws())
         except Exception as error:
             swallow("a loader", error)
         return batch

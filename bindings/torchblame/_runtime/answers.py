@@ -34,7 +34,9 @@ from torchblame._runtime.suspicions import (  # noqa: F401
     may_mend_weights,
     may_reach,
     optimised_storages,
+    own_findings,
     replacements,
+    replicas,
     tests_value,
     wrappers_of,
 )

@@ -21,6 +21,8 @@ from torchblame._introspect.modules import (
     with_descendants,
 )
 from torchblame._introspect.syntax import Position
+from torchblame._runtime import found, modes, repeats
+from torchblame._runtime.found import Found, Step
 from torchblame._util.uncompiled import uncompiled
 
 _Stack = Sequence[tuple[Any, ...]]
@@ -95,3 +97,31 @@ def wrappers_of(storage: int) -> list[tuple[int, list[str]]]:
         if isinstance(each, DistributedDataParallel)
         if any(_has_storage(weight, storage) for weight in state_of([each])[0])
     ]
+
+
+@uncompiled
+def replicas(most_weights: int) -> list[tuple[str, list[int], list[Tensor], C.Site | None]]:
+    wrappers = (
+        each for each in registrations.wrappers() if isinstance(each, DistributedDataParallel)
+    )
+    wrapper: Any = next(wrappers, None)
+    ranks = wrapper and torch.distributed.distributed_c10d._world.pg_group_ranks.get(
+        wrapper.process_group
+    )
+    if not ranks or len(ranks) < 2:
+        return []
+    weights = [each for each in wrapper._module_parameters if each.requires_grad]
+    sampled = weights[:: len(weights) // most_weights + 1]
+    move = registrations.move_of(wrapper)
+    return [(wrapper.process_group.group_name, sorted(ranks)[:2], sampled, move)]
+
+
+@uncompiled
+def own_findings(
+    is_end: bool, storages: list[int], stepped_at: int, samples: list[str]
+) -> list[Found]:
+    step = None if is_end else Step(set(storages), stepped_at, samples)
+    C.set_suspicion(False)
+    is_left = modes.examine(step) | repeats.examine(step)
+    C.set_suspicion(is_left)
+    return found.take_all()

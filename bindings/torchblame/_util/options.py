@@ -20,7 +20,7 @@ FINDING_CODES = (
     *("dead-loss-term", "revived-loss", "cut-weight", "cut-by-checkpoint"),
     *("unregistered-parameter", "stale-optimizer", "cleared-early", "never-cleared", "flat-op"),
     *("lost-to-rounding", "zero-rate", "broadcast", "squashed-twice", "ddp-bypassed"),
-    "escaped-nan",
+    *("escaped-nan", "diverging", "ranks-drift", "wrong-mode", "repeated-data"),
 )
 _MAX_SKIPS = 2**30  # It fits an int of C++, and no run is longer.
 

@@ -55,3 +55,22 @@ def test_a_slow_sample_is_no_hang(tmp_path, leftovers):
     with start(tmp_path, STUCK.replace("STUCK", "time.sleep(6)"), "main()") as running:
         assert is_undisturbed(running.until_end())
     assert leftovers() == []
+
+
+def test_a_worker_that_goes_from_sample_to_sample_is_not_stuck(tmp_path, leftovers):
+    program = """
+        class Slow(Dataset):
+            def __len__(self):
+                return 999
+
+            def __getitem__(self, index):
+                note_stall()
+                return time.sleep(0.2) or index
+
+        next(iter(DataLoader(Slow(), batch_size=500, num_workers=1)))
+    """
+    with start(tmp_path, program) as running:
+        running.stall_for(7)
+        running.send(signal.SIGINT)
+        job = running.until_end()
+    assert (job.status, job.report, leftovers()) == (-signal.SIGINT, None, [])

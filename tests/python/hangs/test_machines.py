@@ -152,8 +152,8 @@ def test_a_network_that_fails_is_blamed_on_no_line(hosts):
     if not hosts.are_apart:
         pytest.skip("this needs the right to make network namespaces")
     program = """
-        store = dist.FileStore("../store", 2)
-        dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2, timeout=TIMEOUT)
+        store, rank = dist.FileStore("../store", 2), int(os.environ["RANK"])
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=TIMEOUT)
         step()
         note_stall()
         while not os.path.exists("../cut"):

@@ -138,7 +138,20 @@ FAULTS = {
                 step()
             dist.barrier()
         """,
-        "this test runs no op, so how each rank has decided it was not seen",
+        "this runs no op of torch's, so how each rank has decided was not seen",
+        False,
+    ),
+    "an exit within a branch that is harmless": (
+        """
+        def train(rank):
+            for number in range(9):
+                step()
+                if rank == 0:
+                    torch.ones(2).sum()
+                    if torch.tensor(number == 4):  # <- blame
+                        return
+        """,
+        "the ranks may have decided this differently",
         False,
     ),
     "inside ignore": (

@@ -1,0 +1,164 @@
+"""Finds models that run in the wrong mode, from calls of `train` and `eval` and from the log."""
+
+import ast
+import collections
+import weakref
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+
+from torchblame._extension import C
+from torchblame._introspect.frames import Frame, Owner, describe
+from torchblame._introspect.modules import class_names, state_of, with_descendants
+from torchblame._introspect.syntax import Position, name_in, parsed
+from torchblame._runtime import found
+from torchblame._runtime.found import Found, Step
+
+_STEPS_IN_EVAL, _STEPS_TO_FORGET = 4, 16
+_LOOKS_AT_LINE = 3  # A program may switch in every step, and is then not examined each time.
+_MAX_KNOWN = 256
+_ATTENTION = "scaled_dot_product_attention"
+
+
+@dataclass
+class _Switch:
+    """The latest call that has changed the mode of a model."""
+
+    model: "weakref.ref[nn.Module]"
+    site: C.Site
+    is_to_training: bool
+    earlier: C.Site | None  # The model was put into the other mode there.
+    is_open: bool = True  # It may yet turn out to be a fault.
+    steps: int = 0
+    own_steps: int = 0
+
+
+_switches: dict[int, _Switch] = {}
+_looks = collections.Counter[int]()
+
+
+def _finding(form: str, **facts: object) -> dict[str, object]:
+    return {"code": "wrong_mode", "form": form, **facts}
+
+
+def _is_all_in(modules: list[nn.Module], is_training: bool) -> bool:
+    return all(vars(each).get("training") is is_training for each in modules)
+
+
+def _kind_with_mode(modules: list[nn.Module]) -> str | None:
+    for each in modules:
+        has_dropout = isinstance(each, _DropoutNd) and each.p > 0
+        if has_dropout or (isinstance(each, _NormBase) and each.track_running_stats):
+            return type(each).__name__
+    return None
+
+
+def _line_of(site: C.Site) -> Frame | None:
+    frames = describe(site.frames(), may_search=False)
+    return next((each for each in reversed(frames) if each.owner != Owner.FRAMEWORK), None)
+
+
+def _neglected_argument(frame: Frame) -> str | None:
+    """A call that says in any way what it wants in each mode is taken at its word."""
+    source = parsed(frame.file) if frame.source else None
+    call = source and source.node_at(
+        Position(frame.file, frame.line, frame.column, frame.end_column, True, False)
+    )
+    if not source or not isinstance(call, ast.Call):
+        return None
+    name, keywords = name_in(call.func), {each.arg: each.value for each in call.keywords}
+    if name == _ATTENTION:
+        function = source.function_around(call)
+        has_thought = function is None or "training" in ast.unparse(function)
+        is_plain = isinstance(keywords.get("dropout_p"), ast.Attribute | ast.Constant | ast.Name)
+        return "dropout_p" if is_plain and not has_thought else None
+    is_functional = (
+        name.startswith("dropout") and name_in(getattr(call.func, "value", call)) != "self"
+    )
+    is_silent = len(call.args) < 3 and not {"training", None} & keywords.keys()
+    return "training" if is_functional and is_silent else None
+
+
+def _look_for_dropout(switch: _Switch, modules: list[nn.Module], dropouts: list[C.Site]) -> None:
+    classes = tuple({name + "." for each in modules for name in class_names(each)})
+    for site in dropouts:
+        frame = _line_of(site)
+        if (
+            frame
+            and frame.function.startswith(classes)
+            and (argument := _neglected_argument(frame))
+        ):
+            found.add(Found(_finding("dropout_in_eval", op=argument), site, switch.site))
+
+
+def _close(switch: _Switch) -> bool:
+    """Examines what has run in a mode that now ends. The result is true if that may be anything."""
+    model, key = switch.model(), switch.site.line_key()
+    was_open, switch.is_open = switch.is_open, False
+    if model is None or not was_open or _looks[key] >= _LOOKS_AT_LINE:
+        return True
+    _looks[key] += 1
+    modules = with_descendants([model])
+    has_run, is_sampling, dropouts = C.inference_since(switch.site, state_of([model])[0])
+    if not switch.is_to_training and _is_all_in(modules, False):
+        _look_for_dropout(switch, modules, dropouts)
+    elif switch.is_to_training and has_run and dropouts and not is_sampling:
+        found.add(Found(_finding("eval_undone"), switch.site, switch.earlier))
+    return has_run
+
+
+def note_call(model: nn.Module, is_to_training: bool, is_programs_own: bool) -> None:
+    """The program is about to call `train` or `eval` on a model."""
+    earlier = _switches.get(id(model))
+    earlier = earlier if earlier and earlier.model() is model else None
+    if vars(model).get("training") is is_to_training:
+        if earlier and earlier.is_to_training and earlier.is_open:
+            _close(earlier)
+        return
+    has_run = _close(earlier) if earlier else True
+    if len(_switches) + len(_looks) > _MAX_KNOWN:
+        _switches.clear()
+        _looks.clear()
+    switch = _Switch(
+        weakref.ref(model), C.Site(), is_to_training, earlier.site if earlier else None
+    )
+    # A model that is loaded is put into one mode and then into the other, before any training.
+    is_undoing = not has_run and is_programs_own and C.backward_calls() > 0
+    switch.is_open = is_undoing or not is_to_training
+    _switches[id(model)] = switch
+    if switch.is_open:
+        C.set_suspicion(True)
+
+
+def _see_step(switch: _Switch, model: nn.Module, step: Step) -> None:
+    switch.steps += 1
+    weights = state_of([model])[0]
+    is_trained = any(
+        C.storage_id(each) in step.storages for each in weights if isinstance(each, Tensor)
+    )
+    if switch.is_to_training or not is_trained:
+        if switch.is_to_training or switch.steps >= _STEPS_TO_FORGET:
+            switch.is_open = False
+        return
+    switch.own_steps += 1
+    if switch.own_steps == 1:
+        began_training = switch.earlier.tick if switch.earlier else 0
+        was_trained = began_training < step.stepped_at < switch.site.tick
+        switch.is_open = was_trained and C.inference_since(switch.site, weights)[0]
+    elif switch.own_steps == _STEPS_IN_EVAL:
+        switch.is_open, modules = False, with_descendants([model])
+        if _is_all_in(modules, False) and (kind := _kind_with_mode(modules)):
+            facts = _finding("left_in_eval", steps=_STEPS_IN_EVAL, holder_type=kind)
+            found.add(Found(facts, switch.site, C.Site()))
+
+
+def examine(step: Step | None) -> bool:
+    """There is no step as a scope ends. The result is true while a suspicion is left."""
+    for switch in [each for each in list(_switches.values()) if each.is_open]:
+        if step is None or (model := switch.model()) is None:
+            _close(switch)
+        else:
+            _see_step(switch, model, step)
+    return any(each.is_open for each in list(_switches.values()))
