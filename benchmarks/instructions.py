@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from loads import LOADS
+from loads import LOADS, lstm_with_peer
 
 # The first is the baseline. The last runs after every scope has closed.
 _PHASES = {
@@ -26,6 +26,8 @@ _PHASES = {
 # CI fails above these ratios for the LSTM load, which leave a little for the state of the heap.
 _CEILINGS = {"full": 1.08, "at_backward": 1.137}
 _CEILING_OF_RECORD = 0.005  # This is on top of `full`.
+_CEILING_OF_RANK = 0.02  # This is on top of both, for the same load under DDP.
+_WARM_UP_STEPS = 5  # The first survey for findings is over by then.
 
 
 def _run_phases(name: str, phases: Sequence[str]) -> None:
@@ -33,11 +35,13 @@ def _run_phases(name: str, phases: Sequence[str]) -> None:
     import gc
 
     import torch
-    from modes import MODES, with_record, without_findings
+    from modes import MODES, as_rank, with_record, without_findings
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    load = LOADS[name]()
+    load = (
+        lstm_with_peer((_WARM_UP_STEPS + 1) * len(phases) + 1) if name == "ddp" else LOADS[name]()
+    )
     load.step()
     gc.disable()  # A collection would fall into one phase by chance.
     switch = subprocess.Popen(
@@ -47,10 +51,10 @@ def _run_phases(name: str, phases: Sequence[str]) -> None:
     )
     while switch.poll() is None:  # Valgrind answers only while the program runs.
         pass
-    modes = {**MODES, "no-findings": without_findings, "recorded": with_record}
+    modes = {**MODES, "no-findings": without_findings, "recorded": with_record, "rank": as_rank}
     for phase in phases:
         with modes[_PHASES.get(phase, phase)](load) as step:
-            for _ in range(5):  # The first survey for findings is over by then.
+            for _ in range(_WARM_UP_STEPS):
                 step()
             torch._C._valgrind_toggle()
             step()
@@ -91,8 +95,17 @@ def check_ceilings(folder: Path) -> None:
         print(f"lstm, {phase}: {ratio:.4f} times the instructions, of {_CEILINGS[phase]} allowed")
     added = recorded / never - ratios["full"]
     print(f"lstm, the record for deaths: {added:.4f} more, of {_CEILING_OF_RECORD} allowed")
+    of_ddp, alone, of_rank = count("ddp", ["never", "recorded", "rank"], folder)
+    for_hangs = (of_rank - alone) / of_ddp
+    print(
+        f"lstm under DDP, the record for hangs: {for_hangs:.4f} more, of {_CEILING_OF_RANK} allowed"
+    )
     over = [phase for phase, ratio in ratios.items() if ratio > _CEILINGS[phase]]
-    if over := over + ["recorded"] * (added > _CEILING_OF_RECORD):
+    if (
+        over := over
+        + ["recorded"] * (added > _CEILING_OF_RECORD)
+        + ["rank"] * (for_hangs > _CEILING_OF_RANK)
+    ):
         sys.exit(f"over the ceiling: {', '.join(over)}")
 
 

@@ -1,7 +1,13 @@
 """The training and inference steps whose cost is measured."""
 
+import atexit
 import inspect
 import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -40,6 +46,39 @@ def lstm(time_steps: int = 50) -> Load:
         return state[0].square().mean()
 
     return _training(cell, loss)
+
+
+class _Unrolled(nn.LSTMCell):
+    def forward(self, inputs: Tensor, _: object = None) -> Any:
+        state = torch.zeros(8, 32), torch.zeros(8, 32)
+        for x in inputs:
+            state = super().forward(x, state)
+        return state[0].square().mean()
+
+
+def _lstm_as_rank(rank: int, path: str) -> Load:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
+    model, inputs = nn.parallel.DistributedDataParallel(_Unrolled(32, 32)), torch.randn(50, 8, 32)
+    return _training(model, lambda: model(inputs))
+
+
+def be_peer(path: str, steps: int) -> None:
+    load = _lstm_as_rank(1, path)
+    for _ in range(steps):
+        load.step()
+    os._exit(0)  # gloo may abort a rank that ends right after a backward pass.
+
+
+def lstm_with_peer(steps: int) -> Load:
+    """The other rank is a process of its own, which takes this many steps."""
+    path = os.path.join(tempfile.mkdtemp(), "store")
+    atexit.register(shutil.rmtree, os.path.dirname(path))
+    program = f"import loads; loads.be_peer({path!r}, {steps})"
+    subprocess.Popen(
+        [sys.executable, "-c", program], cwd=os.path.dirname(os.path.abspath(__file__))
+    )
+    return _lstm_as_rank(0, path)
 
 
 def lstm_on_threads(count: int = 8) -> Load:

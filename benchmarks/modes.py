@@ -67,6 +67,19 @@ def with_record(load: Load) -> Iterator[Step]:
         yield load.step
 
 
+@contextlib.contextmanager
+def as_rank(load: Load) -> Iterator[Step]:
+    """This adds what the command line does for hangs, in a process that has its record."""
+    from torchblame._extension import C
+    from torchblame._launch.stalls import Stalls
+
+    group: Any = torch.distributed.group.WORLD
+    with torchblame.detect_anomaly():
+        Stalls(None, print, print).join(None, group.rank(), group.size())
+        C.record_group(group.group_name, "[0, 1]", group.size(), group.rank(), 1800)
+        yield load.step
+
+
 unwatched = _within(contextlib.nullcontext)
 
 MODES: dict[str, Mode] = {

@@ -219,7 +219,7 @@ bool Collective::record(std::span<const c10::IValue> arguments) const {
                         job->sites, site)
           : std::nullopt;
   job->called_at = record_time();
-  note_activity(*own_record());
+  if (ProcessRecord* record = own_record()) note_activity(*record);
   if (known_channel) call.number = ++job->channels.items()[site.channel].count;
   job->has_lost_calls |= !known_channel;
   if (!known_site) return false;

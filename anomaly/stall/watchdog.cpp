@@ -73,8 +73,8 @@ class RankWatchdog {
  public:
   explicit RankWatchdog(LookResult (*look)()) : look_(look) {}
 
-  void tick(const ProcessRecord& record, std::uint64_t own) {
-    const JobRecord& job = record.job;
+  void tick(ProcessRecord& record, std::uint64_t own) {
+    JobRecord& job = record.job;
     if (job.called_at != called_at_) resume(job.called_at);
     const double quiet = record_time() - called_at_;
     if (quiet < kSecondsToSample || record.signal.number != 0) return;
@@ -85,7 +85,7 @@ class RankWatchdog {
       const Locked<WatchdogTurn> turn;
       if (watched_job != own) return;
       // What an interrupt makes the program do next is innocent.
-      if (is_interrupted) own_job()->standing.seen_at = record_time();
+      if (is_interrupted) job.standing.seen_at = record_time();
       if (!is_interrupted) note_standing(called_at_);
       if (!is_stalled) return;
       if (is_idle) record_size_origins();
@@ -160,7 +160,7 @@ void start_watchdog(Tick tick) {
   follow_this_thread();
   start_quiet_thread([tick = std::move(tick), own = ++watched_job]() mutable {
     for (; watched_job == own; std::this_thread::sleep_for(kTick)) {
-      if (const ProcessRecord* record = own_record()) tick(*record, own);
+      if (ProcessRecord* record = own_record()) tick(*record, own);
     }
   });
 }
@@ -169,10 +169,9 @@ void start_watchdog(Tick tick) {
 
 void watch_rank(LookResult (*look)()) {
   overhear_interrupts();
-  start_watchdog(
-      [watchdog = RankWatchdog(look)](const ProcessRecord& record, std::uint64_t own) mutable {
-        if (record.has_job) watchdog.tick(record, own);
-      });
+  start_watchdog([watchdog = RankWatchdog(look)](ProcessRecord& record, std::uint64_t own) mutable {
+    if (record.has_job) watchdog.tick(record, own);
+  });
   count_line(Trace::capture());  // The way to the first op may have a branch too.
 }
 

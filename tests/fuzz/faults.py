@@ -161,6 +161,13 @@ class Experts(nn.Module):
         "loss = loss + 0.01 * error.square().mean()",
     ),
     SilentFault(
+        "broadcast",
+        1,
+        term="shares = (labels + 1.0).view(-1, 1, 1, 1)\n"
+        f"weighted = shares * net.score(x).view(-1).square(){MARK}\n"
+        "loss = loss + 0.01 * weighted.mean()",
+    ),
+    SilentFault(
         "squashed-twice",
         1,
         term=f"scores = net.head(x).softmax(1){MARK}\n"

@@ -270,6 +270,17 @@ def histories_of(case):
 
 
 @rule(
+    rf"largest spike was a loss of (?P<loss>{NUMBER}) where (?P<usual>{NUMBER}) was usual, "
+    r"in backward call (?P<call>\d+)(?:, on dataset ind(?:ex|ices) [\d, ]*\d(?: and \d+ more)?)?"
+)
+def spike(case, loss, usual, call):
+    if (losses := case.truth.losses_until.get(int(call))) is None:
+        return None
+    sizes = sorted(abs(each) for each in losses[:-1] if math.isfinite(each))
+    return is_near(loss, losses[-1]) and is_near(usual, sizes[len(sizes) // 2])
+
+
+@rule(
     r"The run is diverging: (?:(?P<count>\d+) of (?P<total>\d+) weights have grown"
     r"(?: since backward call (?P<call>\d+))?\. (?:The|Among the) first was )?"
     rf"parameter (?P<name>{NAME})(?:,| has grown) from about (?P<old>{NUMBER}) to (?P<new>{NUMBER})"

@@ -60,6 +60,7 @@ class Truth:
         self.backward_calls = self.updates = 0
         self.losses = collections.defaultdict(list)  # Each line that calls backward has its own.
         self.latest_losses = []
+        self.losses_until = {}  # Each backward call has its line's latest losses.
         self.sizes = []  # Each backward call has the largest magnitude of each weight.
         self.sightings = collections.deque(maxlen=MAX_SIGHTINGS)
         self.batch, self.bad_samples, self.rate = (), (), None
@@ -80,6 +81,7 @@ class Truth:
         if loss is not None:
             self.latest_losses = self.losses[sys._getframe(3).f_lineno]
             self.latest_losses.append(float(values_of(loss)))
+            self.losses_until[self.backward_calls] = self.latest_losses[-17:]
 
     def _update(self):
         self.updates += 1

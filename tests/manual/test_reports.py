@@ -11,6 +11,8 @@ EXAMPLES = ROOT / "examples"
 
 
 def without_line_numbers_of_torch(text):
+    # The figures of a diverging run depend on the CPU.
+    text = re.sub(r"(?m)(exploded from|Among the first was|The first was) .*$", r"\1", text)
     return re.sub(r"(torch/[\w/]+\.py):\d+|\d+ torch frames?|rank \d", r"\1", text)
 
 
@@ -18,6 +20,7 @@ def without_line_numbers_of_torch(text):
     ("example", "pages"),
     [
         ("overflow.py", ["README.md", "docs/report.md"]),
+        ("skipped_batch.py", ["docs/hangs.md"]),
         ("float64_features.py", ["docs/errors/exception.md"]),
         *(
             (f"errors/{path.name}", [f"docs/errors/{path.stem}.md"])

@@ -6,6 +6,7 @@ import random
 import sys
 import zlib
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn import Module
 from torchblame._introspect.paths import own_attributes
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 400, 5, 32
+_PLAIN = (int, str, float, bool, bytes, property, type(None))
 
 
 class State(NamedTuple):
@@ -44,7 +46,7 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
     if type(value) in (list, tuple):
         items: Any = value
         yield from ((f"[{index}]", each) for index, each in enumerate(items[:_MAX_ITEMS]))
-    elif not isinstance(value, type | Module | torch.Tensor | type(sys)):
+    elif not issubclass(type(value), type | Module | torch.Tensor | ModuleType):
         for owner in (value, *type(value).__mro__[:-1]):
             attributes = itertools.islice(own_attributes(owner).items(), 4 * _MAX_ITEMS)
             yield from (
@@ -61,16 +63,14 @@ def generators_of(dataset: object) -> dict[str, object]:
     names = getattr(getattr(type(dataset), "__getitem__", None), "__globals__", {})
     found |= {name: each for name, each in list(names.items()) if type(each) in kinds}
     pending = [("dataset", dataset, 0)]
-    for name, value, depth in itertools.islice(pending, _MAX_OBJECTS):
+    for name, value, depth in pending:
         if type(value) in kinds:
             found[name] = value
-        elif depth < _MAX_DEPTH:
+        elif depth < _MAX_DEPTH and len(pending) < _MAX_OBJECTS:
             parts = (
                 each for each in _parts(value) if not callable(each[1]) or own_attributes(each[1])
             )
             pending += [
-                (name + step, each, depth + 1)
-                for step, each in parts
-                if type(each) not in (int, str, float)
+                (name + step, each, depth + 1) for step, each in parts if type(each) not in _PLAIN
             ]
     return found

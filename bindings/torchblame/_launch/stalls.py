@@ -27,7 +27,7 @@ _PROVEN = ("mismatch", "deadlock", "departure")
 _NEVER = 1e9
 _SECONDS_FOR_LOOK = 10
 _SECONDS_TO_OBEY = 60  # A rank that ends this soon after a signal has ended because of that.
-_SECONDS_BETWEEN_LOOKS, _RANKS_PER_SECOND = 4, 16
+_SECONDS_BETWEEN_LOOKS, _SECONDS_WHEN_BUSY, _RANKS_PER_SECOND = 4, 60, 16
 
 
 def _end_told_by(error: BaseException | None) -> str | None:
@@ -112,9 +112,7 @@ class Stalls:
             if not self._is_rank or (judged := self._judge(end)) is None:
                 return _SECONDS_BETWEEN_LOOKS, self._is_local
             own, account, diagnosis = judged
-            pause = min(
-                0.4 * account.quiet, max(_SECONDS_BETWEEN_LOOKS, own.ranks / _RANKS_PER_SECOND)
-            )
+            pause = _pause_after(account, is_waiting=diagnosis is not None)
             half = _timeout_of(account) / 2
             if diagnosis and (
                 end != "not_yet" or diagnosis["evidence"]["hang"]["standstill"] in _PROVEN
@@ -196,6 +194,21 @@ class Stalls:
 
     def destroy_groups(self) -> None:
         self.leave(sys.exception(), has_failed=False)
+
+
+def _pause_after(account: Account, is_waiting: bool) -> float:
+    """A look takes the GIL from a rank that may be busy in Python, and is longer for many ranks."""
+    is_held = (
+        is_waiting
+        or account.is_in_last_call
+        or bool(account.last_call and account.last_call.is_on_device)
+    )
+    longest = (
+        max(_SECONDS_BETWEEN_LOOKS, account.ranks / _RANKS_PER_SECOND)
+        if is_held
+        else _SECONDS_WHEN_BUSY
+    )
+    return min(0.4 * account.quiet, longest)
 
 
 def _timeout_of(account: Account) -> float:

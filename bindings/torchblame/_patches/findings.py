@@ -1,7 +1,9 @@
 """Shows the detectors of findings what runs no op: new weights, schedules, modes and epochs."""
 
 import functools
+import inspect
 import sys
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from torchblame._patches.patch import Function, Patch, wrapping
 from torchblame._runtime import modes, repeats
 from torchblame._runtime.own_errors import without_failing
 from torchblame._util.uncompiled import transparent, uncompiled
+
+_TORCHS_TRAIN = getattr(inspect.unwrap(torch.nn.Module.train), "__code__", None)
 
 
 def _is_seeking() -> bool:
@@ -45,26 +49,25 @@ def _switching_mode(original: Function) -> Function:
     @transparent
     def train(self: torch.nn.Module, mode: bool = True) -> object:
         if _is_seeking():
-            _note_switch(self, mode, original.__code__)
+            _note_switch(self, mode)
         return original(self, mode)
 
     return train
 
 
+def _is_of_mode(code: CodeType) -> bool:
+    return code.co_name in ("train", "eval") and code.co_varnames[:1] == ("self",)
+
+
 @uncompiled
-def _note_switch(module: torch.nn.Module, mode: object, of_parent: object) -> None:
-    caller = sys._getframe(2)
-    if caller.f_code is of_parent or not isinstance(mode, bool):
-        return
-    while (
-        caller.f_back
-        and caller.f_code.co_name in ("train", "eval")
-        and caller.f_code.co_varnames[:1] == ("self",)
-    ):
+def _note_switch(module: torch.nn.Module, mode: object) -> None:
+    """A module may have a `train` of its own between ours and that of its parent."""
+    caller = sys._getframe(1).f_back
+    while caller and caller.f_code is not _TORCHS_TRAIN and _is_of_mode(caller.f_code):
         caller = caller.f_back
-        if caller.f_code is of_parent:  # A child has a `train` of its own.
-            return
-    without_failing(modes.note_call, module, mode, not caller.f_code.co_filename.startswith(TORCH))
+    if caller and caller.f_code is not _TORCHS_TRAIN and isinstance(mode, bool):
+        is_programs_own = not caller.f_code.co_filename.startswith(TORCH)
+        without_failing(modes.note_call, module, mode, is_programs_own)
 
 
 @wrapping

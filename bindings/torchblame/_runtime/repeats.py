@@ -73,7 +73,7 @@ _passes: "weakref.WeakKeyDictionary[object, _Pass]" = weakref.WeakKeyDictionary(
 
 
 def note_pass(sampler: Any, indices: Iterator[int]) -> None:
-    if not sampler.shuffle or type(indices) is not type(iter([])):
+    if not sampler.shuffle or type(indices).__name__ != "list_iterator":
         return
     earlier, seed = _passes.get(sampler), (sampler.seed, sampler.epoch)
     order = [str(each) for each in itertools.islice(copy.copy(indices), _MAX_ORDER)]

@@ -189,3 +189,24 @@ def test_a_job_that_can_have_no_record_is_watched_all_the_same(tmp_path):
         torch.zeros(1, requires_grad=True).log().sum().backward()  # <- blame
     """, flags=["--max-skips", "0"])  # fmt: skip
     assert (job.status, job.stdout, job.blamed) == (1, "[]\n", "blame")
+
+
+def test_a_crash_after_an_exec_has_failed(tmp_path):
+    program = """
+        try:
+            os.execvp("there-is-no-such-program", ["it"])
+        except OSError:
+            crash()
+    """
+    assert run_job(tmp_path, PRELUDE, program).blamed == "crash"
+
+
+def test_a_crash_while_the_interpreter_is_torn_down(tmp_path):
+    program = """
+        class Handle:
+            def __del__(self, read_at=kernels.read_at):
+                read_at(None)  # <- blame
+
+        sys.handle = Handle()
+    """
+    assert run_job(tmp_path, PRELUDE, program).blamed == "blame"

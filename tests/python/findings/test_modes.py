@@ -1,0 +1,148 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support.findings import Programs, adam, assert_found, assert_quiet, batch, fit, train
+
+programs = Programs()
+fault, look_alike = programs.fault, programs.look_alike
+
+
+def with_dropout():
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))
+
+
+def trained(model):
+    optimizer = adam(model)
+    train(optimizer, lambda: fit(model), steps=3)
+    return model, optimizer
+
+
+def score(model):
+    with torch.no_grad():
+        return fit(model).item()
+
+
+class Functional(nn.Linear):
+    def __init__(self, way):
+        super().__init__(6, 3)
+        self.way, self.rate = way, 0.3
+
+    def forward(self, x):
+        return super().forward(getattr(self, self.way)(x))
+
+    def by_default(self, x):
+        return F.dropout(x, self.rate)  # <- blame
+
+    def attending(self, x):
+        x = x[None]
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=self.rate)[0]  # <- blame
+
+    def always(self, x):
+        return F.dropout(x, self.rate, training=True)
+
+    def by_mode(self, x):
+        return F.dropout(x, self.rate, self.training)
+
+
+@fault("wrong-mode", "training goes on in evaluation mode")
+def left_in_evaluation_mode():
+    model, optimizer = trained(with_dropout())
+    model.eval()  # <- blame
+    score(model)
+    train(optimizer, lambda: fit(model), steps=5)
+
+
+@fault("wrong-mode", "pass training=self.training")
+def functional_dropout():
+    model, _ = trained(Functional("by_default"))
+    score(model.eval())
+    model.train()
+
+
+@fault("wrong-mode", "dropout_p=p if self.training")
+def dropout_of_attention_at_the_end():
+    score(trained(Functional("attending"))[0].eval())
+
+
+@fault("wrong-mode", "is evaluated in training mode", "eval() was called here")
+def train_undoes_eval():
+    model, _ = trained(with_dropout())
+    model.eval()
+    model.train()  # <- blame
+    score(model), score(model)
+
+
+@look_alike
+def validation_between_steps():
+    model, optimizer = trained(with_dropout())
+    train(optimizer, lambda: fit(model), after=lambda: (score(model.eval()), model.train()))
+
+
+@look_alike
+def always_trained_in_evaluation_mode():
+    model, optimizer = trained(with_dropout().eval())
+    model.train()
+    score(model.eval())
+    train(optimizer, lambda: fit(model))
+
+
+@look_alike
+def last_steps_without_dropout():
+    model, optimizer = trained(with_dropout())
+    model.eval()
+    train(optimizer, lambda: fit(model))
+
+
+@look_alike
+def no_layer_has_a_mode():
+    model, optimizer = trained(nn.Linear(6, 3))
+    score(model.eval())
+    train(optimizer, lambda: fit(model))
+
+
+@look_alike
+def frozen_statistics():
+    model, optimizer = trained(with_dropout())
+    score(model.eval())
+    model.train()[1].eval()
+    train(optimizer, lambda: fit(model))
+
+
+@look_alike
+def a_teacher_stays_in_evaluation_mode():
+    (teacher, _), (student, optimizer) = trained(with_dropout()), trained(with_dropout())
+    teacher.eval()
+    train(optimizer, lambda: fit(student), after=lambda: score(teacher))
+
+
+@look_alike
+def dropout_that_names_its_mode():
+    for way in ("always", "by_mode"):
+        score(trained(Functional(way))[0].eval())
+
+
+@look_alike
+def sampling_with_dropout():
+    model, x = trained(with_dropout())[0], batch()[0]
+    model.eval()
+    model.train()
+    with torch.no_grad():
+        torch.stack([model(x) for _ in range(4)]).std(0)
+
+
+@look_alike
+def statistics_are_estimated_afresh():
+    model = trained(with_dropout())[0].eval()
+    torch.optim.swa_utils.update_bn([batch()[0], batch()[0]], model)
+
+
+@pytest.mark.parametrize("program", programs.faulty)
+def test_a_fault_is_found(program):
+    assert_found(program)
+
+
+@pytest.mark.parametrize("program", programs.healthy)
+def test_a_look_alike_is_not(program):
+    assert_quiet(program)
