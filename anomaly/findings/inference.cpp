@@ -44,9 +44,7 @@ bool has_repeated_input(std::uint64_t tick, const std::unordered_set<const void*
 
 }  // namespace
 
-Inference inference_since(std::uint64_t tick, std::span<const at::Tensor> weights) {
-  std::unordered_set<const void*> storages;
-  for (const at::Tensor& weight : weights) storages.insert(storage_of(weight));
+Inference inference_since(std::uint64_t tick, const std::unordered_set<const void*>& storages) {
   Inference found;
   read_forward_ops(tick, [&](const OpRecord& record, StorageIdentities& /*identities*/) {
     if (record.has(OpRecord::kHasGradMode)) return;

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
-#include <span>
+#include <unordered_set>
 #include <vector>
 
 #include "anomaly/stacks/trace.h"
@@ -17,6 +15,7 @@ struct Inference {
   std::vector<Trace> dropouts;
 };
 
-Inference inference_since(std::uint64_t tick, std::span<const at::Tensor> weights);
+/// `storages` are those of the model's weights.
+Inference inference_since(std::uint64_t tick, const std::unordered_set<const void*>& storages);
 
 }  // namespace torchblame::detail

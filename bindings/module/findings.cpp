@@ -88,8 +88,10 @@ detail::Diagnosis read_finding(const py::tuple& row) {
   return finding;
 }
 
-py::tuple inference_since(const Site& site, py::handle weights) {
-  const detail::Inference found = detail::inference_since(site.tick, tensors_in(weights));
+py::tuple inference_since(const Site& site, py::handle numbers) {
+  std::unordered_set<const void*> storages;
+  for (const py::handle number : numbers) storages.insert(storage_at(number));
+  const detail::Inference found = detail::inference_since(site.tick, storages);
   std::vector<Site> dropouts;
   for (const detail::Trace& line : found.dropouts) dropouts.push_back({line, 0});
   return py::make_tuple(found.has_run, found.has_repeated_input, std::move(dropouts));

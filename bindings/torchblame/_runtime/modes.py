@@ -4,6 +4,7 @@ import ast
 import collections
 import weakref
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -22,6 +23,14 @@ _MAX_KNOWN = 256
 _ATTENTION = "scaled_dot_product_attention"
 
 
+class _Parts(NamedTuple):
+    """What is needed of a model, which may be gone by the end of a scope."""
+
+    modules: set[int]
+    methods: tuple[str, ...]  # The names of their methods begin with one of these.
+    storages: list[int]
+
+
 @dataclass
 class _Switch:
     """The latest call that has changed the mode of a model."""
@@ -31,6 +40,7 @@ class _Switch:
     is_to_training: bool
     earlier: C.Site | None  # The model was put into the other mode there.
     is_open: bool = True  # It may yet turn out to be a fault.
+    parts: _Parts | None = None  # This is set if the passes in that mode are to be examined.
     steps: int = 0
     own_steps: int = 0
 
@@ -81,29 +91,38 @@ def _neglected_argument(frame: Frame) -> str | None:
     return "training" if is_functional and is_silent else None
 
 
-def _look_for_dropout(switch: _Switch, modules: list[nn.Module], dropouts: list[C.Site]) -> None:
-    classes = tuple({name + "." for each in modules for name in class_names(each)})
+def _storages_of(model: nn.Module) -> list[int]:
+    return [C.storage_id(each) for each in state_of([model])[0] if isinstance(each, Tensor)]
+
+
+def _parts_if_due(model: nn.Module, site: C.Site) -> _Parts | None:
+    _looks[key := site.line_key()] += 1
+    if _looks[key] > _LOOKS_AT_LINE:
+        return None
+    modules = with_descendants([model])
+    methods = tuple({name + "." for each in modules for name in class_names(each)})
+    return _Parts(set(map(id, modules)), methods, _storages_of(model))
+
+
+def _look_for_dropout(switch: _Switch, parts: _Parts, dropouts: list[C.Site]) -> None:
     for site in dropouts:
         frame = _line_of(site)
-        if (
-            frame
-            and frame.function.startswith(classes)
-            and (argument := _neglected_argument(frame))
-        ):
+        is_models = frame and frame.function.startswith(parts.methods)
+        if frame and is_models and (argument := _neglected_argument(frame)):
             found.add(Found(_finding("dropout_in_eval", op=argument), site, switch.site))
 
 
 def _close(switch: _Switch) -> bool:
     """Examines what has run in a mode that now ends. The result is true if that may be anything."""
-    model, key = switch.model(), switch.site.line_key()
-    was_open, switch.is_open = switch.is_open, False
-    if model is None or not was_open or _looks[key] >= _LOOKS_AT_LINE:
+    model, parts = switch.model(), switch.parts if switch.is_open else None
+    switch.is_open, switch.parts = False, None
+    if parts is None:
         return True
-    _looks[key] += 1
-    modules = with_descendants([model])
-    has_run, is_sampling, dropouts = C.inference_since(switch.site, state_of([model])[0])
-    if not switch.is_to_training and _is_all_in(modules, False):
-        _look_for_dropout(switch, modules, dropouts)
+    has_run, is_sampling, dropouts = C.inference_since(switch.site, parts.storages)
+    if not switch.is_to_training and (
+        model is None or _is_all_in(with_descendants([model]), False)
+    ):
+        _look_for_dropout(switch, parts, dropouts)
     elif switch.is_to_training and has_run and dropouts and not is_sampling:
         found.add(Found(_finding("eval_undone"), switch.site, switch.earlier))
     return has_run
@@ -118,6 +137,9 @@ def note_call(model: nn.Module, is_to_training: bool, is_programs_own: bool) -> 
             _close(earlier)
         return
     has_run = _close(earlier) if earlier else True
+    for outer in list(_switches.values()):
+        if outer.parts and id(model) in outer.parts.modules:
+            outer.parts = None  # A part of that model is given a mode of its own.
     if len(_switches) + len(_looks) > _MAX_KNOWN:
         _switches.clear()
         _looks.clear()
@@ -129,16 +151,14 @@ def note_call(model: nn.Module, is_to_training: bool, is_programs_own: bool) -> 
     switch.is_open = is_undoing or not is_to_training
     _switches[id(model)] = switch
     if switch.is_open:
+        switch.parts = _parts_if_due(model, switch.site)
         C.set_suspicion(True)
 
 
 def _see_step(switch: _Switch, model: nn.Module, step: Step) -> None:
     switch.steps += 1
-    weights = state_of([model])[0]
-    is_trained = any(
-        C.storage_id(each) in step.storages for each in weights if isinstance(each, Tensor)
-    )
-    if switch.is_to_training or not is_trained:
+    weights = _storages_of(model)
+    if switch.is_to_training or step.storages.isdisjoint(weights):
         if switch.is_to_training or switch.steps >= _STEPS_TO_FORGET:
             switch.is_open = False
         return
