@@ -64,7 +64,7 @@ void draw_in_second_run(SecondRun& second, const Call& call, const c10::Operator
   std::ranges::move(own, std::back_inserter(stack));
 }
 
-class BoxedKernel : public c10::OperatorKernel {
+class BoxedKernel final : public c10::OperatorKernel {
  public:
   explicit BoxedKernel(const OpSlot& op) : op_(op) {}
 
@@ -111,10 +111,10 @@ class BoxedKernel : public c10::OperatorKernel {
 };
 
 // The ranks' calls pair up by their numbers, so each is recorded whether it is observed or not.
-class CollectiveKernel final : public BoxedKernel {
+class CollectiveKernel final : public c10::OperatorKernel {
  public:
   CollectiveKernel(const OpSlot& op, Collective collective)
-      : BoxedKernel(op), collective_(collective) {}
+      : observed_(op), collective_(collective) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, c10::Stack* stack) {
     bool is_recorded = false;
@@ -124,7 +124,7 @@ class CollectiveKernel final : public BoxedKernel {
       count_own_error(handle.schema().name(), error.what());
     }
     try {
-      BoxedKernel::operator()(handle, keys, stack);
+      observed_(handle, keys, stack);
     } catch (const std::exception& error) {
       if (is_recorded && wait_end_in(error.what()) == WaitEnd::NotYet) forget_latest_call();
       throw;
@@ -132,6 +132,7 @@ class CollectiveKernel final : public BoxedKernel {
   }
 
  private:
+  BoxedKernel observed_;
   Collective collective_;
 };
 

@@ -127,7 +127,7 @@ class Exchange {
 
   // The result is false once the store has gone.
   template <class Work>
-  bool with_programs_store(Work work) {
+  bool with_programs_store(const Work& work) {
     try {
       if (programs_ && (settings_.host.empty() || is_listening(settings_.host, settings_.port))) {
         work(*programs_);
@@ -142,7 +142,7 @@ class Exchange {
 
   // The program's own connection may be blocked in a stall, so we have another. A file needs none.
   template <class Work>
-  bool with_store(Work work) {
+  bool with_store(const Work& work) {
     return with_programs_store([&](c10d::Store& programs) {
       if (!own_ && !settings_.host.empty()) own_ = programs.clone();
       work(own_ ? *own_ : programs);
@@ -192,8 +192,9 @@ struct OpenExchange {
 
 // The work may go on after the time is up, and so must own all that it uses.
 template <class Result, class Work>
-Result within(std::chrono::milliseconds time, std::shared_ptr<Exchange> exchange, Work work) {
-  // A thread that is stuck in the store keeps the lock, so no further ones pile up behind it.
+Result within(std::chrono::milliseconds time, const std::shared_ptr<Exchange>& exchange,
+              const Work& work) {
+  // A thread that is stuck in the store keeps the lock, and later ones give up at that.
   const auto promise = std::make_shared<std::promise<Result>>();
   std::future<Result> future = promise->get_future();
   const bool has_started =

@@ -169,9 +169,9 @@ void each_foreign_frame(const void* thread, Read read, Visit visit) {
   _PyInterpreterFrame frame{};
   for (std::size_t count = 0; count < detail::kMaxFrames && next != nullptr && read(next, frame);
        ++count, next = frame.previous) {
-    std::remove_cvref_t<decltype(frame.localsplus[0])> second{};
-    read(static_cast<const decltype(second)*>(next->localsplus) + 1, second);
-    if (runs_code(&frame)) visit(raw_frame(&frame), untagged(second));
+    std::array<std::remove_cvref_t<decltype(frame.localsplus[0])>, 2> variables{};
+    read(static_cast<const void*>(&next->localsplus), variables);
+    if (runs_code(&frame)) visit(raw_frame(&frame), untagged(variables[1]));
   }
 }
 

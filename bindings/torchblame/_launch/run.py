@@ -120,11 +120,10 @@ class Run:
             from torchblame._extension import C
 
             C.fail_at_exit()
-        if (
-            (self._stored or self._has_hung)
-            and self._handled is not None
-            and not hasattr(sys, "ps1")
-        ):
+        # After Ctrl-C, Python ends the process by that signal, and no destructor runs.
+        is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        has_spoken = self._stored or self._has_hung or is_interrupted
+        if has_spoken and self._handled is not None and not hasattr(sys, "ps1"):
             from torchblame._extension import C
 
             C.remove_record()  # A crash of what is left must not take the place of the failure.
