@@ -136,12 +136,17 @@ class ReportFile:
         write_atomically(path, data)
         return _identity_of(path)
 
-    def _peers_report(self) -> dict[str, Any] | None:
-        """The stored report, if it is the copy of one that a rank has written in our lifetime."""
+    def _peers_report(self, own: int) -> dict[str, Any] | None:
+        """The stored report, if another rank has written it in our lifetime."""
         stored = _report_in(self._path)
-        rank = stored and stored["blame"].get("rank")
-        is_copy = rank is not None and _report_in(self._for_rank(rank)) == stored
-        return stored if is_copy and _is_recent(self._path) else None
+        if stored is None or not _is_recent(self._path):
+            return None
+        if stored["kind"] == "hang":  # It is about all ranks.
+            return stored
+        rank = stored["blame"].get("rank")
+        # One with our own rank is this rank's, or another job's.
+        is_copy = rank not in (None, own) and _report_in(self._for_rank(rank)) == stored
+        return stored if is_copy else None
 
     def store(self, data: dict[str, Any], is_best: bool, own: list[str]) -> None:
         """Stores a failure. ``own`` has the identities of this run's files, and gains the new."""
@@ -153,9 +158,7 @@ class ReportFile:
         with locked(self._path.parent, os.O_RDONLY):
             rank, peers = data["blame"]["rank"], None
             if rank is not None:
-                peers, of_rank = self._peers_report(), self._for_rank(rank)
-                if peers and peers["blame"]["rank"] == rank:
-                    peers = None  # It is this rank's own, or another job's.
+                peers, of_rank = self._peers_report(rank), self._for_rank(rank)
                 own.append(self._put(of_rank, data, is_own(of_rank)))
             if is_best and (peers is None or outranks(data, peers, is_final=False)):
                 own.append(self._put(self._path, data, peers is not None or is_own(self._path)))

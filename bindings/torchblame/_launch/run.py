@@ -111,7 +111,7 @@ class Run:
         self._outlet.raised.conclude()
         self._outlet.screen.settle_all()
         if self._waiting and not is_dying:
-            self._waiting.finish(has_failed=bool(self._stored))
+            self._waiting.finish(has_failed=bool(self._stored) or self._has_hung)
 
     def _close(self) -> None:
         """Runs after the program's own hooks, and after the last search for harm."""

@@ -167,11 +167,21 @@ def test_nearing_the_limit_is_logged_once(tmp_path):
     assert "are left of 1 GiB" in job.stderr
 
 
+COUNTED_KILL = "(group / 'memory.events').write_text('oom 1\\noom_kill 4\\n')\n"
+
+
 def test_out_of_memory_is_said_once_the_kernel_has_counted_a_kill(tmp_path):
-    count = "(group / 'memory.events').write_text('oom 1\\noom_kill 4\\n')\n"
-    run_job(tmp_path, CGROUP, "use(1)", PRELUDE, history(), count, KILL)
+    growing = history(work="step(), use(660 + 8 * len(history))")
+    run_job(tmp_path, CGROUP, PRELUDE, growing, COUNTED_KILL, KILL)
     job = last(tmp_path)
     assert "was killed, out of memory: history holds" in job.stdout and job.blamed == "blame"
+
+
+def test_a_holder_is_not_blamed_if_far_more_was_free_than_it_holds(tmp_path):
+    run_job(tmp_path, CGROUP, "use(1)", PRELUDE, history(), COUNTED_KILL, KILL)
+    job = last(tmp_path)
+    assert "was killed, out of memory\n" in job.stdout and "was still free" in job.stdout
+    assert job.report["blame"]["file"] is None
 
 
 def test_last_takes_the_latest_run_of_its_own_folder(tmp_path):

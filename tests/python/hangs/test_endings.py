@@ -104,6 +104,21 @@ def test_under_torchrun(tmp_path, leftovers):
     assert [each for each in leftovers() if "." in each] == []
 
 
+def test_a_rank_that_comes_too_late_leaves_the_report_in_place(tmp_path):
+    program = """
+        def train(rank):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            step()
+            time.sleep(9 * rank)  # <- blame
+            step()
+
+        join_from_environment()
+    """
+    with start(tmp_path, program, launcher=TORCHRUN, timeout=6) as running:
+        job = running.until_end()
+    assert (hang_of(job)["end"], job.blamed) == ("timeout", "blame")
+
+
 def test_the_abort_of_a_watchdog(tmp_path):
     program = """
         def abort_as_nccl_does():
