@@ -87,13 +87,13 @@ def print_table(loads: Sequence[str], folder: Path) -> None:
 
 
 def check_ceilings(folder: Path) -> None:
-    # A record cannot be closed, so that has a process of its own.
-    _, recorded = count("lstm", ["never", "recorded"], folder)
     never, *others = count("lstm", ["never", *_CEILINGS], folder)
     ratios = {phase: each / never for phase, each in zip(_CEILINGS, others, strict=True)}
     for phase, ratio in ratios.items():
         print(f"lstm, {phase}: {ratio:.4f} times the instructions, of {_CEILINGS[phase]} allowed")
-    added = recorded / never - ratios["full"]
+    # Two processes differ by more than the record costs, so both sides are counted in one.
+    never, full, recorded = count("lstm", ["never", "full", "recorded"], folder)
+    added = (recorded - full) / never
     print(f"lstm, the record for deaths: {added:.4f} more, of {_CEILING_OF_RECORD} allowed")
     of_ddp, alone, of_rank = count("ddp", ["never", "recorded", "rank"], folder)
     for_hangs = (of_rank - alone) / of_ddp
@@ -101,11 +101,8 @@ def check_ceilings(folder: Path) -> None:
         f"lstm under DDP, the record for hangs: {for_hangs:.4f} more, of {_CEILING_OF_RANK} allowed"
     )
     over = [phase for phase, ratio in ratios.items() if ratio > _CEILINGS[phase]]
-    if (
-        over := over
-        + ["recorded"] * (added > _CEILING_OF_RECORD)
-        + ["rank"] * (for_hangs > _CEILING_OF_RANK)
-    ):
+    over += ["recorded"] * (added > _CEILING_OF_RECORD) + ["rank"] * (for_hangs > _CEILING_OF_RANK)
+    if over:
         sys.exit(f"over the ceiling: {', '.join(over)}")
 
 
