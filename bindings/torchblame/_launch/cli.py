@@ -108,8 +108,7 @@ def _run(flags: argparse.Namespace) -> None:
     _wait_for_threads()
     if run.finish():
         status = status or 1
-    elif not status and run.is_first_process():  # A child of `os.fork` comes back here too.
-        run.failure.withdraw()
+    run.has_good_status = not status
     if lint_output and status and (failure := run.failure.report()):
         print(*lint_lines(failure), sep="\n", file=lint_output, flush=True)
         run.keeps_status = True

@@ -29,7 +29,7 @@ def _report_uncaught_errors(run: Run) -> None:
     from torchblame._extension import C
     from torchblame._runtime.own_errors import without_failing
 
-    show, has_shown = sys.excepthook, False
+    show, has_shown, has_failing_exit = sys.excepthook, False, False
 
     def hook(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
@@ -49,9 +49,12 @@ def _report_uncaught_errors(run: Run) -> None:
         is_uncaught = traceback and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1")
         if is_uncaught and isinstance(error, Exception) and not has_shown:
             run.fail(error, lambda *_: None)
+        run.has_good_status = not (is_uncaught or has_shown or has_failing_exit)
 
     def note_exit(request: SystemExit) -> None:
+        nonlocal has_failing_exit
         if request.code:
+            has_failing_exit = True
             without_failing(run.note_failing_exit, Exit.of(request))
 
     sys.excepthook = hook

@@ -61,7 +61,7 @@ class Failure:
                 say_in_one_line(f"cannot write the report: {cause}")
 
     def withdraw(self) -> None:
-        """The program has dealt with its child's failure."""
+        """The program has dealt with its child's failure, or has outlived a hang."""
         if self._file and self._read().own_files:
             with contextlib.suppress(OSError):
                 self._file.set_own_reports_aside(self._state.own_files)

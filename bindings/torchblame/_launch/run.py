@@ -56,6 +56,7 @@ class Run:
             self._summary = Summary(settings, self._outlet.run_log, is_first_process)
         self._relatives = Relatives(settings.run)
         self.has_begun_to_fail = False
+        self.has_good_status = False  # The program is known to end with status 0.
         self.keeps_status = False  # lintrunner needs status 0 after a failure.
         self.failure = Failure(settings.scratch, settings.report)
         # A process that fails may have run out of memory, and needs some for saying so.
@@ -120,6 +121,8 @@ class Run:
             from torchblame._extension import C
 
             C.fail_at_exit()
+        elif self.has_good_status and self.is_first_process():
+            self.failure.withdraw()
         # After Ctrl-C, Python ends the process by that signal, and no destructor runs.
         is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         has_spoken = self._stored or self._has_hung or is_interrupted

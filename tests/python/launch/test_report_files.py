@@ -150,10 +150,22 @@ def test_another_jobs_report_is_neither_lost_nor_taken_for_a_childs(ending, repo
     assert kinds == ["non_finite", "exception"][:reports] and "child" not in job.stderr
 
 
-def test_the_failure_of_a_child_that_the_program_outlives_is_set_aside(tmp_path):
-    start = "child = __import__('multiprocessing').get_context('fork').Process(target=train)\n"
-    job = run_job(tmp_path, TRAINING, start, "child.start(), child.join()")
+FAILING_CHILD = """
+child = __import__("multiprocessing").get_context("fork").Process(target=train)
+child.start(), child.join()
+"""
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_failure_of_a_child_that_the_program_outlives_is_set_aside(way, tmp_path):
+    job = run_job(tmp_path, TRAINING, FAILING_CHILD, way=way)
     assert (job.status, job.report, job.times_shown, len(reports_in(tmp_path))) == (0, None, 1, 1)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_failure_of_a_child_stays_if_the_program_fails_too(way, tmp_path):
+    job = run_job(tmp_path, TRAINING, FAILING_CHILD, "raise SystemExit(3)", way=way)
+    assert (job.status, job.blamed) == (3, "blame")
 
 
 def test_a_data_set_with_the_name_of_the_log_stays_as_it_is(tmp_path, capsys):
