@@ -117,7 +117,8 @@ void word_crash(Draft& draft, const Diagnosis& diagnosis) {
   draft.message = fmt::format("{} died of {}", subject_of(facts), facts.signal);
   if (facts.is_in_torchblame) {
     draft.message = "the crash is in torchblame's own code: " + draft.message;
-    draft.help.emplace_back("run the job without torchblame, and send us this report");
+    draft.help.emplace_back(
+        "run the job without torchblame, and pass this report on to torchblame's maintainers");
   } else if (!facts.node.empty()) {
     draft.message += " in the backward pass, in " + facts.node;
   } else if (!facts.library.empty()) {
