@@ -166,7 +166,7 @@ Diagnosis explain_harm(const Harm& harm) {
   if (harm.deadline) diagnosis.relate(Relation::Deadline, place_of(*harm.deadline));
   diagnosis.losses = harm.losses;
   evidence.backward_calls = harm.backward_calls;
-  if (harm.backward_calls > 0) add_growth(diagnosis, true);
+  if (harm.backward_calls > 0) add_growth(diagnosis, sizes_so_far(true));
   evidence.harm->has_stepped = harm.where.backward_calls > 0;
   if (harm.writer != nullptr) evidence.harm->writer = site_of(harm.writer, harm.where);
   evidence.batch = harm.batch;

@@ -5,13 +5,11 @@
 #include "anomaly/base/losses.h"
 #include "anomaly/base/progress.h"
 #include "anomaly/explain/make_report.h"
-#include "anomaly/nonfinite/weight_sizes.h"
 
 namespace torchblame::detail {
 
-void add_growth(Diagnosis& diagnosis, bool may_wait) {
+void add_growth(Diagnosis& diagnosis, const Sizes& sizes) {
   Evidence& evidence = diagnosis.evidence;
-  const Sizes sizes = sizes_so_far(may_wait);
   evidence.divergence = find_divergence(diagnosis.losses);
   evidence.knows_weights = sizes.has_each_step;
   evidence.growth = find_growth(sizes.histories, diagnosis.losses, evidence.explosion.has_value());
@@ -30,7 +28,7 @@ void add_run_state(Diagnosis& diagnosis, bool in_backward, bool may_wait) {
                                              progress.optimizer_steps};
   diagnosis.evidence.backward_calls = progress.backward_calls;
   diagnosis.losses = latest_losses();
-  add_growth(diagnosis, may_wait);
+  add_growth(diagnosis, sizes_so_far(may_wait));
 }
 
 }  // namespace torchblame::detail

@@ -73,8 +73,10 @@ struct OptimizerRecord {
   std::size_t size = 0;
   WeakStorage first_weight;
   std::uint64_t stepped_at = 0;  ///< This is a tick.
-  std::int64_t latest_step = 0;  ///< This counts the steps of all the thread's optimizers.
-  bool is_idle = false;          ///< Its latest step had no gradient, or no rate above 0.
+  std::int64_t first_step =
+      0;  ///< This and the next count the steps of all the thread's optimizers.
+  std::int64_t latest_step = 0;
+  bool is_idle = false;  ///< Its latest step had no gradient, or no rate above 0.
   bool has_had_rate = false;
   bool awaits_end = false;  ///< A finding comes if no optimizer has worked by then.
 };

@@ -75,11 +75,13 @@ class Program {
     std::string group;
     std::array<std::int64_t, 2> first_ranks;
     std::vector<at::Tensor> weights;
-    Trace move;  ///< This line has cast or moved them since they were wrapped.
   };
-  /// Some of the weights of the oldest living `DistributedDataParallel`, which are the same on all
-  /// of its ranks.
-  virtual std::optional<Replica> replica(std::size_t /*most_weights*/) { return {}; }
+  /// Some weights of the `DistributedDataParallel` wrappers that an optimizer with these storages
+  /// trains. They are the same weights on all ranks.
+  virtual std::optional<Replica> replica(std::span<const void* const> /*storages*/,
+                                         std::size_t /*most_weights*/) {
+    return {};
+  }
 
   /// What only the program's objects show, such as the modes of modules. `weights` are those of an
   /// optimizer that is about to step and that did so last at a tick, and are none as a scope ends.

@@ -10,6 +10,7 @@
 #include "anomaly/base/frontend.h"
 #include "anomaly/findings/describe.h"
 #include "anomaly/graph/trail.h"
+#include "anomaly/record/lost_hooks.h"
 #include "anomaly/stall/exchange.h"
 
 namespace torchblame::detail {
@@ -22,10 +23,23 @@ constexpr std::size_t kKeptPrints = 8;
 // Machines of different kinds may round the same update differently.
 constexpr double kTolerance = 1e-5;
 
-// These are the first steps of the routine surveys.
-bool is_due(std::int64_t steps) {
-  return steps == 0 || steps % kLongestGap == 0 ||
-         (steps >= kManySteps && std::has_single_bit(static_cast<std::uint64_t>(steps)));
+// The step at which the latest routine survey was to begin.
+std::int64_t due_by(std::int64_t steps) {
+  if (steps >= kLongestGap) return steps - (steps % kLongestGap);
+  if (steps < kManySteps) return 0;
+  return static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(steps)));
+}
+
+// An optimizer's first step has the same number on all ranks, and so names it.
+std::string topic_of(const OptimizerStep& step) {
+  return std::to_string(step.optimizer->first_step);
+}
+
+std::optional<Program::Replica> replica_of(const OptimizerStep& step) {
+  std::vector<const void*> storages;
+  storages.reserve(step.weights.size());
+  for (const SteppedWeight& each : step.weights) storages.push_back(each.weight->storage());
+  return program().replica(storages, RanksDrift::kMaxWeights);
 }
 
 std::optional<HostCopy> sample_of(const at::Tensor& weight) {
@@ -70,14 +84,15 @@ Trace rewriter_of_gradients(const OptimizerStep& step, bool& has_any) {
 
 void RanksDrift::see_step(std::int64_t steps, const OptimizerStep& step, Inquiry& inquiry) {
   if (is_over_ || own_job() == nullptr) return;
-  if (is_due(steps)) take(steps, step);
-  share_arrived();
-  if (!is_due(steps) && !taken_.empty() && taken_.back().print.steps > compared_until_)
+  const bool is_due = std::exchange(latest_due_, due_by(steps)) != due_by(steps);
+  if (is_due) take(steps, step);
+  share_arrived(step);
+  if (!is_due && !taken_.empty() && taken_.back().print.steps > compared_until_)
     compare(step, inquiry);
 }
 
 void RanksDrift::take(std::int64_t steps, const OptimizerStep& step) {
-  const auto replica = program().replica(kMaxWeights);
+  const auto replica = replica_of(step);
   const auto calls = replica ? calls_of_group(replica->group) : std::nullopt;
   if (!replica || !calls) return;
   own_rank_ = frontend().rank().value_or(0);
@@ -96,7 +111,7 @@ void RanksDrift::take(std::int64_t steps, const OptimizerStep& step) {
   if (taken_.size() > kKeptPrints) taken_.pop_front();
 }
 
-void RanksDrift::share_arrived() {
+void RanksDrift::share_arrived(const OptimizerStep& step) {
   bool has_news = false;
   std::string bytes;
   for (Taken& each : taken_) {
@@ -106,12 +121,12 @@ void RanksDrift::share_arrived() {
     has_news |= !std::exchange(each.copies, {}).empty();
     bytes.append(reinterpret_cast<const char*>(&each.print), sizeof(each.print));
   }
-  if (has_news && is_read_by_others_) share(bytes);
+  if (has_news && is_read_by_others_) share(topic_of(step), bytes);
 }
 
 // Ranks that have taken other steps or made other calls, as under `join`, cannot be compared.
 void RanksDrift::compare(const OptimizerStep& step, Inquiry& inquiry) {
-  const std::string bytes = shared_by(other_rank_);
+  const std::string bytes = shared_by(other_rank_, topic_of(step));
   const Fingerprint* last_good = nullptr;
   for (std::size_t at = 0; at + sizeof(Fingerprint) <= bytes.size(); at += sizeof(Fingerprint)) {
     Fingerprint other{};
@@ -134,20 +149,35 @@ void RanksDrift::compare(const OptimizerStep& step, Inquiry& inquiry) {
 
 void RanksDrift::report(const Taken& own, const Fingerprint& other, const Fingerprint& last_good,
                         const OptimizerStep& step, Inquiry& inquiry) const {
-  const auto replica = program().replica(kMaxWeights);
+  const auto replica = replica_of(step);
   const Fingerprint& print = own.print;
   if (!replica || replica->weights.size() != print.weight_count) return;
   FindingFacts facts{.code = FindingCode::RanksDrift,
                      .steps = static_cast<int>(print.steps),
                      .other_rank = other_rank_,
                      .last_good_step = last_good.steps};
+  // Several optimizers may share a wrapper, and one may step copies of its weights.
+  const bool holds_any = std::ranges::any_of(replica->weights, [&](const at::Tensor& each) {
+    return step.holds_any(std::array{step.ledger.find(each)});
+  });
+  std::vector<WeightPtr> weights;
+  Trace move;
+  for (const std::size_t i : differing_weights(print, other)) {
+    WeightPtr weight = step.ledger.find(replica->weights[i]);
+    if (!weight || (holds_any && !step.holds_any({&weight, 1}))) continue;
+    weights.push_back(std::move(weight));
+    if (!move) move = line_that_lost_hooks(replica->weights[i]);
+  }
+  if (weights.empty()) return;
   Trace line = step.call;
+  // Ranks may train apart on purpose, and average now and then.
+  if (!move && std::cmp_less(print.calls.in_backward - last_good.calls.in_backward,
+                             print.steps - last_good.steps))
+    return;
   // Of two ranks, the one that has done more knows the line.
-  if (std::cmp_less(print.calls.in_backward - last_good.calls.in_backward,
-                    print.steps - last_good.steps)) {
-    if (!replica->move) return;  // Ranks may train apart on purpose, and average now and then.
+  if (move) {
     facts.form = FindingForm::Moved;
-    line = replica->move;
+    line = move;
   } else if (print.rate != other.rate && !std::isnan(print.rate + other.rate)) {
     if (print.schedules < other.schedules) return;
     const bool is_scheduled = step.optimizer->is_scheduled_since_step;
@@ -161,15 +191,9 @@ void RanksDrift::report(const Taken& own, const Fingerprint& other, const Finger
     facts.form = FindingForm::Rewritten;
     line = own.rewriter;
   }
-  std::vector<WeightPtr> weights;
-  for (const std::size_t i : differing_weights(print, other)) {
-    if (WeightPtr weight = step.ledger.find(replica->weights[i]))
-      weights.push_back(std::move(weight));
-  }
-  if (!weights.empty())
-    relate_effect(
-        inquiry.findings.emplace_back(start_finding(std::move(facts), lines_of(line), weights)),
-        step.call);
+  relate_effect(
+      inquiry.findings.emplace_back(start_finding(std::move(facts), lines_of(line), weights)),
+      step.call);
 }
 
 }  // namespace torchblame::detail

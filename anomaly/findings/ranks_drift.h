@@ -13,8 +13,9 @@
 
 namespace torchblame::detail {
 
-/// Compares the weights that `DistributedDataParallel` should keep equal with those of one other
-/// rank. Unlike a detector it outlives a survey, as all ranks must look at the very same steps.
+/// Compares one optimizer's weights, which `DistributedDataParallel` should keep equal, with those
+/// of one other rank. Unlike a detector it outlives a survey, as all ranks must look at the very
+/// same steps.
 class RanksDrift {
  public:
   /// `steps` have been taken before this one.
@@ -46,7 +47,7 @@ class RanksDrift {
   };
 
   void take(std::int64_t steps, const OptimizerStep& step);
-  void share_arrived();
+  void share_arrived(const OptimizerStep& step);
   void compare(const OptimizerStep& step, Inquiry& inquiry);
   void report(const Taken& own, const Fingerprint& other, const Fingerprint& last_good,
               const OptimizerStep& step, Inquiry& inquiry) const;
@@ -55,7 +56,8 @@ class RanksDrift {
   std::int64_t other_rank_ = 0;
   bool is_read_by_others_ = false;
   std::deque<Taken> taken_;
-  std::int64_t compared_until_ = 0;
+  std::int64_t latest_due_ = -1;
+  std::int64_t compared_until_ = -1;
   bool is_over_ = false;
 };
 

@@ -6,7 +6,6 @@
 
 #include "anomaly/base/per_thread.h"
 #include "anomaly/base/progress.h"
-#include "anomaly/findings/diverging.h"
 #include "anomaly/findings/late_findings.h"
 #include "anomaly/graph/survey.h"
 #include "anomaly/nonfinite/escapes.h"
@@ -30,6 +29,8 @@ constexpr int kMaxPassesInStep = 256;
 // Beyond this many, at most one step in a hundred is surveyed.
 constexpr std::int64_t kFreeSteps = 256;
 constexpr std::size_t kMaxKnown = 1024;
+// Each optimizer whose weights are compared takes a key in the job's store.
+constexpr std::size_t kMaxCompared = 16;
 
 // A loss that is put together on a new line may have a new term.
 std::uint64_t identity_of_loss(const BackwardRequest& request, const Trace& call) {
@@ -214,17 +215,19 @@ void Surveyor::before_update(const Update& update, bool is_torchs, bool is_after
     record->awaits_end = false;
     take_findings_of_idle_runs();
   }
+  if (record->first_step == 0) record->first_step = steps_ + 1;
   record->latest_step = ++steps_;
   if (is_open()) {
     OptimizerStep step = describe(update, record);
     step.is_torchs = is_torchs;
     step.is_after_closure = is_after_closure;
     for (const auto& detector : detectors_) detector->see_step(step);
-    drift_.see_step(steps_ - 1, step, inquiry);
+    if (drifts_.size() < kMaxCompared || drifts_.contains(record->first_step))
+      drifts_[record->first_step].see_step(steps_ - 1, step, inquiry);
     thread_survey().weights.is_in_step = true;
     plan_next_step(update.optimizer);
   }
-  find_diverging(inquiry, *record);
+  diverging_.see_step(*record, inquiry);
   ask_program({update.weights, record->stepped_at, latest_batch_.get()});
   record->stepped_at = next_tick();
   if (!std::exchange(record->is_idle, is_idle) && is_idle) look_again();
@@ -269,6 +272,7 @@ void Surveyor::ask_program(const Program::Occasion& occasion) {
 
 void Surveyor::conclude() {
   ask_program({});
+  diverging_.judge(inquiry);
   find_escaped_nans(inquiry, 0);
   const bool has_any_learnt = std::ranges::any_of(optimizers_, [](const auto& each) {
     return each.second->stepped_at != 0 && !each.second->is_idle &&

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "anomaly/findings/detector.h"
+#include "anomaly/findings/diverging.h"
 #include "anomaly/findings/ranks_drift.h"
 #include "anomaly/graph/nodes.h"
 
@@ -67,7 +69,8 @@ class Surveyor {
 
   std::vector<std::unique_ptr<Detector>> detectors_;
   std::unordered_map<OptimizerId, std::shared_ptr<OptimizerRecord>> optimizers_;
-  RanksDrift drift_;
+  std::map<std::int64_t, RanksDrift> drifts_;  // These go by their optimizers' first steps.
+  Diverging diverging_;
   std::shared_ptr<const Batch> latest_batch_;
   std::unordered_set<std::uint64_t> known_losses_;
   std::uint64_t latest_pass_ = 0;  // This is a tick.

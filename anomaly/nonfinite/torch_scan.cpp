@@ -60,4 +60,10 @@ std::vector<Scanned> scan_with_torch(std::span<const at::Tensor> tensors) {
   return found;
 }
 
+at::Tensor peak_with_torch(const at::Tensor& tensor) {
+  const Unnoticed unnoticed;
+  const std::size_t position = 0;
+  return peaks_of({&tensor, 1}, {&position, 1});
+}
+
 }  // namespace torchblame::detail

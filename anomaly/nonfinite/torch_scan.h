@@ -13,4 +13,7 @@ namespace torchblame::detail {
 /// small copy for each device. Only a tensor that is bad is copied whole.
 std::vector<Scanned> scan_with_torch(std::span<const at::Tensor> tensors);
 
+/// The largest magnitude in a tensor, or its only value. The result stays on its device.
+at::Tensor peak_with_torch(const at::Tensor& tensor);
+
 }  // namespace torchblame::detail

@@ -153,6 +153,10 @@ void forget_sizes() {
   *Locked<SampledWeights>() = {};
 }
 
+void Sizes::add_present(std::size_t position, float size) {
+  histories[position].push_back({next_call, size, kUnknown, kUnknown});
+}
+
 Sizes sizes_so_far(bool may_wait) {
   std::vector<SampledWeight> weights;
   {
@@ -161,18 +165,16 @@ Sizes sizes_so_far(bool may_wait) {
         [&](const WeakStorage&, const SampledWeight& weight) { weights.push_back(weight); });
   }
   std::ranges::sort(weights, {}, &SampledWeight::order);
-  Sizes sizes;
+  Sizes sizes{.next_call = run_progress().backward_calls + 1};
   std::vector<at::Tensor> on_device;
   std::vector<std::size_t> positions;
-  const std::int64_t next_call = run_progress().backward_calls + 1;
   for (const SampledWeight& weight : weights) {
     at::Tensor tensor = weight.view.lock();
     if (weight.count == 0 || !memory_of(tensor)) continue;
     sizes.weights.push_back(weight.view);
     sizes.histories.push_back(weight.history());
     if (tensor.is_cpu()) {
-      sizes.histories.back().push_back(
-          {next_call, sampled_size(memory_of(tensor)), kUnknown, kUnknown});
+      sizes.add_present(sizes.histories.size() - 1, sampled_size(memory_of(tensor)));
       sizes.has_each_step = true;
     } else if (may_wait) {
       on_device.push_back(std::move(tensor));
@@ -181,7 +183,7 @@ Sizes sizes_so_far(bool may_wait) {
   }
   const std::vector<Scanned> peaks = peaks_on_device(on_device);
   for (std::size_t i = 0; i < peaks.size(); ++i)
-    sizes.histories[positions[i]].push_back({next_call, size_from(peaks[i]), kUnknown, kUnknown});
+    sizes.add_present(positions[i], size_from(peaks[i]));
   return sizes;
 }
 

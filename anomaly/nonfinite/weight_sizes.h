@@ -22,9 +22,13 @@ void note_rate(std::span<const at::Tensor> weights, double rate);
 void forget_sizes();
 
 struct Sizes {
+  /// Ends one history with the size that its weight had when these were gathered.
+  void add_present(std::size_t position, float size);
+
   std::vector<SizeHistory> histories;
   std::vector<WeakView> weights;  ///< There is one for each history.
-  bool has_each_step = false;     ///< A GPU's weights are measured only at the start and now.
+  std::int64_t next_call = 0;
+  bool has_each_step = false;  ///< A GPU's weights are measured only at the start and now.
 };
 
 /// The histories of the living weights. Each ends with its size now, for which this waits for a GPU

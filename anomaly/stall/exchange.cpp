@@ -91,15 +91,15 @@ class Exchange {
     return has_turn ? std::optional(std::move(accounts)) : std::nullopt;
   }
 
-  void share(const std::string& bytes) {
+  void share(const std::string& topic, const std::string& bytes) {
     with_programs_store([&](c10d::Store& store) {
-      store.set(key_of(settings_.rank) + "/shared", bytes_of(bytes));
+      store.set(key_of(settings_.rank) + "/shared/" + topic, bytes_of(bytes));
     });
   }
 
-  std::string shared_by(std::int64_t rank) {
+  std::string shared_by(std::int64_t rank, const std::string& topic) {
     std::vector<std::uint8_t> bytes;
-    with_programs_store([&, key = key_of(rank) + "/shared"](c10d::Store& store) {
+    with_programs_store([&, key = key_of(rank) + "/shared/" + topic](c10d::Store& store) {
       if (store.check({key})) bytes = store.get(key);
     });
     return {bytes.begin(), bytes.end()};
@@ -245,16 +245,16 @@ bool has_anyone_asked() {
   return within<bool>(kPatience, open_one(), [](Exchange& own) { return own.has_anyone_asked(); });
 }
 
-void share(const std::string& bytes) {
+void share(const std::string& topic, const std::string& bytes) {
   within<bool>(kPatienceInStep, open_one(), [=](Exchange& own) {
-    own.share(bytes);
+    own.share(topic, bytes);
     return true;
   });
 }
 
-std::string shared_by(std::int64_t rank) {
+std::string shared_by(std::int64_t rank, const std::string& topic) {
   return within<std::string>(kPatienceInStep, open_one(),
-                             [=](Exchange& own) { return own.shared_by(rank); });
+                             [=](Exchange& own) { return own.shared_by(rank, topic); });
 }
 
 std::optional<Accounts> read_accounts(std::span<const std::int64_t> ranks, bool is_last_chance) {

@@ -42,7 +42,7 @@ std::optional<std::vector<std::string>> read_accounts(std::span<const std::int64
 
 /// These two are for what ranks compare in a healthy job. They use the program's own connection,
 /// and give up within moments. The result is empty if that rank has shared nothing.
-void share(const std::string& bytes);
-std::string shared_by(std::int64_t rank);
+void share(const std::string& topic, const std::string& bytes);
+std::string shared_by(std::int64_t rank, const std::string& topic);
 
 }  // namespace torchblame::detail

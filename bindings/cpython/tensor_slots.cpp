@@ -6,10 +6,12 @@
 #include <utility>
 
 #include "anomaly/alarms/last_update.h"
+#include "anomaly/base/own_record.h"
 #include "anomaly/graph/survey.h"
 #include "anomaly/nonfinite/escapes.h"
 #include "anomaly/nonfinite/marks.h"
 #include "anomaly/record/freezes.h"
+#include "anomaly/record/lost_hooks.h"
 #include "bindings/cpython/builtins.h"
 #include "bindings/cpython/convert.h"
 
@@ -103,6 +105,8 @@ int set_data(PyObject* self, PyObject* data, void* closure) {
   if (data != nullptr && is_watched_weight(self) && THPVariable_CheckExact(data)) {
     without_failing("the setter of data", [&] {
       detail::carry_freeze_over(THPVariable_Unpack(self), THPVariable_Unpack(data));
+      if (detail::own_job() != nullptr)
+        detail::note_loss_of_hooks(THPVariable_Unpack(self), THPVariable_Unpack(data));
     });
   }
   const int status = torchs_set_data(self, data, closure);

@@ -161,13 +161,16 @@ class PythonProgram final : public detail::Program {
         "wrappers_of", number_of(storage)));
   }
 
-  std::optional<Replica> replica(std::size_t most_weights) override {
+  std::optional<Replica> replica(std::span<const void* const> storages,
+                                 std::size_t most_weights) override {
+    std::vector<std::uintptr_t> numbers;
+    for (const void* storage : storages) numbers.push_back(number_of(storage));
     return first_of(ask_for_rows(
         [](const py::tuple& row) {
           return Replica{to_utf8(row[0]), row[1].cast<std::array<std::int64_t, 2>>(),
-                         tensors_in(row[2]), trace_of_site(row[3])};
+                         tensors_in(row[2])};
         },
-        "replicas", most_weights));
+        "replicas", numbers, most_weights));
   }
 
   std::vector<detail::Diagnosis> own_findings(const Occasion& occasion) override {

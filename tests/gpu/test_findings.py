@@ -52,6 +52,32 @@ def test_they_add_no_wait_to_any_step_or_to_a_checkpoint():
     assert waits(lambda _: None) == waits("off")
 
 
+def diverge(take_step=lambda step: step()):
+    torch.manual_seed(0)
+    model, (x, _) = nn.Sequential(*(nn.Linear(6, 6) for _ in range(6))).cuda(), batch("cuda")
+    optimizer = torch.optim.Adam(model.parameters(), lr=1.0)
+
+    def step():
+        train(optimizer, lambda: nn.functional.mse_loss(model(x), x), 1)
+
+    train(optimizer, lambda: nn.functional.mse_loss(model(x), x), 2)
+    return [take_step(step) for _ in range(40)]
+
+
+def test_a_loss_that_explodes():
+    assert [each["code"] for each in findings_of(diverge)] == ["diverging"]
+
+
+@needs_stub
+def test_a_loss_that_explodes_adds_no_wait():
+    def waits(on_finding):
+        with torchblame.detect_anomaly(on_finding=on_finding):
+            return [each["our_waits"] + each["torch_waits"] for each in diverge(stub.counts_of)]
+
+    found = []
+    assert waits(found.append) == waits("off") and len(found) == 1
+
+
 @pytest.mark.parametrize(
     "leave",
     [

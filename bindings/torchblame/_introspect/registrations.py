@@ -17,7 +17,6 @@ class _Record:
     module: "weakref.ref[Module]"
     construction: C.Site | None = None
     wrapping: C.Site | None = None
-    move: C.Site | None = None  # The weights in a wrapper were first cast or moved here.
     replaced: dict[str, C.Site] = field(default_factory=dict)
 
 
@@ -77,15 +76,6 @@ def wrappers() -> list[Module]:
     """The living modules that wrap another, oldest first."""
     living = (each.module() for each in list(_records.values()) if each.wrapping)
     return [each for each in living if each is not None]
-
-
-def note_move(wrapper: Module) -> None:
-    record = _record_of(wrapper)
-    record.move = record.move or C.Site()
-
-
-def move_of(wrapper: Module) -> C.Site | None:
-    return _record_of(wrapper).move
 
 
 def _paths_below(module: Module, path: str) -> Iterator[str]:

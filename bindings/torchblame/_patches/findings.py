@@ -82,26 +82,11 @@ def _beginning_pass(original: Function) -> Function:
     return __iter__
 
 
-def _converting(_: object) -> Function:
-    """The wrapper has no `_apply` of its own, so this one comes before that of all modules."""
-
-    @uncompiled
-    def _apply(self: torch.nn.Module, *args: Any, **kwargs: Any) -> object:
-        before = [(each.dtype, each.device) for each in self.parameters()]
-        result = super(torch.nn.parallel.DistributedDataParallel, self)._apply(*args, **kwargs)  # type: ignore[misc]
-        if before != [(each.dtype, each.device) for each in self.parameters()]:
-            without_failing(registrations.note_move, self)
-        return result
-
-    return _apply
-
-
 PATCHES = [
     Patch("torch.nn", "Module.train", _switching_mode, "the modes of models"),
     Patch(
         "torch.utils.data", "DistributedSampler.__iter__", _beginning_pass, "the order of epochs"
     ),
-    Patch("torch.nn.parallel", "DistributedDataParallel._apply", _converting, "the line of a cast"),
     # Unlike `step`, this is not overridden, and gives no warning whose line a wrapper would shift.
     Patch(
         "torch.optim.lr_scheduler",

@@ -100,20 +100,32 @@ def wrappers_of(storage: int) -> list[tuple[int, list[str]]]:
 
 
 @uncompiled
-def replicas(most_weights: int) -> list[tuple[str, list[int], list[Tensor], C.Site | None]]:
-    wrappers = (
+def replicas(storages: list[int], most_weights: int) -> list[tuple[str, list[int], list[Tensor]]]:
+    stepped = set(storages)
+    wrappers: list[Any] = [
         each for each in registrations.wrappers() if isinstance(each, DistributedDataParallel)
-    )
-    wrapper: Any = next(wrappers, None)
-    ranks = wrapper and torch.distributed.distributed_c10d._world.pg_group_ranks.get(
-        wrapper.process_group
-    )
-    if not ranks or len(ranks) < 2:
+    ]
+    trained = [
+        each
+        for each in wrappers
+        if any(C.storage_id(weight) in stepped for weight in each._module_parameters)
+    ]
+    # An optimizer may step copies in float32, and then none holds the wrapper's own weights.
+    trained = trained or [
+        each for each in wrappers if not any(map(optimizers.holds, each._module_parameters))
+    ]
+    group = trained[0].process_group if trained else None
+    ranks = group and torch.distributed.distributed_c10d._world.pg_group_ranks.get(group)
+    if not group or not ranks or len(ranks) < 2:
         return []
-    weights = [each for each in wrapper._module_parameters if each.requires_grad]
-    sampled = weights[:: len(weights) // most_weights + 1]
-    move = registrations.move_of(wrapper)
-    return [(wrapper.process_group.group_name, sorted(ranks)[:2], sampled, move)]
+    weights = [
+        weight
+        for each in trained
+        if each.process_group is group
+        for weight in each._module_parameters
+        if weight.requires_grad
+    ]
+    return [(group.group_name, sorted(ranks)[:2], weights[:: len(weights) // most_weights + 1])]
 
 
 @uncompiled
