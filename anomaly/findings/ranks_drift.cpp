@@ -51,7 +51,8 @@ std::optional<HostCopy> sample_of(const at::Tensor& weight) {
 RanksDrift::Sums sums_of(const std::vector<double>& values) {
   RanksDrift::Sums sums{};
   for (std::size_t i = 0; i < values.size(); ++i) {
-    sums.weighted += values[i] * std::cos(static_cast<double>(i));
+    sums.by_cosine += values[i] * std::cos(static_cast<double>(i));
+    sums.by_sine += values[i] * std::sin(static_cast<double>(i));
     sums.magnitudes += std::abs(values[i]);
   }
   return sums;
@@ -62,8 +63,8 @@ std::vector<std::size_t> differing_weights(const Fingerprint& one, const Fingerp
   std::vector<std::size_t> found;
   for (std::size_t i = 0; i < std::min(one.weight_count, RanksDrift::kMaxWeights); ++i) {
     const auto& [a, b] = std::tie(one.weights.at(i), other.weights.at(i));
-    if (std::abs(a.weighted - b.weighted) > kTolerance * (a.magnitudes + b.magnitudes))
-      found.push_back(i);
+    const double distance = std::hypot(a.by_cosine - b.by_cosine, a.by_sine - b.by_sine);
+    if (distance > kTolerance * (a.magnitudes + b.magnitudes)) found.push_back(i);
   }
   return found;
 }

@@ -23,8 +23,10 @@ class RanksDrift {
 
   static constexpr std::size_t kMaxWeights = 64;
 
+  /// Differences may cancel in one weighted sum by chance, but hardly in two.
   struct Sums {
-    double weighted;
+    double by_cosine;
+    double by_sine;
     double magnitudes;
   };
 

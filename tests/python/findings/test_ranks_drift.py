@@ -11,6 +11,7 @@ def lossy(rank, bucket, calls=[]):
     return summed.then(lambda done: done.value()[0] * share)
 
 def run(rank, way):
+    torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)))
     if way == "cast":
         model.double().float()  # <- cast
@@ -40,6 +41,7 @@ fork_ranks()
 
 TWO_WRAPPERS = """
 def run(rank, way):
+    torch.manual_seed(0)
     wrap = nn.parallel.DistributedDataParallel
     maker, critic = wrap(nn.Linear(4, 4)), wrap(nn.Linear(4, 1))
     groups = [[maker], [critic]] if "apart" in way else [[maker, critic]]
