@@ -6,7 +6,11 @@ from support import python, write_script
 from support.runs import TRAINING, WAYS, run_job
 
 HYDRA = """
+import argparse
 import hydra
+
+# Hydra 1.3 has a lazy help text, which argparse refuses from CPython 3.14 on.
+argparse.ArgumentParser._check_help = lambda *_: None
 
 @hydra.main(version_base=None, config_path=None)
 def main(config):

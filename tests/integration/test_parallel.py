@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import mark_at, python, run_watched, text_of, write_script
+from support import IS_TORCH_2_11, mark_at, python, run_watched, text_of, write_script
 
 PROGRAM = """
 import json, logging, os, sys
@@ -146,6 +146,8 @@ with torchblame.detect_anomaly():
     "program", ["reduction_in_a_hook", "gradient_that_is_yet_to_arrive", "trial_run_of_a_pipeline"]
 )
 def test_memory_that_nothing_has_written_yet_is_no_harm(tmp_path, program):
+    if IS_TORCH_2_11 and program == "trial_run_of_a_pipeline":
+        pytest.skip("torch 2.11 cannot run two stages on one gloo rank")
     done = python(write_script(tmp_path, ALONE.format(program)), env={"GLOO_SOCKET_IFNAME": "lo"})
     assert done.returncode == 0, done.stderr
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import ROOT, mark_at, python, run_watched, write_script
+from support import IS_TORCH_2_11, ROOT, mark_at, python, run_watched, write_script
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 DISTRIBUTED = ROOT / "examples/distributed.py"
@@ -128,6 +128,7 @@ def test_fsdp_on_one_rank_has_an_alarm_without_any_optimizer(tmp_path):
     assert report["message"].startswith("the gradient of 0.weight is NaN")
 
 
+@pytest.mark.skipif(IS_TORCH_2_11, reason="torch 2.11 cannot run two stages on one gloo rank")
 def test_a_pipeline_learns_its_shapes_without_an_alarm(tmp_path):
     script = write_script(tmp_path, """
         import torch, torch.distributed as dist

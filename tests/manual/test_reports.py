@@ -13,6 +13,8 @@ EXAMPLES = ROOT / "examples"
 def without_line_numbers_of_torch(text):
     # The figures of a diverging run depend on the CPU.
     text = re.sub(r"(?m)(exploded from|Among the first was|The first was) .*$", r"\1", text)
+    # CPython 3.11 puts the step of a loop on its whole line, and later releases on its iterable.
+    text = re.sub(r"(?m)^( +\d+ \| for .*:\n +\|) +\^+", r"\1", text)
     return re.sub(r"(torch/[\w/]+\.py):\d+|\d+ torch frames?|rank \d", r"\1", text)
 
 

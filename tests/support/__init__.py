@@ -1,5 +1,6 @@
 """Helpers for all suites. A test marks the lines that it expects with ``# <- name``."""
 
+import importlib.metadata
 import json
 import linecache
 import os
@@ -9,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+IS_TORCH_2_11 = importlib.metadata.version("torch").startswith("2.11.")
 
 
 def mark_at(place):

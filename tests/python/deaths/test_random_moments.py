@@ -38,7 +38,8 @@ def train(workers):
     os.setpgid(0, 0)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 64))
-    batches = iter(DataLoader(Rows(), 2, num_workers=workers))
+    context = "fork" if workers else None
+    batches = iter(DataLoader(Rows(), 2, num_workers=workers, multiprocessing_context=context))
     threading.Thread(target=help_out, daemon=True).start()
     while True:
         at(TRAINER); x = next(batches)

@@ -13,7 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from support import failure_of, marks_of, text_of
+from support import IS_TORCH_2_11, failure_of, marks_of, text_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -98,6 +98,9 @@ def test_a_gradient_that_two_checkpoints_share_is_counted_once():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_fsdp_gets_the_count_of_its_parameters_or_none(ranks, bad_step):
     from torch.distributed.fsdp import fully_shard
+
+    if IS_TORCH_2_11 and ranks > 1:
+        pytest.skip("the fake group of torch 2.11 leaves the results of collectives unwritten")
 
     def train():
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))

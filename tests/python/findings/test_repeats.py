@@ -45,7 +45,10 @@ def fit_on(loader, epochs=2, before=lambda epoch: None):
 
 
 def on_workers(rows, **options):
-    fit_on(DataLoader(rows, batch_size=4, num_workers=2, **options), epochs=1)
+    loader = DataLoader(
+        rows, batch_size=4, num_workers=2, multiprocessing_context="fork", **options
+    )
+    fit_on(loader, epochs=1)
 
 
 def sampled(**options):

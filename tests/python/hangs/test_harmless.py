@@ -21,7 +21,7 @@ def test_only_ranks_and_workers_get_a_thread(tmp_path):
                 time.sleep(0.2)
                 return our_threads()
 
-        (in_worker,) = DataLoader(Counts(), num_workers=1)
+        (in_worker,) = DataLoader(Counts(), num_workers=1, multiprocessing_context="fork")
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         step()
         print(our_threads(), in_worker.item(), flush=True)

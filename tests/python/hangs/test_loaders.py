@@ -19,6 +19,8 @@ def main(**options):
     for batch in DataLoader(Clips(), batch_size=4, num_workers=2, **options):  # <- loop
         (batch * weight).sum().backward()
 """
+# From CPython 3.14 on, workers come from a fork server, and import the script again.
+MAIN = "if __name__ == '__main__': main()"
 
 
 def is_of_worker(job, end):
@@ -43,7 +45,7 @@ def test_the_timeout_of_a_loader(tmp_path, method):
     ("number", "end"), [(signal.SIGINT, "interrupt"), (signal.SIGTERM, "sigterm")]
 )
 def test_a_signal_to_a_process_that_waits(tmp_path, number, end):
-    with start(tmp_path, STUCK.replace("STUCK", "threading.Event().wait()"), "main()") as running:
+    with start(tmp_path, STUCK.replace("STUCK", "threading.Event().wait()"), MAIN) as running:
         running.stall_for(7)
         running.send(number)
         job = running.until_end()
@@ -52,7 +54,7 @@ def test_a_signal_to_a_process_that_waits(tmp_path, number, end):
 
 
 def test_a_slow_sample_is_no_hang(tmp_path, leftovers):
-    with start(tmp_path, STUCK.replace("STUCK", "time.sleep(6)"), "main()") as running:
+    with start(tmp_path, STUCK.replace("STUCK", "time.sleep(6)"), MAIN) as running:
         assert is_undisturbed(running.until_end())
     assert leftovers() == []
 
@@ -67,9 +69,10 @@ def test_a_worker_that_goes_from_sample_to_sample_is_not_stuck(tmp_path, leftove
                 note_stall()
                 return time.sleep(0.2) or index
 
-        next(iter(DataLoader(Slow(), batch_size=500, num_workers=1)))
+        def main():
+            next(iter(DataLoader(Slow(), batch_size=500, num_workers=1)))
     """
-    with start(tmp_path, program) as running:
+    with start(tmp_path, program, MAIN) as running:
         running.stall_for(7)
         running.send(signal.SIGINT)
         job = running.until_end()
