@@ -48,6 +48,12 @@ std::optional<FindingForm> way_out_of(const OpInfo& op) {
   return op.is(Special::ToList) ? std::optional(FindingForm::List) : std::nullopt;
 }
 
+// From NumPy 2.6 on, `torch.tensor` takes a scalar through DLPack, and shows only the copy of it.
+bool copies_foreign_scalar(const OpInfo& op, const Value& input, const TensorRecord* operand) {
+  return op.is(Family::Copy) && input.source == Source::Unknown && operand->rank == 0 &&
+         operand->has(TensorRecord::kIsShared);
+}
+
 void describe_call(Value& value, const OpRecord& record) {
   value.trace = record.trace();
   value.step = record.known_step();
@@ -231,8 +237,11 @@ void Graph::add_result(const OpRecord& record, const TensorRecord& result, Slot&
     return;
   }
   const bool is_view = result.act == Act::Views && !op.is(Special::Detach);
-  Value& value = add_value(
-      op.is(Special::Lift) ? Source::Lift : (is_view ? Source::View : Source::Op), &result);
+  const bool is_lift =
+      op.is(Special::Lift) || (feeds.size() == 1 && result.act == Act::Makes &&
+                               copies_foreign_scalar(op, *feeds[0].value, feeds[0].tensor));
+  if (is_lift) feeds = {};
+  Value& value = add_value(is_lift ? Source::Lift : (is_view ? Source::View : Source::Op), &result);
   describe_call(value, record);
   value.op = &op;
   value.tick = record.tick;
@@ -259,6 +268,8 @@ void Graph::add_result(const OpRecord& record, const TensorRecord& result, Slot&
   if (op.is(Special::Lift)) {
     // The archive keeps no value, and what is that old counts as a constant.
     value.number = number_at(record.arguments(), ArgumentRecord::kValue).value_or(0);
+  } else if (is_lift && !result.has(TensorRecord::kIsFull)) {
+    value.number = 0;
   } else if (result.has(TensorRecord::kIsFull) && !is_view) {
     if (value.numel == 1) value.number = result.placement().scalar;
     value.dim = static_cast<int>(number_named(record, "dim").value_or(0));
