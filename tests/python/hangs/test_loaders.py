@@ -56,7 +56,7 @@ def test_a_signal_to_a_process_that_waits(tmp_path, number, end):
 def test_a_slow_sample_is_no_hang(tmp_path, leftovers):
     with start(tmp_path, STUCK.replace("STUCK", "time.sleep(6)"), MAIN) as running:
         assert is_undisturbed(running.until_end())
-    assert leftovers() == []
+        assert leftovers() == []
 
 
 def test_a_worker_that_goes_from_sample_to_sample_is_not_stuck(tmp_path, leftovers):
@@ -76,4 +76,4 @@ def test_a_worker_that_goes_from_sample_to_sample_is_not_stuck(tmp_path, leftove
         running.stall_for(7)
         running.send(signal.SIGINT)
         job = running.until_end()
-    assert (job.status, job.report, leftovers()) == (-signal.SIGINT, None, [])
+        assert (job.status, job.report, leftovers()) == (-signal.SIGINT, None, [])
