@@ -83,6 +83,8 @@ const Value* shaper_of(const TensorRead& read) {
   std::erase_if(
       alike, [&](const Value* each) { return each->sets_values() || each->form != read.form(); });
   for (const Value* view : alike) {
+    // A survey sees the `detach` by which an unwritten tensor becomes a parameter.
+    if (view->earlier == nullptr && view->is(Special::Detach)) continue;
     if (view->view.tensor == read.view.tensor) return view;
   }
   const Value* root = root_of(read);

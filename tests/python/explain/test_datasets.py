@@ -25,7 +25,10 @@ class Made(Dataset):
 
 def train(dataset, workers, **options):
     net = nn.Linear(4, 3)  # <- layer
-    for x, y in DataLoader(dataset, 12, num_workers=workers, **options):
+    context = "fork" if workers else None  # Some of these datasets cannot be pickled.
+    for x, y in DataLoader(
+        dataset, 12, num_workers=workers, multiprocessing_context=context, **options
+    ):
         x = x.clone()
         F.cross_entropy(net(x), y).backward()
 
@@ -117,6 +120,8 @@ def test_an_id_out_of_range_shows_the_embedding_unless_it_is_negative():
 
     assert marks_of(failure_of(program, 5), "operand_origin") == ["ids", "table"]
     assert marks_of(failure_of(program, -1), "operand_origin") == ["ids"]
+    for _ in range(8):  # By now a survey is under way, which sees more ops.
+        assert marks_of(failure_of(program, 6), "operand_origin") == ["ids", "table"]
 
 
 @with_and_without_workers
