@@ -86,10 +86,13 @@ inline const _PyInterpreterFrame* innermost_frame(const PyThreadState* thread) {
 #endif
 }
 
-/// False for the shims that the interpreter pushes when C calls Python.
+/// False for the shims that the interpreter pushes when C calls Python, and for the one beneath a
+/// specialised call of `__init__`, which has no function and whose globals are not set.
 inline bool runs_code([[maybe_unused]] const _PyInterpreterFrame* frame) {
 #if PY_VERSION_HEX >= 0x030E0000
-  return frame->owner < FRAME_OWNED_BY_INTERPRETER;
+  return frame->owner < FRAME_OWNED_BY_INTERPRETER && untagged(frame->f_funcobj) != Py_None;
+#elif PY_VERSION_HEX >= 0x030D0000
+  return frame->owner != FRAME_OWNED_BY_CSTACK && frame->f_funcobj != Py_None;
 #elif PY_VERSION_HEX >= 0x030C0000
   return frame->owner != FRAME_OWNED_BY_CSTACK;
 #else

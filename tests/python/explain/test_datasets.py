@@ -120,7 +120,8 @@ def test_an_id_out_of_range_shows_the_embedding_unless_it_is_negative():
 
     assert marks_of(failure_of(program, 5), "operand_origin") == ["ids", "table"]
     assert marks_of(failure_of(program, -1), "operand_origin") == ["ids"]
-    for _ in range(8):  # By now a survey is under way, which sees more ops.
+    # Later runs meet a survey, which sees more ops, and CPython's specialised call of `__init__`.
+    for _ in range(60):
         assert marks_of(failure_of(program, 6), "operand_origin") == ["ids", "table"]
 
 
