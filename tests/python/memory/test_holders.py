@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import failure_of, mark_at, marks_of, text_of, write_script
+from support import failure_of, mark_at, marks_of, run_watched, text_of, write_script
 
 ENTRIES = 24
 MIB = 2**20
@@ -331,27 +331,41 @@ def test_in_backward_the_forward_line_of_the_node_is_blamed():
     assert mark_at(report["blame"]) == "blame"
 
 
-def test_a_leaf_that_is_being_optimised_is_no_activation():
-    def program():
-        volume = torch.ones(16 * MIB, requires_grad=True)
-        loss = volume.sin().sum()
-        run_out()
-        return loss
+def memory_of_own_process(folder, source):
+    """The counts cover a whole process, and this one may hold tensors of other tests."""
+    _, report = run_watched(write_script(folder, source))
+    return report["evidence"]["memory"]
 
-    memory = failure_of(program)["evidence"]["memory"]
+
+def test_a_leaf_that_is_being_optimised_is_no_activation(tmp_path):
+    source = """
+        import torch
+
+        def program():
+            volume = torch.ones(16 * 2**20, requires_grad=True)
+            loss = volume.sin().sum()
+            raise MemoryError
+
+        program()
+    """
+    memory = memory_of_own_process(tmp_path, source)
     assert (memory["holders"][0]["name"], memory["activations"]) == ("volume", 0)
 
 
-def test_each_storage_is_counted_once():
-    def program():
-        model = nn.Linear(1024, 1024, bias=False)
-        aliases = [model.weight.detach()[:number] for number in range(1, 10)]
-        first = [block() for _ in range(8)]
-        second = [each.numpy() for each in first] + first
-        run_out()
-        return aliases, second
+def test_each_storage_is_counted_once(tmp_path):
+    source = """
+        import torch
 
-    memory = failure_of(program)["evidence"]["memory"]
+        def program():
+            model = torch.nn.Linear(1024, 1024, bias=False)
+            aliases = [model.weight.detach()[:number] for number in range(1, 10)]
+            first = [torch.zeros(8 * 2**20, dtype=torch.uint8) for _ in range(8)]
+            second = [each.numpy() for each in first] + first
+            raise MemoryError
+
+        program()
+    """
+    memory = memory_of_own_process(tmp_path, source)
     large = [(each["kind"], each["bytes"]) for each in memory["holders"] if each["bytes"] > MIB]
     assert large == [("container", 64 * MIB), ("parameters", 4 * MIB)]
 
