@@ -51,6 +51,7 @@ def _has_got_past(account: Account, key: ChannelKey, number: int) -> bool:
     later = account.channels[key].since(number)
     is_elsewhere = account.leaving == "well" or (
         bool(later)
+        and account.leaving != "gave_up"  # A call that has failed has left its line too.
         and any(each not in (0, later[-1].line) for each in (account.standing, account.last_line))
     )
     returned = later if account.last_channel != key or is_elsewhere else later[:-1]

@@ -39,6 +39,21 @@ def test_a_mismatch_is_reported_once_and_before_the_timeout(tmp_path, leftovers)
     assert leftovers() == []
 
 
+@pytest.mark.parametrize("work", ["pass", "torch.ones(3).sum()"])
+def test_ranks_that_tidy_up_after_the_timeout_of_a_mismatch_have_not_agreed(tmp_path, work):
+    tidying = textwrap.dedent(f"""
+        def train(rank, inner=train):
+            try:
+                inner(rank)
+            finally:
+                {work}
+                time.sleep(1.5)
+    """)
+    with start(tmp_path, MISMATCH + tidying, "fork_ranks()", timeout=10) as running:
+        job = running.until_end()
+    assert (job.status, job.times_shown, job.events) == (1, 1, [("hang", "blame")])
+
+
 def test_an_absence_gets_one_line_and_then_a_report(tmp_path, leftovers):
     with start(tmp_path, ABSENCE, "fork_ranks()", timeout=10) as running:
         noticed = running.until(lambda job: job.log)
