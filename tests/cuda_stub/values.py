@@ -180,7 +180,8 @@ def _launch(op, real, keys, *args, **kwargs):
                 and target is not None
                 and target.shape == value.shape
             ):
-                target.copy_(value)
+                with torch.inference_mode():  # The op may have been launched in that mode.
+                    target.copy_(value)
 
     _queued.append(compute)
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)

@@ -60,8 +60,8 @@ def diverge(take_step=lambda step: step()):
     def step():
         train(optimizer, lambda: nn.functional.mse_loss(model(x), x), 1)
 
-    train(optimizer, lambda: nn.functional.mse_loss(model(x), x), 2)
-    return [take_step(step) for _ in range(40)]
+    # Losses are followed for each line that calls backward, so the first steps share this one.
+    return [take_step(step) for _ in range(42)][2:]
 
 
 def test_a_loss_that_explodes():
