@@ -17,7 +17,8 @@ void add_growth(Diagnosis& diagnosis, const Sizes& sizes) {
   const WeakView& leader = sizes.weights[evidence.growth->leader];
   evidence.growth->name = name_of(leader.storage());
   // The history has only a few of its values.
-  const at::Tensor weight = leader.device().is_cpu() ? leader.lock() : at::Tensor();
+  const at::Tensor weight =
+      leader.device().is_cpu() || sizes.may_wait ? leader.lock() : at::Tensor();
   evidence.growth->to = std::max(evidence.growth->to, largest_in({&weight, 1}));
 }
 

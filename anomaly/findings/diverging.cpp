@@ -10,51 +10,54 @@
 #include "anomaly/nonfinite/torch_scan.h"
 
 namespace torchblame::detail {
+namespace {
+
+Diagnosis finding_of_growth(const Evidence& evidence, const OptimizerRecord& optimizer,
+                            Trace line) {
+  const Trigger trigger = evidence.growth.value().trigger;
+  FindingFacts facts{.code = FindingCode::Diverging};
+  if (trigger == Trigger::RaisedRate && optimizer.is_scheduled_since_step) {
+    facts.form = FindingForm::Scheduled;
+    line = optimizer.latest_schedule;
+  } else if (trigger == Trigger::Rate && optimizer.construction) {
+    facts.form = FindingForm::Construction;
+    line = optimizer.construction;
+  }
+  Diagnosis finding = start_finding(std::move(facts), lines_of(line));
+  finding.evidence.growth = evidence.growth;
+  finding.evidence.explosion = evidence.explosion;
+  finding.samples = evidence.explosion.value().onset.samples;
+  return finding;
+}
+
+}  // namespace
 
 void Diverging::see_step(const OptimizerRecord& optimizer, Inquiry& inquiry) {
-  std::optional<Explosion> explosion = suspicion_ ? std::nullopt : take_explosion();
+  std::optional<Explosion> explosion = finding_ ? std::nullopt : take_explosion();
   const Trace step = explosion ? Trace::capture() : Trace();
   if (explosion && !inquiry.is_settled(FindingCode::Diverging, step)) {
-    Suspicion own{std::move(*explosion), latest_losses(), step, optimizer, sizes_so_far(false)};
-    for (std::size_t i = 0; i < own.sizes.weights.size(); ++i) {
-      const at::Tensor weight = own.sizes.weights[i].lock();
-      if (!weight.defined() || weight.is_cpu()) continue;
-      if (auto peak = HostCopy::of(peak_with_torch(weight)))
-        own.peaks.emplace_back(i, std::move(*peak));
+    const Sizes sizes = sizes_so_far(false);
+    Diagnosis state{.losses = latest_losses()};
+    state.evidence.explosion = std::move(explosion);
+    add_growth(state, sizes);
+    if (const auto& growth = state.evidence.growth) {
+      inquiry.settle(FindingCode::Diverging, step);
+      finding_ = finding_of_growth(state.evidence, optimizer, step);
+      const at::Tensor weight = sizes.weights[growth->leader].lock();
+      if (weight.defined() && !weight.is_cpu()) peak_ = HostCopy::of(peak_with_torch(weight));
     }
-    suspicion_ = std::move(own);
   }
   judge(inquiry);
 }
 
 void Diverging::judge(Inquiry& inquiry) {
-  const auto has_arrived = [](const auto& each) { return each.second.has_arrived(); };
-  if (!suspicion_ || !std::ranges::all_of(suspicion_->peaks, has_arrived)) return;
-  Suspicion own = std::move(*suspicion_);
-  suspicion_.reset();
-  for (const auto& [position, peak] : own.peaks)
-    own.sizes.add_present(position, static_cast<float>(std::abs(peak.values().at(0))));
-  Diagnosis state{.losses = std::move(own.losses)};
-  state.evidence.explosion = own.explosion;
-  add_growth(state, own.sizes);
-  const auto& growth = state.evidence.growth;
-  if (!growth) return;
-  inquiry.settle(FindingCode::Diverging, own.step);
-
-  FindingFacts facts{.code = FindingCode::Diverging};
-  Trace line = own.step;
-  if (growth->trigger == Trigger::RaisedRate && own.optimizer.is_scheduled_since_step) {
-    facts.form = FindingForm::Scheduled;
-    line = own.optimizer.latest_schedule;
-  } else if (growth->trigger == Trigger::Rate && own.optimizer.construction) {
-    facts.form = FindingForm::Construction;
-    line = own.optimizer.construction;
+  if (!finding_ || (peak_ && !peak_->has_arrived())) return;
+  Diagnosis& finding = inquiry.findings.emplace_back(std::move(*finding_));
+  finding_.reset();
+  if (const auto peak = std::exchange(peak_, std::nullopt)) {
+    double& size = finding.evidence.growth.value().to;
+    size = std::fmax(size, std::abs(peak->values().at(0)));
   }
-  Diagnosis& finding =
-      inquiry.findings.emplace_back(start_finding(std::move(facts), lines_of(line)));
-  finding.evidence.growth = growth;
-  finding.samples = own.explosion.onset.samples;
-  finding.evidence.explosion = std::move(own.explosion);
 }
 
 }  // namespace torchblame::detail

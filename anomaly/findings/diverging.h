@@ -1,11 +1,10 @@
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "anomaly/findings/detector.h"
 #include "anomaly/findings/host_copy.h"
-#include "anomaly/nonfinite/weight_sizes.h"
+#include "exceptions/report/diagnosis.h"
 
 namespace torchblame::detail {
 
@@ -15,20 +14,12 @@ class Diverging {
  public:
   /// The optimizer is the one that is about to step.
   void see_step(const OptimizerRecord& optimizer, Inquiry& inquiry);
-  /// Judges the latest explosion, unless the sizes of a GPU's weights are still on their way.
+  /// Hands the finding in, unless the size of a GPU's weight is still on its way.
   void judge(Inquiry& inquiry);
 
  private:
-  struct Suspicion {
-    Explosion explosion;
-    std::vector<double> losses;
-    Trace step;
-    OptimizerRecord optimizer;
-    Sizes sizes;
-    std::vector<std::pair<std::size_t, HostCopy>> peaks;  ///< Each has its position in `sizes`.
-  };
-
-  std::optional<Suspicion> suspicion_;
+  std::optional<Diagnosis> finding_;
+  std::optional<HostCopy> peak_;  ///< This is the largest magnitude in the weight that it names.
 };
 
 }  // namespace torchblame::detail

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 
 #include "anomaly/base/progress.h"
 #include "anomaly/base/shared_state.h"
-#include "anomaly/nonfinite/torch_scan.h"
+#include "anomaly/nonfinite/device_sizes.h"
 #include "anomaly/tensors/storage_map.h"
 #include "anomaly/tensors/weak_view.h"
 
@@ -16,15 +15,36 @@ namespace {
 
 constexpr std::size_t kMaxWeights = 4096;
 constexpr std::size_t kLatestSamples = 32;
-constexpr std::int64_t kWholeBytes = 1024;
-constexpr std::int64_t kPieces = 4;
-constexpr std::int64_t kPieceBytes = 128;
-constexpr float kUnknown = std::numeric_limits<float>::quiet_NaN();
+
+struct AwaitedSample {
+  std::int64_t call;
+  DeviceSize weight;
+  DeviceSize gradient;
+  float rate = kUnknownSize;
+};
 
 struct SampledWeight {
   void add(const SizeSample& sample) {
     if (count == 0) first = sample;
     latest[count++ % kLatestSamples] = sample;
+  }
+
+  void set_rate(float rate) {
+    if (awaited) {
+      awaited->rate = rate;
+    } else if (count > 0) {
+      latest[(count - 1) % kLatestSamples].rate = rate;
+      if (count == 1) first.rate = rate;
+    }
+  }
+
+  void add_if_arrived() {
+    if (!awaited) return;
+    const auto weight = awaited->weight.read();
+    const auto gradient = awaited->gradient.read();
+    if (!weight || !gradient) return;
+    add({awaited->call, *weight, *gradient, awaited->rate});
+    awaited.reset();
   }
 
   SizeHistory history() const {
@@ -40,6 +60,7 @@ struct SampledWeight {
   std::size_t count = 0;
   SizeSample first;
   std::array<SizeSample, kLatestSamples> latest;
+  std::optional<AwaitedSample> awaited;
 };
 
 struct SampledWeights {
@@ -65,7 +86,7 @@ struct SampledWeights {
 
 float size_from(const Scan& scan, const Memory& memory) {
   return scan.kinds != 0 || memory.layout.lanes != 1
-             ? kUnknown
+             ? kUnknownSize
              : static_cast<float>(decode(memory.type, scan.peak));
 }
 
@@ -73,44 +94,20 @@ bool is_on_host(const std::optional<Memory>& memory) {
   return memory && memory->on_cpu() && memory->is_floating();
 }
 
-// The largest magnitude in a few pieces of a tensor, since reading all of it would cost too much.
 float sampled_size(const std::optional<Memory>& memory) {
-  if (!is_on_host(memory) || !memory->region.dense) return kUnknown;
-  const Encoding& encoding = *memory->layout.encoding;
-  const std::int64_t bytes = memory->region.end - memory->region.begin;
-  const std::byte* data = memory->layout.data;
-  if (bytes <= kWholeBytes)
-    return size_from(scan_dense(data, bytes / encoding.width, encoding), *memory);
-  std::array<std::byte, kPieces * kPieceBytes> pieces;
-  const std::int64_t gap = bytes / kPieces / kPieceBytes * kPieceBytes;
-  for (std::int64_t i = 0; i < kPieces; ++i)
-    std::copy_n(data + (i * gap), kPieceBytes, pieces.data() + (i * kPieceBytes));
-  return size_from(scan_dense(pieces.data(), std::ssize(pieces) / encoding.width, encoding),
-                   *memory);
+  if (!is_on_host(memory) || !memory->region.dense) return kUnknownSize;
+  const auto bytes = static_cast<std::size_t>(memory->region.end - memory->region.begin);
+  return size_from(scan_sample({memory->layout.data, bytes}, *memory->layout.encoding), *memory);
 }
 
-// The result is empty if the device has died.
-std::vector<Scanned> peaks_on_device(std::span<const at::Tensor> tensors) {
-  std::vector<Scanned> peaks;
-  if (tensors.empty() || accelerator().is_capturing(tensors.front().device())) return peaks;
-  try {
-    accelerator().beside_captures([&] { peaks = scan_with_torch(tensors); });
-  } catch (const c10::Error&) {
-    peaks.clear();
-  }
-  return peaks;
-}
-
-float size_from(const Scanned& peak) {
-  return peak.kinds != 0 ? kUnknown : static_cast<float>(std::abs(peak.first_value));
-}
-
-void note_first_sizes_on_device(std::span<const at::Tensor> weights, float rate) {
-  const std::vector<Scanned> peaks = peaks_on_device(weights);
+// A device that we have no kernels for must be waited for, so this is done only once for a weight.
+void note_first_sizes(std::span<const at::Tensor> weights, float rate) {
+  if (weights.empty() || accelerator().can_scan(weights.front().device())) return;
+  const std::vector<float> sizes = whole_sizes(weights);
   const Locked<SampledWeights> known;
-  for (std::size_t i = 0; i < peaks.size(); ++i) {
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
     if (SampledWeight* weight = known->find(storage_of(weights[i])))
-      weight->add({run_progress().backward_calls, size_from(peaks[i]), kUnknown, rate});
+      weight->add({run_progress().backward_calls, sizes[i], kUnknownSize, rate});
   }
 }
 
@@ -124,9 +121,37 @@ void note_sizes(std::span<const at::Tensor> weights, std::span<const at::Tensor>
         weights[i].defined() && weights[i].is_cpu() ? memory_of(weights[i]) : std::nullopt;
     if (SampledWeight* weight = is_on_host(memory) ? known->obtain(*memory) : nullptr) {
       weight->add({call, sampled_size(memory),
-                   i < gradients.size() ? sampled_size(memory_of(gradients[i])) : kUnknown,
-                   kUnknown});
+                   i < gradients.size() ? sampled_size(memory_of(gradients[i])) : kUnknownSize,
+                   kUnknownSize});
     }
+  }
+}
+
+void note_sizes_on_device(std::span<const at::Tensor> weights,
+                          std::span<const at::Tensor> gradients) {
+  const auto is_on_device = [](const at::Tensor& each) { return each.defined() && !each.is_cpu(); };
+  const auto any = std::ranges::find_if(weights, is_on_device);
+  if (any == weights.end() || !accelerator().can_scan(any->device()) ||
+      accelerator().is_capturing(any->device()))
+    return;
+  std::vector<at::Tensor> tensors;  // Each weight is followed by its gradient.
+  {
+    const Locked<SampledWeights> known;
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      const auto memory = is_on_device(weights[i]) ? memory_of(weights[i]) : std::nullopt;
+      SampledWeight* weight = memory && memory->is_floating() ? known->obtain(*memory) : nullptr;
+      if (weight == nullptr) continue;
+      weight->add_if_arrived();
+      tensors.push_back(weights[i]);
+      tensors.push_back(i < gradients.size() ? gradients[i] : at::Tensor());
+    }
+  }
+  const std::vector<DeviceSize> sizes = start_sampling(tensors);
+  const std::int64_t call = run_progress().backward_calls;
+  const Locked<SampledWeights> known;
+  for (std::size_t i = 0; i < sizes.size(); i += 2) {
+    if (SampledWeight* weight = known->find(storage_of(tensors[i])))
+      weight->awaited = {call, sizes[i], sizes[i + 1]};
   }
 }
 
@@ -136,9 +161,7 @@ void note_rate(std::span<const at::Tensor> weights, double rate) {
     const Locked<SampledWeights> known;
     for (const at::Tensor& tensor : weights) {
       if (SampledWeight* weight = known->find(storage_of(tensor))) {
-        if (weight->count == 0) continue;
-        weight->latest[(weight->count - 1) % kLatestSamples].rate = static_cast<float>(rate);
-        if (weight->count == 1) weight->first.rate = static_cast<float>(rate);
+        weight->set_rate(static_cast<float>(rate));
       } else if (!tensor.is_cpu()) {
         const auto memory = memory_of(tensor);
         if (memory && memory->is_floating() && known->obtain(*memory) != nullptr)
@@ -146,15 +169,11 @@ void note_rate(std::span<const at::Tensor> weights, double rate) {
       }
     }
   }
-  note_first_sizes_on_device(new_on_device, static_cast<float>(rate));
+  note_first_sizes(new_on_device, static_cast<float>(rate));
 }
 
 void forget_sizes() {
   *Locked<SampledWeights>() = {};
-}
-
-void Sizes::add_present(std::size_t position, float size) {
-  histories[position].push_back({next_call, size, kUnknown, kUnknown});
 }
 
 Sizes sizes_so_far(bool may_wait) {
@@ -165,25 +184,32 @@ Sizes sizes_so_far(bool may_wait) {
         [&](const WeakStorage&, const SampledWeight& weight) { weights.push_back(weight); });
   }
   std::ranges::sort(weights, {}, &SampledWeight::order);
-  Sizes sizes{.next_call = run_progress().backward_calls + 1};
+  std::vector<at::Tensor> tensors;
   std::vector<at::Tensor> on_device;
-  std::vector<std::size_t> positions;
   for (const SampledWeight& weight : weights) {
-    at::Tensor tensor = weight.view.lock();
-    if (weight.count == 0 || !memory_of(tensor)) continue;
-    sizes.weights.push_back(weight.view);
-    sizes.histories.push_back(weight.history());
-    if (tensor.is_cpu()) {
-      sizes.add_present(sizes.histories.size() - 1, sampled_size(memory_of(tensor)));
-      sizes.has_each_step = true;
-    } else if (may_wait) {
-      on_device.push_back(std::move(tensor));
-      positions.push_back(sizes.histories.size() - 1);
-    }
+    const at::Tensor& tensor = tensors.emplace_back(weight.view.lock());
+    if (may_wait && memory_of(tensor) && !tensor.is_cpu()) on_device.push_back(tensor);
   }
-  const std::vector<Scanned> peaks = peaks_on_device(on_device);
-  for (std::size_t i = 0; i < peaks.size(); ++i)
-    sizes.add_present(positions[i], size_from(peaks[i]));
+  const std::vector<DeviceSize> present = start_sampling(on_device);
+  if (std::ranges::any_of(present, &DeviceSize::ticket))
+    accelerator().beside_captures([] { accelerator().wait_for_scans(); });
+
+  Sizes sizes{.may_wait = may_wait};
+  const std::int64_t next_call = run_progress().backward_calls + 1;
+  auto next_present = present.begin();
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const auto memory = memory_of(tensors[i]);
+    if (!memory) continue;
+    const bool has_present = may_wait && !memory->on_cpu() && next_present != present.end();
+    const float now =
+        has_present ? (next_present++)->read().value_or(kUnknownSize) : sampled_size(memory);
+    weights[i].add_if_arrived();
+    if (weights[i].count == 0) continue;
+    sizes.has_each_step |= memory->on_cpu() || weights[i].count > 1;
+    sizes.weights.push_back(weights[i].view);
+    sizes.histories.emplace_back(weights[i].history())
+        .push_back({next_call, now, kUnknownSize, kUnknownSize});
+  }
   return sizes;
 }
 
@@ -200,8 +226,7 @@ double largest_in(std::span<const at::Tensor> tensors) {
       on_device.push_back(tensor);
     }
   }
-  for (const Scanned& peak : peaks_on_device(on_device))
-    largest = std::fmax(largest, size_from(peak));
+  for (const float size : whole_sizes(on_device)) largest = std::fmax(largest, size);
   return largest;
 }
 

@@ -12,9 +12,13 @@
 
 namespace torchblame::detail {
 
-/// Samples the weights that a backward pass has reached. `gradients` has one for each, unless they
-/// are scaled.
+/// Samples the weights on the CPU that a backward pass has reached. `gradients` has one for each,
+/// unless they are scaled.
 void note_sizes(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients);
+
+/// Does the same for those on a GPU, without a wait.
+void note_sizes_on_device(std::span<const at::Tensor> weights,
+                          std::span<const at::Tensor> gradients);
 
 /// An optimizer is about to step these weights at this learning rate.
 void note_rate(std::span<const at::Tensor> weights, double rate);
@@ -22,13 +26,10 @@ void note_rate(std::span<const at::Tensor> weights, double rate);
 void forget_sizes();
 
 struct Sizes {
-  /// Ends one history with the size that its weight had when these were gathered.
-  void add_present(std::size_t position, float size);
-
   std::vector<SizeHistory> histories;
   std::vector<WeakView> weights;  ///< There is one for each history.
-  std::int64_t next_call = 0;
-  bool has_each_step = false;  ///< A GPU's weights are measured only at the start and now.
+  bool has_each_step = false;
+  bool may_wait = false;
 };
 
 /// The histories of the living weights. Each ends with its size now, for which this waits for a GPU

@@ -18,7 +18,7 @@ namespace torchblame::detail {
 struct Scanned {
   Kinds kinds = 0;
   bool is_huge = false;    ///< See `huge_magnitude_of`.
-  double first_value = 0;  ///< Only an alarming scan of one element reads it.
+  double first_value = 0;  ///< Only an alarming scan of one element reads it, and a sample.
 };
 
 /// A ticket stands for a scan that has been queued. No scan has the ticket 0.
@@ -30,6 +30,9 @@ struct ScanRequest {
   /// If this is not 0, the scans run only if an alarming one from this ticket on has found
   /// anything.
   Ticket gate = 0;
+  /// Dense tensors are not scanned but sampled, and the first value is the peak of `scan_sample`.
+  /// The result is read as a gated one, which is empty until it has arrived.
+  bool only_samples = false;
 };
 
 /// Work on a GPU, which runs behind the host. This base class stands for having none.

@@ -96,10 +96,13 @@ void Verdict::after_pass(std::span<const at::Tensor> leaves, Gradients gradients
   left_at_ = next_tick();
   gradients_ = std::move(gradients);
   has_shards_ = accumulates_ && gradients_.has_shards();
-  if (accumulates_)
-    note_sizes(
-        gradients_.weights,
-        std::span(gradients_.values).first(scale_.defined() ? 0 : gradients_.weights.size()));
+  if (accumulates_) {
+    const std::span unscaled =
+        std::span(gradients_.values).first(scale_.defined() ? 0 : gradients_.weights.size());
+    note_sizes(gradients_.weights, unscaled);
+    // The later micro-batches of a step have the same weights as its first.
+    if (count_put_off() == 0) note_sizes_on_device(gradients_.weights, unscaled);
+  }
   std::vector<at::Tensor> tensors = std::exchange(losses_, {});
   loss_count_ = tensors.size();
   if (accumulates_ && !leaves.empty() && accelerator().is_capturing(leaves[0].device())) {

@@ -340,6 +340,18 @@ Scan scan(const Layout& layout) {
   return result;
 }
 
+Scan scan_sample(std::span<const std::byte> bytes, const Encoding& encoding) {
+  if (std::ssize(bytes) <= kWholeSampleBytes)
+    return scan_dense(bytes.data(), std::ssize(bytes) / encoding.width, encoding);
+  std::array<std::byte, kSamplePieces * kSamplePieceBytes> pieces;
+  const std::int64_t gap =
+      std::ssize(bytes) / kSamplePieces / kSamplePieceBytes * kSamplePieceBytes;
+  for (std::int64_t i = 0; i < kSamplePieces; ++i)
+    std::copy_n(bytes.data() + (i * gap), kSamplePieceBytes,
+                pieces.data() + (i * kSamplePieceBytes));
+  return scan_dense(pieces.data(), std::ssize(pieces) / encoding.width, encoding);
+}
+
 Scan scan_at(const Layout& slice, std::span<const std::int64_t> offsets) {
   Scan result;
   each_run(slice, [&](std::int64_t start, Dim run) {

@@ -66,6 +66,13 @@ Scan scan_dense(const std::byte* data, std::int64_t count, const Encoding& encod
 
 Scan scan(const Layout& layout);
 
+constexpr std::int64_t kWholeSampleBytes = 1024;
+constexpr std::int64_t kSamplePieces = 4;
+constexpr std::int64_t kSamplePieceBytes = 128;
+
+/// Scans a few pieces of these values, since reading all of them would cost too much.
+Scan scan_sample(std::span<const std::byte> bytes, const Encoding& encoding);
+
 /// Scans the copies of `slice` that lie at these offsets from it, counted in elements.
 Scan scan_at(const Layout& slice, std::span<const std::int64_t> offsets);
 

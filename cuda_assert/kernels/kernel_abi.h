@@ -101,8 +101,8 @@ enum Finding : unsigned char {
 
 struct ScanSlot {
   Word found[kFindings];
-  Word has_run;     // Only a gated scan writes this.
-  Word first_bits;  // Only an alarming scan of one element writes this.
+  Word has_run;     // Only a gated scan and a sample write this.
+  Word first_bits;  // This is the element of an alarming scan of one, or the peak of a sample.
 };
 
 // See `Encoding` in anomaly/tensors/scan.h.
@@ -128,7 +128,13 @@ struct ScanTarget {
   Word ticket;
   Word gate;  // If it is not 0, nothing is scanned while `alarm` is lower.
   int step;
+  bool only_samples;
 };
+
+// A sample is a few pieces of a large tensor, since reading all of it would cost too much.
+constexpr Index kWholeSampleBytes = 1024;
+constexpr Index kSamplePieces = 4;
+constexpr Index kSamplePieceBytes = 128;
 
 // Values that lie side by side.
 struct ScanJob {

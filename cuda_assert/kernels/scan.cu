@@ -90,9 +90,39 @@ __device__ inline bool passes_gate(const ScanTarget& target, int scans) {
   return true;
 }
 
+__device__ inline Word peak_of_sample(const char* data, Index bytes, const Format& format) {
+  const bool is_whole = bytes <= kWholeSampleBytes;
+  const Index gap = bytes / kSamplePieces / kSamplePieceBytes * kSamplePieceBytes;
+  Word peak = 0;
+  for (Index at = 0; at < (is_whole ? bytes : kSamplePieceBytes); at += format.width) {
+    // The loads of the pieces overlap, as none depends on another.
+    for (Index piece = 0; piece < kSamplePieces; ++piece) {
+      const Word bits = load_bits(data + (is_whole ? 0 : piece * gap) + at, format.width);
+      const Word magnitude = (bits & format.mask) ^ format.flip;
+      peak = magnitude > peak ? magnitude : peak;
+    }
+  }
+  return peak ^ format.flip;
+}
+
+// Each thread samples a job of its own. The host may look before any wait, hence the fence.
+template <class Args>
+__device__ inline void take_samples(const Args& args) {
+  for (Index scan = thread_number(); scan < args.count; scan += thread_count()) {
+    const ScanJob& job = args.jobs[scan];
+    ScanSlot& slot = args.target.slots[scan];
+    publish(&slot.first_bits,
+            peak_of_sample(job.data, static_cast<Index>(job.bytes_and_format >> 8),
+                           args.formats[job.bytes_and_format & 0xff]));
+    __threadfence_system();
+    publish(&slot.has_run, args.target.ticket + static_cast<Word>(scan));
+  }
+}
+
 // The chunks of all jobs are dealt to the blocks in turn. `gridDim.x` is a power of two.
 template <class Args>
 __device__ inline void run_scans(const Args& args) {
+  if (args.target.only_samples) return take_samples(args);
   if (!passes_gate(args.target, args.count)) return;
   const Word chunk_bytes = Word{kPacketBytes} * kPacketsPerThread * kScanThreads;
   unsigned chunks_before = 0;

@@ -17,6 +17,9 @@ constexpr std::size_t kCapturedSlots = 4096;
 constexpr int kDeviceShift = 56;
 constexpr abi::Word kMaxScanBlocks = 1024;
 
+static_assert(abi::kWholeSampleBytes == kWholeSampleBytes && abi::kSamplePieces == kSamplePieces &&
+              abi::kSamplePieceBytes == kSamplePieceBytes);
+
 abi::Word load_word(const abi::Word& word) {
   return __atomic_load_n(&word, __ATOMIC_ACQUIRE);
 }
@@ -71,7 +74,8 @@ class DenseScans {
   // The short argument is the start of the long one.
   void launch(const Device& device, Stream stream, const abi::ScanTarget& target) {
     args_.target = target;
-    const auto blocks = static_cast<unsigned>(std::min(std::bit_ceil(chunks_), kMaxScanBlocks));
+    const auto blocks = static_cast<unsigned>(
+        target.only_samples ? 1 : std::min(std::bit_ceil(chunks_), kMaxScanBlocks));
     const bool are_few = args_.count <= abi::FewScanArgs::kMaxJobs;
     device.launch_blocks(are_few ? device.scan_few : device.scan_many, stream, blocks,
                          abi::kScanThreads, &args_);
@@ -113,7 +117,8 @@ abi::ScanTarget ScanTable::target_for(std::size_t scans, ScanRequest request) {
           .alarm = &seen_[kAlarmSlot].has_run,
           .ticket = first,
           .gate = request.gate,
-          .step = 1};
+          .step = 1,
+          .only_samples = request.only_samples};
 }
 
 template <class MakeTarget>

@@ -21,7 +21,6 @@ constexpr double kSpikeFactor = 100;
 constexpr double kRaisedFactor = 2;
 // With momentum, a step is up to this many times the rate times the gradient.
 constexpr double kLargestStep = 20;
-constexpr std::int64_t kRecentCalls = 32;
 
 using Samples = std::span<const SizeSample>;
 
@@ -52,8 +51,7 @@ bool has_fallen(std::span<const double> losses) {
 std::optional<Rise> rise_of(std::size_t position, Samples samples, double recent_factor,
                             double lasting_factor) {
   if (samples.size() < 2) return std::nullopt;
-  // A weight on a GPU has only its first size and its present one.
-  const bool has_gap = samples[1].call - samples[0].call > (samples.size() == 2 ? kRecentCalls : 2);
+  const bool has_gap = samples[1].call - samples[0].call > 2;
   const Samples recent = has_gap ? samples.subspan(1) : samples;
   const double now = samples.back().weight;
   double old =

@@ -52,20 +52,41 @@ def test_they_add_no_wait_to_any_step_or_to_a_checkpoint():
     assert waits(lambda _: None) == waits("off")
 
 
-def diverge(take_step=lambda step: step()):
+def diverge(take_step=lambda step: step(), device="cuda", calm_steps=0, width=6, parts=1):
     torch.manual_seed(0)
-    model, (x, _) = nn.Sequential(*(nn.Linear(6, 6) for _ in range(6))).cuda(), batch("cuda")
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(6))).to(device)
+    x = torch.randn(8, width).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1.0)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1e-3 if n < calm_steps else 1)
 
     def step():
-        train(optimizer, lambda: nn.functional.mse_loss(model(x), x), 1)
+        for _ in range(parts):
+            nn.functional.mse_loss(model(x), x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()  # <- schedule
 
     # Losses are followed for each line that calls backward, so the first steps share this one.
-    return [take_step(step) for _ in range(42)][2:]
+    return [take_step(step) for _ in range(calm_steps + 42)][2:]
 
 
-def test_a_loss_that_explodes():
-    assert [each["code"] for each in findings_of(diverge)] == ["diverging"]
+@pytest.mark.parametrize("width", [6, 40])
+@pytest.mark.parametrize("calm_steps", [0, 60])
+def test_a_loss_that_explodes_is_told_as_on_the_cpu(calm_steps, width):
+    def growth_on(device):
+        (finding,) = findings_of(lambda: diverge(device=device, calm_steps=calm_steps, width=width))
+        assert finding["code"] == "diverging"
+        return finding["blame"]["line"], finding["evidence"]["growth"]
+
+    (line, growth), (expected_line, expected) = growth_on("cuda"), growth_on("cpu")
+    assert line == expected_line and growth["to"] > 3 * growth["from"]
+    assert growth["from"] == pytest.approx(expected["from"], rel=0.05)
+    assert all(growth[key] == expected[key] for key in ("since", "trigger", "total"))
+
+
+def test_a_loss_that_explodes_over_micro_batches():
+    (finding,) = findings_of(lambda: diverge(calm_steps=60, parts=3))
+    assert mark_at(finding["blame"]) == "schedule"
 
 
 @needs_stub
