@@ -44,8 +44,12 @@ std::optional<DeviceMemory> device_memory_in(std::string_view message) {
   const auto allocated = size_before(message, " is allocated by PyTorch");
   const auto cached = size_before(message, " is reserved by PyTorch but unallocated");
   if (!capacity || !free || !allocated || !cached) return std::nullopt;
-  return DeviceMemory{*capacity, *free, *allocated, *cached,
-                      size_after(message, "this process has ")};
+  return DeviceMemory{*capacity,
+                      *free,
+                      *allocated,
+                      *cached,
+                      size_after(message, "this process has "),
+                      size_before(message, " allowed;")};
 }
 
 std::string device_in(std::string_view message) {
@@ -125,12 +129,14 @@ void find_memory_cause(MemoryFacts& facts) {
   const std::int64_t of_same_expression =
       freed ? std::min(facts.holders[*freed].bytes, 2 * request) : 0;
   const auto& device = shortage.on_device;
-  const bool would_fit = device && request <= device->capacity - device->allocated;
+  const bool would_fit =
+      device && request <= device->allowed.value_or(device->capacity) - device->allocated;
 
   facts.culprit.reset();
   if (would_fit && device->outside_torch() > std::max(in_use, device->capacity / kGiantShare)) {
     facts.cause = MemoryCause::OutsideTorch;
-  } else if (would_fit && device->cached >= std::max(request, facts.found - facts.model) &&
+  } else if (would_fit && request <= device->cached + device->free &&
+             device->cached >= std::max(request / 2, facts.found - facts.model) &&
              device->cached > device->capacity / kTellingShare) {
     facts.cause = MemoryCause::Fragmentation;
   } else if (request > facts.found - facts.model - of_same_expression &&

@@ -19,7 +19,8 @@ struct DeviceMemory {
   std::int64_t cached = 0;  ///< torch has reserved this, and no tensor uses it.
   /// The figure counts what torch's allocator does not manage.
   std::optional<std::int64_t> of_process;
-  TORCHBLAME_FIELDS(capacity, free, allocated, cached, of_process)
+  std::optional<std::int64_t> allowed;  ///< The program has limited its allocator to this.
+  TORCHBLAME_FIELDS(capacity, free, allocated, cached, of_process, allowed)
 
   std::int64_t outside_torch() const;
 };

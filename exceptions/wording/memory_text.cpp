@@ -90,6 +90,8 @@ void word_table(Draft& draft, const MemoryFacts& facts) {
   add_row(draft, others, "outside this process");
   draft.notes.push_back(
       fmt::format("{:>10}  free, of {}", size_text(device->free), size_text(device->capacity)));
+  if (device->allowed)
+    add_row(draft, *device->allowed, "is the limit that has been set for torch's allocator");
 }
 
 void word_container(Draft& draft, const Holder& holder, MemoryLine line) {

@@ -50,16 +50,20 @@ def test_the_report_allocates_nothing():
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == counts[0]
 
 
-def test_fragmentation_is_told_from_tensors():
+@pytest.mark.parametrize(
+    ("request_size", "would_fit"), [(8000, True), (11000, True), (12500, False)]
+)
+def test_fragmentation_is_told_from_tensors(request_size, would_fit):
     def program():
-        block(size)  # The allocator keeps this segment, and a small tensor then pins it.
-        pin = block(2)
-        return pin, block(size)
+        block(8000)  # The allocator keeps this segment, and a small tensor then pins it.
+        pin = block(20)
+        return pin, block(request_size)
 
-    size = torch.cuda.mem_get_info()[1] // MIB // 8
-    allow(size * 3 // 2)
+    allow(12000)
     report, memory = memory_failure(program)
-    assert memory["cause"] == "fragmentation" and "expandable_segments" in text_of(report)
+    assert memory["cause"] == ("fragmentation" if would_fit else "giant_request")
+    assert ("expandable_segments" in text_of(report)) == would_fit
+    assert "11.7 GiB  is the limit that has been set" in text_of(report)
 
 
 @needs_stub
