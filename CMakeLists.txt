@@ -37,6 +37,10 @@ if(TORCHBLAME_TORCH_VERSION VERSION_LESS 2.11)
 endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  # GCC suspects each reference that a function returns after it has taken a temporary.
+  add_compile_options(-Wno-dangling-reference)
+endif()
 add_compile_definitions(FMT_HEADER_ONLY)
 include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include")
 if(TORCHBLAME_TESTS OR TORCHBLAME_SANITIZE)
