@@ -10,6 +10,7 @@ import textwrap
 import time
 
 from fuzz import judging, workers
+from fuzz.on_gpu import on_gpu
 from fuzz.programs import compiled_program_of, program_of
 from fuzz.results import AT_BACKWARD, EVERY_OP, UNWATCHED
 
@@ -33,6 +34,7 @@ def parse_flags():
         "--jobs", type=positive, default=cores, metavar="N", help="how many workers"
     )
     parser.add_argument("--compiled", action="store_true", help="compile them, with aot_eager")
+    parser.add_argument("--gpu", action="store_true", help="run them on a CUDA card")
     parser.add_argument("--keep", metavar="FOLDER", help="leave each program there, as SEED.py")
     parser.add_argument(
         "--no-memory-bound", action="store_true", help="judge no memory, as under a sanitizer"
@@ -47,7 +49,8 @@ def batches_of(flags):
     if flags.seconds is None:
         seeds = itertools.islice(seeds, flags.count or 100)
     for _, batch in itertools.groupby(seeds, lambda seed: seed // SEEDS_PER_BATCH):
-        if programs := list(filter(None, map(make, batch))):
+        made = map(make, batch)
+        if programs := list(filter(None, map(on_gpu, made) if flags.gpu else made)):
             yield programs
 
 
@@ -78,7 +81,10 @@ def judge(program, results, flags, tallies):
     if failures:
         first = max(flags.first, program.seed - program.seed % SEEDS_PER_BATCH)
         again = f"--first {first} --count {program.seed - first + 1}"
-        print(f"    repeat it with {again}{' --compiled' * flags.compiled}", flush=True)
+        print(
+            f"    repeat it with {again}{' --compiled' * flags.compiled}{' --gpu' * flags.gpu}",
+            flush=True,
+        )
     return not failures
 
 
@@ -89,7 +95,7 @@ def main():
         folder = flags.keep or scratch
         os.makedirs(folder, exist_ok=True)
         batches = workers.written_ahead(batches_of(flags), folder, lead=2 * flags.jobs)
-        workers.load_torch()
+        workers.load_torch(flags.gpu)
         batches = for_seconds(batches, flags.seconds)
         for program, results in workers.run_all(batches, folder, flags.jobs):
             verdicts[judge(program, results, flags, tallies)] += 1

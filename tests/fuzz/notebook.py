@@ -3,11 +3,12 @@
 This file is never on a program's stack, where its test for NaN would pass for the program's own.
 """
 
-import ctypes
 import hashlib
 
 import numpy
 import torch
+
+from fuzz.truth import bytes_of
 
 CAN_BE_HARMED = ("loss", "gradient", "weight", "state", "returned")
 FACT = "fact: "
@@ -38,8 +39,7 @@ class Notebook:
         self.result.notes.append((name, digest.hexdigest()[:16]))
 
     def read(self, name, tensor, digest):
-        storage = tensor.untyped_storage()
-        raw = ctypes.string_at(storage.data_ptr(), storage.nbytes())
+        raw = bytes_of(tensor)
         version = None if tensor.is_inference() else tensor._version
         form = (tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, version)
         digest.update(raw)

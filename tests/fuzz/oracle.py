@@ -14,14 +14,15 @@ from fuzz.truth import is_finite, values_of
 NUMBER = r"(?:NaN|[+-]inf|-?\d+(?:\.\d+)?(?:e[+-]\d+)?)"
 KINDS = r"(?:NaN|[+-]inf)(?:(?:, | and )(?:NaN|[+-]inf))*"
 NAME = r"[\w.]*\w"
-TENSOR = r"(?P<dtype>\w+)\[(?P<shape>[\d, ]*)\] cpu"
+TENSOR = r"(?P<dtype>\w+)\[(?P<shape>[\d, ]*)\] (?:cpu|cuda:0)"
 SIZE = r"[\d.]+ (?:bytes?|[KMGTP]iB)"
+OF_A_CARD = "reserved by torch's|free, of|(?:in this process, )?outside "
 UNITS = {"byte": 1, "bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "PiB": 2**50}
 KIND_TESTS = {"NaN": numpy.isnan, "+inf": numpy.isposinf, "-inf": numpy.isneginf}
 
 # These have digits that are part of a name or of a fixed phrase.
 NO_FIGURES = re.compile(
-    r"\b(b?float|u?int)\d+|\w+Backward\d*|0 / 0|\(rank 0\)|\S+\.py:\d+|acos of \S+|[a-z]\d[a-z]?\b"
+    r"\b(b?float|u?int)\d+|\w+Backward\d*|0 / 0|\(rank 0\)|cuda:0|\S+\.py:\d+|acos of \S+|[a-z]\d[a-z]?\b"
 )
 CLAIMS = re.compile(r"\d|intact|damaged|usable|sudden|finite|diverging")
 
@@ -371,7 +372,10 @@ def is_size(text, size):
 @rule(rf"^ *(?P<size>{SIZE})  (?P<part>parameters|gradients|optimizer state)$")
 def memory_of_model(case, size, part):
     if part == "optimizer state":
-        return is_size(size, sum(values_of(each).nbytes for each in case.truth.optimizer_state()))
+        # The counts of steps stay on the CPU.
+        device = next(iter(case.truth.parameters().values())).device
+        states = [each for each in case.truth.optimizer_state() if each.device == device]
+        return is_size(size, sum(values_of(each).nbytes for each in states))
     tensors = case.weights if part == "parameters" else case.gradients
     return is_size(size, sum(each.nbytes for each in tensors.values()))
 
@@ -387,7 +391,7 @@ def request(case, size):
     return is_size(size, 2**52)
 
 
-@rule(rf"^ *{SIZE}  (?:not accounted for|smaller holders|activations|\S+(?: \(in \w+\))? holds).*")
+@rule(rf"^ *{SIZE}  (?:not accounted for|smaller holders|activations|{OF_A_CARD}|\S+(?: \(in \w+\))? holds).*")
 def other_memory(case):
     return None
 

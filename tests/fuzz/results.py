@@ -33,5 +33,10 @@ class Result:
     death: str | None = None
 
     @property
+    def has_lost_context(self):
+        """The programs that follow then need a new process."""
+        return "CUDA error" in (self.error or "")
+
+    @property
     def has_skipped(self):
         return any(name == "skip" for name, _ in self.notes)

@@ -76,6 +76,8 @@ def watching(program, path, mode, result, truth):
 
 
 def peak_megabytes():
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**20
     return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1024
 
 
@@ -96,8 +98,11 @@ def run(program, path, mode):
             with contextlib.nullcontext() if mode == UNWATCHED else scope:
                 names["train"](Notebook(result, truth).note)
         except Exception as error:
-            result.error = f"{type(error).__name__}: {error}"
-    result.warnings = sorted({str(each.message)[:80] for each in caught})
+            # What a card has free depends on the other workers.
+            result.error = f"{type(error).__name__}: {error}".partition("GPU 0 has")[0]
+    messages = {re.sub(r"pid=\d+", "", str(each.message))[:80] for each in caught}
+    # cuBLAS warns of a thread that is new to it, and a pool picks its threads by chance.
+    result.warnings = sorted(each for each in messages if "no current CUDA context" not in each)
     if program.is_compiled:
         result.notes.append(("graphs", str(torch._dynamo.utils.counters.pop("stats", None))))
         torch.compiler.reset()

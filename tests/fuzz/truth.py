@@ -13,6 +13,21 @@ import numpy
 import torch
 
 MAX_SIGHTINGS = 400
+DEVICE_TO_HOST = 2
+
+
+def bytes_of(tensor):
+    """All of a tensor's storage."""
+    storage = tensor.untyped_storage()
+    if not tensor.is_cuda:
+        return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+    copy, runtime = ctypes.create_string_buffer(storage.nbytes()), ctypes.CDLL(None)
+    source, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+    errors = runtime.cudaMemcpyAsync(copy, source, size, DEVICE_TO_HOST, None)
+    errors |= runtime.cudaStreamSynchronize(None)
+    if errors:
+        raise OSError("the card cannot be read")
+    return copy.raw
 
 
 def values_of(tensor):
@@ -20,8 +35,7 @@ def values_of(tensor):
     tensor = getattr(tensor, "_local_tensor", tensor)
     if tensor.is_sparse:
         tensor = tensor._values()
-    storage = tensor.untyped_storage()
-    raw = ctypes.string_at(storage.data_ptr(), storage.nbytes())
+    raw = bytes_of(tensor)
     if tensor.dtype == torch.bfloat16:
         flat = (numpy.frombuffer(raw, numpy.uint16).astype(numpy.uint32) << 16).view(numpy.float32)
     else:
@@ -99,9 +113,11 @@ class Truth:
         self.holders[name] = [each.untyped_storage().nbytes() for each in tensors]
 
     def _value(self, value):
-        # On the CPU, a hook runs on the thread that has called `backward`.
+        # A hook runs on the thread that has called `backward`, or for a GPU on one of autograd's.
         stack = traceback.walk_stack(None)
         is_in_backward = any(each.f_code is torch.autograd.backward.__code__ for each, _ in stack)
+        if getattr(value, "is_cuda", False):
+            is_in_backward = torch._C._current_graph_task_id() != -1
         values = values_of(value) if isinstance(value, torch.Tensor) else numpy.float64(value)
         name = next((name for name, each in self.parameters().items() if each is value), None)
         self.sightings.append(Sighting(values, name, self.now(is_in_backward), self.batch))

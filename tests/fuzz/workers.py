@@ -26,12 +26,13 @@ SECONDS_UNTIL_HANG = 120
 LINES_OF_STDERR = 60
 
 
-def load_torch():
+def load_torch(may_use_gpu=False):
     for name in ("TORCHBLAME", "TORCHBLAME_OPTIONS", "TORCHBLAME_RUN"):
         os.environ.pop(name, None)
     # A pool of threads would not survive a fork.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if not may_use_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for name in ("fuzz.running", "torch._dynamo", "numpy.random", "concurrent.futures.thread"):
         importlib.import_module(name)
     exec(stories.IMPORTS, {})
@@ -92,6 +93,8 @@ class Worker:
             result.stale_facts = records.stale_facts() if is_recorded else []
             pickle.dump(result, self.results)
             self.results.flush()
+            if result.has_lost_context:
+                break
         if is_recorded:
             records.remove_records()
 
@@ -102,6 +105,8 @@ class Worker:
             self.results.seek(0)
             self.stderr.seek(0)
             while len(results) < len(self.task.programs):
+                if results and results[-1].has_lost_context:
+                    break
                 try:
                     results.append(pickle.load(self.results))
                 except (EOFError, pickle.UnpicklingError):
