@@ -33,6 +33,11 @@ struct sigaction action_of(int signal) {
   return action;
 }
 
+// A library that borrows a signal with `signal`, as NVRTC does, gives it back without its flags.
+bool has_lost_flags(const struct sigaction& action, SignalHandler handler) {
+  return action.sa_sigaction == handler && (action.sa_flags & SA_SIGINFO) == 0;
+}
+
 // A signal handler may make system calls, but may not use libc's timers.
 int signal_main_thread_after(int signal, timespec delay, timespec interval) {
   sigevent event{};
@@ -63,7 +68,7 @@ void on_sigterm(int signal, siginfo_t* info, void* context) {
   if (action_of(SIGTERM).sa_sigaction != on_sigterm) return;
   const int interrupted_errno = errno;
   const bool is_first = terminating_process.exchange(getpid()) != getpid();
-  if (is_first) first_sigterm = *info;
+  if (is_first) first_sigterm = info_of(signal, info, on_sigterm);
   if (!is_first || !ask_for_last_words()) {
     if (const SignalHandler end = end_by_sigterm) {
       end(signal, &first_sigterm, context);
@@ -76,6 +81,17 @@ void on_sigterm(int signal, siginfo_t* info, void* context) {
 }
 
 }  // namespace
+
+siginfo_t info_of(int signal, const siginfo_t* info, SignalHandler handler) {
+  if (!has_lost_flags(action_of(signal), handler)) return *info;
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  siginfo_t known{};
+  known.si_signo = signal;
+  known.si_code = signal == SIGTERM ? SI_USER : SI_KERNEL;
+  return known;
+}
 
 void fail_at_exit() {
   on_exit(
@@ -105,8 +121,9 @@ void expect_last_words() {
 // The first process of a container does not die of SIGTERM.
 void take_sigterm() {
   const bool has_use = end_by_sigterm != nullptr || (has_last_words && last_words_signal != 0);
-  if (!has_use || action_of(SIGTERM).sa_handler != SIG_DFL || is_terminating() || getpid() == 1)
-    return;
+  const struct sigaction present = action_of(SIGTERM);
+  const bool is_free = present.sa_handler == SIG_DFL || has_lost_flags(present, on_sigterm);
+  if (!has_use || !is_free || is_terminating() || getpid() == 1) return;
   struct sigaction action = {};
   action.sa_sigaction = on_sigterm;
   action.sa_flags = SA_RESTART | SA_SIGINFO;

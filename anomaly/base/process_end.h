@@ -12,6 +12,10 @@ void fail_at_exit();
 
 using SignalHandler = void (*)(int, siginfo_t*, void*);
 
+/// What `handler` has been told of its signal. If its action has lost `SA_SIGINFO`, the kernel has
+/// told it nothing, and the result names no sender and no address.
+siginfo_t info_of(int signal, const siginfo_t* info, SignalHandler handler);
+
 /// Lets `end` take the place of SIGTERM's default action. It must end the process by that signal.
 void end_on_sigterm_with(SignalHandler end);
 

@@ -173,19 +173,20 @@ void report_death(ProcessRecord& record, const siginfo_t& info, const void* cont
   }
 }
 
-void on_fatal_signal(int signal, siginfo_t* info, void* context) {
+void on_fatal_signal(int signal, siginfo_t* given, void* context) {
   const int interrupted_errno = errno;
+  siginfo_t info = info_of(signal, given, on_fatal_signal);
   ProcessRecord* record = own_record();
   pid_t first = 0;
   // The kernel lets no sender end the first process of a container, whose action is the default.
-  if (getpid() == 1 && dying_thread == 0 && sender_of(*info) == Sender::OtherProcess) return;
+  if (getpid() == 1 && dying_thread == 0 && sender_of(info) == Sender::OtherProcess) return;
   const bool is_recorded = record != nullptr && record->process == getpid();
   if (is_recorded && dying_thread.compare_exchange_strong(first, thread_id()))
-    report_death(*record, *info, context);
+    report_death(*record, info, context);
   if (first != 0 && first != thread_id()) {
     wait_for_death();
   } else {
-    pass_on(signal, info);
+    pass_on(signal, &info);
   }
   errno = interrupted_errno;
 }

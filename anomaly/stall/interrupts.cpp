@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "anomaly/base/own_record.h"
+#include "anomaly/base/process_end.h"
 #include "anomaly/base/shared_state.h"
 
 namespace torchblame::detail {
@@ -36,6 +37,7 @@ void overhear_interrupts() {
 
 void overhear_new_handlers() {
   if (!is_overhearing) return;
+  take_sigterm();  // Without its flags, our own handler would pass for one of the program's.
   for (const int signal : kInterrupts) {
     struct sigaction action = {};
     sigaction(signal, nullptr, &action);

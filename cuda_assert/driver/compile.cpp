@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -112,8 +113,34 @@ int nearest_architecture(int wanted) {
   return known.empty() || std::ranges::max(known) == wanted ? wanted : std::ranges::min(known);
 }
 
+// NVRTC's first compilation swaps some handlers, and puts them back with the wrong flags. Ctrl-C
+// would then no longer interrupt a read.
+class KeptSignalActions {
+ public:
+  KeptSignalActions() {
+    for (int signal = 1; signal < NSIG; ++signal) sigaction(signal, nullptr, &before_.at(signal));
+  }
+
+  ~KeptSignalActions() {
+    for (int signal = 1; signal < NSIG; ++signal) {
+      const struct sigaction& before = before_[signal];
+      struct sigaction now = {};
+      if (sigaction(signal, nullptr, &now) == 0 && now.sa_handler == before.sa_handler &&
+          now.sa_flags != before.sa_flags)
+        sigaction(signal, &before, nullptr);
+    }
+  }
+
+  KeptSignalActions(const KeptSignalActions&) = delete;
+  KeptSignalActions& operator=(const KeptSignalActions&) = delete;
+
+ private:
+  std::array<struct sigaction, NSIG> before_{};
+};
+
 std::string run_nvrtc(const std::string& source, int architecture) {
   const Nvrtc& api = nvrtc();
+  const KeptSignalActions kept;
   _nvrtcProgram* program = nullptr;
   if (api.nvrtcCreateProgram(&program, source.c_str(), "torchblame.cu", 0, nullptr, nullptr) != 0) {
     throw GpuFault("NVRTC could not make a program");

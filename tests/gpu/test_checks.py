@@ -186,3 +186,19 @@ def test_the_scan_finds_each_kind_wherever_it_lies(dtype):
             for around in (values[1:-1], values[position % 2 :: 2]):
                 with pytest.raises(torchblame.AnomalyError, match=f"tensor is {says},"):
                     torchblame.check_finite(around)
+
+
+def test_compiling_our_kernels_leaves_the_handlers_of_signals_as_they_were(monkeypatch, tmp_path):
+    def actions():
+        buffers = [ctypes.create_string_buffer(152) for _ in range(32)]
+        for number, buffer in enumerate(buffers):
+            ctypes.CDLL(None).sigaction(number, None, buffer)
+        # These are the handler and its flags, without the one that libc adds for itself.
+        return [
+            (each[:8], int.from_bytes(each[136:140], "little") & ~(1 << 26)) for each in buffers
+        ]
+
+    monkeypatch.setenv("TORCHBLAME_CACHE_DIR", str(tmp_path))
+    condition, before = flags(True), actions()
+    torchblame.check(condition)
+    assert any(tmp_path.iterdir()) and actions() == before

@@ -47,3 +47,31 @@ def test_a_pool_that_ends_its_workers_is_silent(tmp_path, records):
 def test_a_job_that_waits_for_a_dead_child_gets_that_childs_report(tmp_path):
     job = run_job(tmp_path, PRELUDE, LATER.format(1.5), "fork.Pool(1).apply(crash)\n")
     assert (job.status, job.blamed, death_of(job)["signal"]) == (-15, "crash", "SIGSEGV")
+
+
+# NVRTC does this to SIGTERM when a program first compiles a kernel.
+BORROWING = """
+import ctypes
+borrow = ctypes.CDLL(None).signal
+borrow.restype, borrow.argtypes = ctypes.c_void_p, (ctypes.c_int, ctypes.c_void_p)
+for number in (15, 11):
+    borrow(number, borrow(number, 1))
+step()
+"""
+JOINING = """
+import torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+"""
+
+
+@pytest.mark.parametrize("then", ["", JOINING], ids=["alone", "in a group"])
+def test_a_library_has_given_the_signal_back_without_its_flags(then, tmp_path):
+    ending = LATER.format(0.5) + "for _ in range(2000): step(), time.sleep(0.01)\n"
+    job = run_job(tmp_path, PRELUDE, BORROWING, then, ending)
+    (line,) = job.stderr.splitlines()
+    assert (job.status, job.report) == (-15, None) and "ended by SIGTERM" in line
+
+
+def test_so_has_that_of_a_crash(tmp_path):
+    job = run_job(tmp_path, PRELUDE, BORROWING, "crash()\n")
+    assert (job.status, job.blamed, death_of(job)["signal"]) == (-11, "crash", "SIGSEGV")
