@@ -111,6 +111,33 @@ void note_first_sizes(std::span<const at::Tensor> weights, float rate) {
   }
 }
 
+void set_rates(std::span<const at::Tensor> weights, float rate) {
+  std::vector<at::Tensor> new_on_device;
+  {
+    const Locked<SampledWeights> known;
+    for (const at::Tensor& tensor : weights) {
+      if (SampledWeight* weight = known->find(storage_of(tensor))) {
+        weight->set_rate(rate);
+      } else if (!tensor.is_cpu()) {
+        const auto memory = memory_of(tensor);
+        if (memory && memory->is_floating() && known->obtain(*memory) != nullptr)
+          new_on_device.push_back(tensor);
+      }
+    }
+  }
+  note_first_sizes(new_on_device, rate);
+}
+
+std::vector<at::Tensor> shards_of(std::span<const at::Tensor> weights) {
+  std::vector<at::Tensor> shards;
+  for (const at::Tensor& weight : weights) {
+    if (!weight.key_set().has(c10::DispatchKey::Python) || memory_of(weight)) continue;
+    if (std::vector<at::Tensor> parts = unwrapped(weight); parts.size() == 1)
+      shards.push_back(std::move(parts.front()));
+  }
+  return shards;
+}
+
 }  // namespace
 
 void note_sizes(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients) {
@@ -156,20 +183,13 @@ void note_sizes_on_device(std::span<const at::Tensor> weights,
 }
 
 void note_rate(std::span<const at::Tensor> weights, double rate) {
-  std::vector<at::Tensor> new_on_device;
-  {
-    const Locked<SampledWeights> known;
-    for (const at::Tensor& tensor : weights) {
-      if (SampledWeight* weight = known->find(storage_of(tensor))) {
-        weight->set_rate(static_cast<float>(rate));
-      } else if (!tensor.is_cpu()) {
-        const auto memory = memory_of(tensor);
-        if (memory && memory->is_floating() && known->obtain(*memory) != nullptr)
-          new_on_device.push_back(tensor);
-      }
-    }
+  // Under FSDP2 a backward pass reaches only copies of the weights, which it then frees.
+  if (const std::vector<at::Tensor> shards = shards_of(weights); !shards.empty()) {
+    note_sizes(shards, {});
+    note_sizes_on_device(shards, {});
+    set_rates(shards, static_cast<float>(rate));
   }
-  note_first_sizes(new_on_device, static_cast<float>(rate));
+  set_rates(weights, static_cast<float>(rate));
 }
 
 void forget_sizes() {

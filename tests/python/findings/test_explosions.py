@@ -1,7 +1,10 @@
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader
 
 from support import failure_of, text_of
@@ -35,6 +38,17 @@ def a_schedule_that_raises_the_rate():
     for _ in range(40):
         train(optimizer, lambda: error_of(model), steps=1)
         schedule.step()  # <- blame
+
+
+@fault("diverging", "of 12 weights have grown", "lower the learning rate from 1")
+def a_sharded_model():
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        model = fully_shard(deep(), mesh=dist.init_device_mesh("cpu", (1,)))
+        optimizer = torch.optim.Adam(model.parameters(), lr=1.0)  # <- blame
+        train(optimizer, lambda: error_of(model), steps=40)
+    finally:
+        dist.destroy_process_group()
 
 
 @look_alike
