@@ -40,21 +40,27 @@ std::optional<WeightsState> state_of_weights(const Harm& harm) {
   std::unordered_set<const void*> parameters;
   for (const at::Tensor& leaf : weights) listed.insert(storage_of(leaf));
   std::vector<at::Tensor> others;
+  std::vector<at::Tensor> shards;
   for (const at::Tensor& parameter : known) {
     for (at::Tensor& part : unwrapped(parameter)) {
       parameters.insert(storage_of(part));
       if ((!parameter.requires_grad() || is_wrapped(parameter)) &&
           listed.insert(storage_of(part)).second)
-        others.push_back(std::move(part));
+        (parameter.requires_grad() ? shards : others).push_back(std::move(part));
     }
   }
+  const auto is_known = [&](const at::Tensor& each) {
+    return parameters.contains(storage_of(each));
+  };
+  // If no leaf can be a copy, the shards are those of another model.
+  if (harm.has_freed_weights || weights.size() < harm.weights.size() ||
+      !std::ranges::all_of(weights,
+                           [&](const auto& each) { return memory_of(each) && is_known(each); }))
+    std::ranges::move(shards, std::back_inserter(others));
   if (parameters.empty()) weights.clear();
   std::ranges::move(others, std::back_inserter(weights));
   if (weights.empty() && harm.unreadable_weights == 0) return std::nullopt;
   static const OpInfo& reader = pseudo_op("the report");
-  const auto is_known = [&](const at::Tensor& each) {
-    return parameters.contains(storage_of(each));
-  };
   WeightsState state{.total = std::ranges::count_if(weights, is_known) + harm.unreadable_weights,
                      .unreadable = harm.unreadable_weights};
   bool has_other_bad_leaf = false;
@@ -99,6 +105,7 @@ void Harm::add_weights(std::span<const at::Tensor> tensors) {
   for (const at::Tensor& tensor : tensors) {
     std::vector<WeakView> views = weak_views_of(tensor);
     if (tensor.is_mkldnn() || tensor.is_nested()) unreadable_weights += views.empty() ? 1 : 0;
+    has_freed_weights |= views.empty();
     std::ranges::move(views, std::back_inserter(weights));
   }
 }

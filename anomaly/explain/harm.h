@@ -25,6 +25,7 @@ struct Harm {
   GraphClues clues;
   std::vector<WeakView> weights;  ///< The report says whether these are intact.
   std::int64_t unreadable_weights = 0;
+  bool has_freed_weights = false;  ///< FSDP frees the copies that a graph has for its leaves.
   std::vector<double> losses;
   std::int64_t backward_calls = 0;
   /// The summary is taken late, unless the harm outlives its step.

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -97,8 +98,6 @@ def test_a_gradient_that_two_checkpoints_share_is_counted_once():
 @pytest.mark.parametrize("bad_step", [0, 2])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_fsdp_gets_the_count_of_its_parameters_or_none(ranks, bad_step):
-    from torch.distributed.fsdp import fully_shard
-
     if IS_TORCH_2_11 and ranks > 1:
         pytest.skip("the fake group of torch 2.11 leaves the results of collectives unwritten")
 
@@ -225,3 +224,23 @@ def test_the_values_of_an_array_come_from_its_conversion():
 
     text = said(lambda: nn.Embedding(10, 4)(torch.from_numpy(np.array([99]))))
     assert "come from from_numpy here" in text
+
+
+def test_the_damaged_shards_of_another_model_are_not_counted():
+    def train():
+        other(torch.ones(2))
+        model = nn.Linear(2, 1)
+        (model(torch.ones(2)).sum() * math.nan).backward()
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        other = nn.Linear(2, 2)
+        nn.init.constant_(other.weight, math.nan)
+        mesh = dist.init_device_mesh("cpu", (1,))
+        fully_shard(other, mesh=mesh, reshard_after_forward=True)
+        weights = failure_of(train)["evidence"]["harm"]["weights"]
+    finally:
+        dist.destroy_process_group()
+        other = None
+        gc.collect()
+    assert (weights["damaged"], weights["total"]) == (0, 2)
