@@ -104,7 +104,12 @@ NodePtr find_upstream(Edges roots, const std::function<bool(const Node&)>& is_ta
 bool is_of_empty_batch(Edges roots) {
   bool has_empty = false;
   bool has_rows = false;
-  each_node_above(roots, 0, [&](const NodePtr& node) {
+  ska::flat_hash_set<const Node*> seen;
+  // A GPU's every step asks, and there the first layer that has had rows ends the walk.
+  const auto enters = [&](const NodePtr& node) {
+    return !has_rows && (node.use_count() == 1 || seen.insert(node.get()).second);
+  };
+  walk_nodes(roots, enters, [&](const NodePtr& node) {
     const OpRow& row = row_of_node(node->name());
     if (!made_empty_tensor(*node)) {
       has_rows |= row.family == Family::MatrixProduct || row.family == Family::Convolution;

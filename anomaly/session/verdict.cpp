@@ -130,6 +130,7 @@ bool Verdict::may_be_put_off() const {
 void Verdict::put_off_conclusion() {
   where_ = current_context();
   inputs_.clear();
+  was_batch_empty_ = policy_->holds_alarms && is_of_empty_batch(roots_);
   std::vector<WeakNode> nodes;
   for (const Edge& root : std::exchange(roots_, {})) {
     if (root.function) nodes.push_back(weakly(root.function));
@@ -299,7 +300,8 @@ bool Verdict::defers(const Harm& harm) {
 
 bool Verdict::has_empty_batch(const Harm& harm) const {
   const auto cause = cause_of(*harm.origin);
-  return (cause == Cause::MeanOfNothing || cause == Cause::ZeroByZero) && is_of_empty_batch(roots_);
+  return (cause == Cause::MeanOfNothing || cause == Cause::ZeroByZero) &&
+         (where_ ? was_batch_empty_ : is_of_empty_batch(roots_));
 }
 
 // Adds what can be known only while the graph is there.
@@ -323,6 +325,9 @@ void Verdict::sound(Harm harm, const Inspection* inspection) {
   const int in_a_row = policy_->bad_calls(accumulates_).exchange(0);
   if (!harm.facts.hopeless_scaled_steps)
     harm.facts.skips = Skips{policy_->options.max_skips, in_a_row};
+  // The program may have cleared its gradients before a late conclusion.
+  if (where_ && harm.facts.gradients && inspect(gradients_.values, backward_reader()).bad.empty())
+    harm.facts.gradients.reset();
   if (inspection != nullptr) mark_reported(*inspection);
   harm = completed(std::move(harm));
   if (inspection != nullptr && policy_->precedes_rerun)

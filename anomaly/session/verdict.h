@@ -56,7 +56,8 @@ class Verdict : public std::enable_shared_from_this<Verdict> {
   bool has_sounded_ = false;
   bool has_shards_ = false;
   bool is_overflow_routine_ = false;
-  at::Tensor scale_;  ///< The scale is a `GradScaler`'s, if the gradients are scaled.
+  bool was_batch_empty_ = false;  ///< A late conclusion may find the graph gone.
+  at::Tensor scale_;              ///< The scale is a `GradScaler`'s, if the gradients are scaled.
   ScalerStep scaler_step_;
   std::vector<at::Tensor> losses_;  ///< These have not been scanned yet.
   std::vector<at::Tensor> inputs_;  ///< The inputs are those of a call of `grad`.

@@ -64,7 +64,8 @@ def on_host(value):
 
 
 def _run(number, *_):
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    # The op may have been launched in inference mode.
+    with warnings.catch_warnings(action="ignore"), torch.inference_mode():
         _queued[int(number)]()
     return number
 
@@ -180,8 +181,7 @@ def _launch(op, real, keys, *args, **kwargs):
                 and target is not None
                 and target.shape == value.shape
             ):
-                with torch.inference_mode():  # The op may have been launched in that mode.
-                    target.copy_(value)
+                target.copy_(value)
 
     _queued.append(compute)
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)

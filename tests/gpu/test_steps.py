@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import torchblame
-from support import failure_of, mark_at, pass_scanned_steps, related_marks, report_of
+from support import failure_of, mark_at, pass_scanned_steps, related_marks, report_of, text_of
 from support.gpu import is_busy, keep_busy
 from torchblame import AnomalyError
 
@@ -192,3 +192,24 @@ def test_with_peers_a_scaler_that_never_recovers_is_reported():
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     report = failure_of(program, raises=AnomalyError)
     assert mark_at(report["blame"]) == "blame" and "cannot recover" in report["notes"][-1]
+
+
+def test_an_empty_batch_whose_graph_is_gone_does_not_stop_the_run(caplog):
+    run, labels = Training(), torch.zeros(0, dtype=torch.long).cuda()
+    with torchblame.detect_anomaly(max_skips="auto"), caplog.at_level(logging.WARNING):
+        nn.functional.cross_entropy(run.model(run.good[:0]), labels).backward()
+        run.optimizer.step()
+    assert "a mean over no values" in caplog.text
+    assert all(weight.isfinite().all() for weight in run.model.parameters())
+
+
+@pytest.mark.parametrize("clearing", ["none", "to none", "to zero"])
+def test_a_late_alarm_speaks_only_of_gradients_that_are_still_bad(clearing):
+    def program():
+        run.loss_of(run.bad).backward()
+        if clearing != "none":
+            run.optimizer.zero_grad(set_to_none=clearing == "to none")
+
+    run = Training()
+    report = failure_of(program, raises=AnomalyError, max_skips=0)
+    assert ("not usable" in text_of(report)) == (clearing == "none")
