@@ -22,6 +22,12 @@ Look::Way way_of(const OpInfo& op) {
   return op.special == Special::Repair ? Look::Way::Repair : Look::Way::Read;
 }
 
+bool compares_with_other_values(const Call& call) {
+  return call.op.is(Math::TellNan) && call.op.arguments.size() > 1 &&
+         (call.operands.size() < 2 ||
+          storage_of(*call.operands[0].tensor) != storage_of(*call.operands[1].tensor));
+}
+
 void remember(std::vector<Look>& looks, const Look& look) {
   std::erase_if(looks, [&](const Look& each) {
     return each.trace == look.trace && each.way == look.way && each.at_scalar == look.at_scalar &&
@@ -33,7 +39,8 @@ void remember(std::vector<Look>& looks, const Look& look) {
 
 }  // namespace
 
-void note_look(const OpInfo& op, const Memory& memory, bool is_known) {
+void note_look(const Call& call, const Memory& memory, bool is_known) {
+  const OpInfo& op = call.op;
   const Origins marked = marks_in(memory.region);
   if (is_known && marked.kinds() == 0) return;
   const bool tells_nan = op.special == Special::Repair || op.is(Math::TellNan);
@@ -43,6 +50,8 @@ void note_look(const OpInfo& op, const Memory& memory, bool is_known) {
     if (marked[kind]) remember(marked[kind]->blamed().looks, look);
   }
   look.is_at_marks = false;
+  // This may be any tensor, and `x == 0` is in many of torch's own derivatives.
+  look.tells_nan &= !compares_with_other_values(call);
   if (!is_known) remember(looks->at_unscanned, look);
 }
 

@@ -12,9 +12,9 @@
 
 namespace torchblame::detail {
 
-/// Takes note that `op` tests, repairs or reads these values. `is_known` says that their marks are
-/// up to date.
-void note_look(const OpInfo& op, const Memory& memory, bool is_known);
+/// Takes note that `call` tests, repairs or reads these values. `is_known` says that their marks
+/// are up to date.
+void note_look(const Call& call, const Memory& memory, bool is_known);
 
 /// The latest looks at the values from `origins`, and every recent one at values that had not been
 /// scanned in time.

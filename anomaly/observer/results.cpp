@@ -189,7 +189,7 @@ void observe_look(const Call& call) {
       const std::optional<bool> is_bad = is_bad_at_a_glance(call, *memory);
       if (!is_bad) {
         // A tensor that NumPy is to read is copied to the host first.
-        if (call.op.special != Special::Detach) note_look(call.op, *memory, false);
+        if (call.op.special != Special::Detach) note_look(call, *memory, false);
         continue;
       }
       if (!*is_bad) continue;
@@ -197,7 +197,7 @@ void observe_look(const Call& call) {
                    is_scalar(tensor) && tensor.requires_grad() ? Purpose::Harm : Purpose::Upkeep);
     }
     // Without our kernels a GPU's tensor has no marks yet.
-    note_look(call.op, *memory, tensor.is_cpu() || accelerator().can_scan(tensor.device()));
+    note_look(call, *memory, tensor.is_cpu() || accelerator().can_scan(tensor.device()));
     if (call.op.special != Special::Item) continue;
     note_item(tensor, call.item);
     note_exit(tensor, FindingForm::Item, std::isnan(call.item));

@@ -70,7 +70,7 @@ def diverge(take_step=lambda step: step(), device="cuda", calm_steps=0, width=6,
     return [take_step(step) for _ in range(calm_steps + 42)][2:]
 
 
-@pytest.mark.parametrize("width", [6, 40])
+@pytest.mark.parametrize("width", [6, 17])  # The wider weights are sampled in pieces.
 @pytest.mark.parametrize("calm_steps", [0, 60])
 def test_a_loss_that_explodes_is_told_as_on_the_cpu(calm_steps, width):
     def growth_on(device):
@@ -118,3 +118,17 @@ def test_a_nan_that_leaves_the_card(leave, is_reduced):
     inputs = torch.tensor([-1.0, 1.0]).cuda()
     pass_scanned_steps()
     assert [mark_at(each["blame"]) for each in findings_of(program)] == ["born"] * (not is_reduced)
+
+
+@pytest.mark.parametrize("is_tested", [False, True])
+def test_a_comparison_with_a_number_is_no_test_for_nan(is_tested):
+    def program():
+        values = inputs.log()  # <- born
+        values.mean().item()
+        weight.norm().backward()  # Its derivative compares the norm with 0.
+        return values.isnan() if is_tested else inputs == 0
+
+    inputs = torch.tensor([-1.0, 1.0]).cuda()
+    weight = torch.ones(2).cuda().requires_grad_()
+    pass_scanned_steps()
+    assert [mark_at(each["blame"]) for each in findings_of(program)] == ["born"] * (not is_tested)
