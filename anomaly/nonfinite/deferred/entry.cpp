@@ -190,10 +190,8 @@ std::unique_ptr<Entry> entry_of(const OpRecord& record, const TensorRecord& livi
   entry->uses.emplace_back(living, refer_to(living.storage, &kStorageTraits)).is_result =
       record.is_result(living);
   entry->operand_count = record.is_result(living) ? 0 : 1;
-  const auto results_before = std::ranges::count_if(
-      record.results(), [&](const TensorRecord& each) { return &each < &living; });
   entry->uses[0].holds_padding = record.is_result(living)
-                                     ? record.op->pads(static_cast<std::size_t>(results_before))
+                                     ? record.op->pads(&living == &record.results().front() ? 0 : 1)
                                      : record.op->reads_padding(living.argument);
   return entry;
 }
