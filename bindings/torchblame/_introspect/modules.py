@@ -113,8 +113,9 @@ def state_of(modules: Iterable[Module]) -> tuple[list[object], list[object]]:
     parameters: list[object] = []
     buffers: list[object] = []
     for module in with_descendants(modules):
-        parameters += module._parameters.values()
-        buffers += module._buffers.values()
+        # A module that is half built has no tables yet.
+        parameters += vars(module).get("_parameters", {}).values()
+        buffers += vars(module).get("_buffers", {}).values()
     return parameters, buffers
 
 

@@ -123,7 +123,9 @@ def has_optimizer() -> bool:
 
 @uncompiled
 def is_capturing(device_type: str) -> bool:
-    return bool(getattr(torch, device_type).is_current_stream_capturing())
+    # Only some kinds of device have a module in torch, and only some of those have graphs.
+    ask = getattr(vars(torch).get(device_type), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
 
 
 @uncompiled

@@ -8,6 +8,7 @@ from torch import nn
 
 import torchblame
 from support import alarms_of, failure_of, text_of
+from torchblame._introspect.modules import state_of
 
 
 class Log(nn.Module):
@@ -89,3 +90,9 @@ def test_compiling_a_check_never_searches(searches):
 
     torch.compile(nn.Sequential(Checked()), backend="eager", fullgraph=True)(torch.ones(2))
     assert searches == 0
+
+
+def test_a_module_that_is_half_built_has_no_state():
+    whole, half_built = nn.Linear(2, 2, bias=False), nn.Module.__new__(nn.Module)
+    parameters, buffers = state_of([half_built, whole])
+    assert parameters[0] is whole.weight and buffers == []

@@ -1,5 +1,6 @@
 """Recovery and findings agree on whether a program tests a number that has left torch."""
 
+import gc
 import runpy
 import sys
 
@@ -58,6 +59,12 @@ NO_TESTS = [
     "if number_of(step) < best: other += 1",
     "score = number_of(step)\n    if not score <= best: break\n    best = score",
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_earlier_optimizers():
+    """A loop that reads its loss is forgiven more if there is an optimizer."""
+    gc.collect()
 
 
 @pytest.mark.parametrize("line", TESTS + NO_TESTS)

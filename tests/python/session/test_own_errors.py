@@ -154,3 +154,10 @@ def test_a_finalizer_may_train_while_a_detector_asks_python(monkeypatch):
 
     monkeypatch.setattr(dataflow, "may_reach", asks)
     assert [each["code"] for each in findings_of(program)] == ["dead-loss-term"]
+
+
+def test_weights_on_the_meta_device_cause_none():
+    model = nn.Linear(2, 2, device="meta")
+    with torchblame.detect_anomaly():
+        train(adam(model), lambda: model(torch.ones(2, device="meta")).sum(), steps=2)
+    assert model.weight.is_meta
