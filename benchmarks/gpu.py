@@ -4,19 +4,29 @@ import contextlib
 import functools
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from gpu_loads import LOADS, Step
 from measure import Timer, median_ratio, seconds
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import torchblame
 
 Scope = Callable[[], Any]
 
+
+@contextlib.contextmanager
+def _waiting_in_each_step() -> Iterator[None]:
+    """This is the share of our cost that comes from keeping the host from running ahead."""
+    with register_optimizer_step_pre_hook(lambda *_: torch.cuda.synchronize()):
+        yield
+
+
 SCOPES: dict[str, Scope] = {
     "control": contextlib.nullcontext,
+    "a wait alone": _waiting_in_each_step,
     "at_backward": torchblame.detect_anomaly,
     "every_op": lambda: torchblame.detect_anomaly(scan="every_op"),
     "stock": torch.autograd.detect_anomaly,
@@ -43,10 +53,24 @@ def _host_time(work: Callable[[], object]) -> Timer:
     return timer
 
 
+def _waiting_at_its_end(step: Step) -> Step:
+    """A job that reads its loss in each step does so."""
+
+    def waiting() -> None:
+        step()
+        torch.cuda.synchronize()
+
+    return waiting
+
+
 def print_steps() -> None:
+    waiting = "GPT-2 small, fused AdamW"
+    loads = LOADS | {
+        f"{waiting}, with a wait of its own": lambda: _waiting_at_its_end(LOADS[waiting]())
+    }
     print("| load | ms |", " | ".join(SCOPES), "|")
     print("|---" * (len(SCOPES) + 2) + "|")
-    for name, make_step in LOADS.items():
+    for name, make_step in loads.items():
         timer = functools.partial(_time_steps, make_step())
         timer(torchblame.detect_anomaly)  # The first steps scan every op.
         plain = functools.partial(timer, contextlib.nullcontext)
