@@ -10,6 +10,8 @@ FACTORIES = (
 ON_THE_HOST = ("def batches(", "class Rows(", "def collate(")
 # An assert on the card leaves no context to read values from. `tests/gpu` has those faults.
 ASSERTS = re.compile(r"x\[torch.full\(\(N,\), N\)\]|out of range|an index that NumPy has written")
+# The gradient of attention over several blocks of keys is summed in no fixed order.
+VARIES = re.compile(r"96, 96, 96\n.*scaled_dot_product_attention", re.S)
 REPLACEMENTS = {
     rf"(?<![\w.])torch\.({FACTORIES.replace(' ', '|')})\(": r"gpu.\1(",
     r"torch\.from_numpy\(": "gpu.as_tensor(",
@@ -21,6 +23,8 @@ REPLACEMENTS = {
     r"(net\.\w+ = (?:nn\.[A-Z]|nn\.utils|Experts)(?!uffer)[^#\n]*\)|critic = nn.*\))": r"\1.cuda()",
     r"\[nn\.Linear\(N, N\), nn\.Linear\(N, N\)\]": "[nn.Linear(N, N).cuda() for _ in range(2)]",
     r"LayerNorm, N\)": 'LayerNorm, N, device="cuda")',
+    # A finding that reads copies of a GPU's tensors comes one step later.
+    r"for step in range\(17\)": "for step in range(18)",
     r"Net\(\)": "Net().cuda()",
     r"next\(source\)": "moved(next(source))",
     r"indices in loader": "indices in map(moved, loader)",
@@ -45,8 +49,8 @@ def _moved_piece(piece):
 
 
 def on_gpu(program):
-    """The result is None for a program that would kill its context."""
-    if program is None or ASSERTS.search(program.source):
+    """The result is None for a program that would kill its context, or differ between runs."""
+    if program is None or ASSERTS.search(program.source) or VARIES.search(program.source):
         return None
     *pieces, ending = map(_moved_piece, program.source.split("\n\n\n"))
     return replace(program, source="\n\n\n".join([*pieces, HELPERS, ending]))

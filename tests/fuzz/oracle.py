@@ -22,7 +22,8 @@ KIND_TESTS = {"NaN": numpy.isnan, "+inf": numpy.isposinf, "-inf": numpy.isneginf
 
 # These have digits that are part of a name or of a fixed phrase.
 NO_FIGURES = re.compile(
-    r"\b(b?float|u?int)\d+|\w+Backward\d*|0 / 0|\(rank 0\)|cuda:0|\S+\.py:\d+|acos of \S+|[a-z]\d[a-z]?\b"
+    r"\b(b?float|u?int)\d+|\w+Backward\d*|0 / 0|\(rank 0\)|cuda:0|"
+    r"\S+\.py:\d+|acos of \S+|[a-z]\d[a-z]?\b"
 )
 CLAIMS = re.compile(r"\d|intact|damaged|usable|sudden|finite|diverging")
 
@@ -391,7 +392,10 @@ def request(case, size):
     return is_size(size, 2**52)
 
 
-@rule(rf"^ *{SIZE}  (?:not accounted for|smaller holders|activations|{OF_A_CARD}|\S+(?: \(in \w+\))? holds).*")
+@rule(
+    rf"^ *{SIZE}  (?:not accounted for|smaller holders|activations|{OF_A_CARD}|"
+    r"\S+(?: \(in \w+\))? holds).*"
+)
 def other_memory(case):
     return None
 

@@ -5,6 +5,7 @@ Memory is read directly and judged by NumPy, so that nothing here depends on an 
 
 import collections
 import ctypes
+import itertools
 import sys
 import traceback
 from dataclasses import dataclass
@@ -114,10 +115,8 @@ class Truth:
 
     def _value(self, value):
         # A hook runs on the thread that has called `backward`, or for a GPU on one of autograd's.
-        stack = traceback.walk_stack(None)
+        stack = itertools.chain(*map(traceback.walk_stack, sys._current_frames().values()))
         is_in_backward = any(each.f_code is torch.autograd.backward.__code__ for each, _ in stack)
-        if getattr(value, "is_cuda", False):
-            is_in_backward = torch._C._current_graph_task_id() != -1
         values = values_of(value) if isinstance(value, torch.Tensor) else numpy.float64(value)
         name = next((name for name, each in self.parameters().items() if each is value), None)
         self.sightings.append(Sighting(values, name, self.now(is_in_backward), self.batch))
