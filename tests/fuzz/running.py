@@ -109,9 +109,9 @@ def run(program, path, mode):
     result.peak_megabytes = peak_megabytes()
     names.clear()
     del truth, scope
-    if dist.is_initialized():
+    if is_sharded := dist.is_initialized():
         dist.destroy_process_group()
-    gc.collect(1)
+    gc.collect(2 if is_sharded else 1)  # The next report would count a model that is left over.
     if mode != UNWATCHED:
         from torchblame._extension import C
 
