@@ -94,7 +94,9 @@ bool is_current(const Context& context, const ThreadState& thread, std::optional
       current.name != nullptr ||
       (context.node_name.empty() == !current.node && context.node_sequence == current.sequence &&
        context.node.trace == current.stack() && !context.is_scripted());
-  return has_name && context.in_backward == (current.node || thread.backward_depth > 0) &&
+  const bool in_backward = current.node || thread.backward_depth > 0 ||
+                           (context.in_backward && is_in_engine_callback(thread));
+  return has_name && context.in_backward == in_backward &&
          context.node.parent.get() ==
              (metadata != nullptr ? metadata->lineage.parent.get() : nullptr) &&
          context.step == (step || metadata == nullptr ? step : metadata->step) &&

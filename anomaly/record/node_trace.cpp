@@ -246,6 +246,10 @@ void adopt_failure_of_second_run() {
   per_thread<SecondRunFailure>().is_adopted = true;
 }
 
+bool is_in_engine_callback(const ThreadState& thread) {
+  return thread.second_run == nullptr && torch::autograd::get_current_graph_task_id() != -1;
+}
+
 Context current_context(Trace live) {
   const ThreadState& thread = thread_state();
   Context context;
@@ -268,6 +272,8 @@ Context current_context(Trace live) {
       context.node = metadata->lineage;
       if (!context.step) context.step = metadata->step;
     }
+  } else if (!node && !context.in_backward) {
+    context.in_backward = is_in_engine_callback(thread);
   }
   context.in_counted_pass = context.in_backward && CountedPass::is_any_running();
   context.second_run = thread.second_run_end;

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "anomaly/base/frontend.h"
+#include "anomaly/base/thread_state.h"
 #include "anomaly/base/torch_compat.h"
 #include "anomaly/stacks/context.h"
 #include "anomaly/stacks/trace.h"
@@ -79,6 +80,10 @@ void adopt_failure_of_second_run();
 
 /// Where and when this thread is, for a value that is born now.
 Context current_context(Trace live = Trace::capture());
+
+/// For a thread that runs no node. A GPU's engine thread runs the callbacks at the end of a pass,
+/// such as the one in which DDP copies its buckets back.
+bool is_in_engine_callback(const ThreadState& thread);
 
 /// These give a tensor's own node, without rebuilding that of a view as `grad_fn()` may.
 const NodeTrace* node_behind(const at::Tensor& tensor);

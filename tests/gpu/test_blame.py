@@ -122,3 +122,19 @@ def test_a_value_is_followed_to_a_second_device():
         logs.to("cuda:1").sum().backward()
 
     assert mark_at(report_on_gpu(program, "at_backward")["blame"]) == "blame"
+
+
+@each_scan
+def test_a_rank_that_gets_a_nan_through_ddp_blames_no_line_of_its_own(scan):
+    def receive(_, bucket):
+        values, done = bucket.buffer(), torch.futures.Future()
+        dist.all_reduce(values)
+        torchblame._C.run_unobserved(values.fill_, torch.nan)
+        done.set_result(values)
+        return done
+
+    # DDP copies the bucket back in a callback of the engine, on a thread that has no stack.
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda(), init_sync=False)
+    model.register_comm_hook(None, receive)
+    assert report_on_gpu(lambda: model(torch.ones(3, 2).cuda()).sum().backward(), scan)["remote"]

@@ -63,6 +63,14 @@ def test_the_rank_that_makes_a_nan_names_its_line(wrapper, tmp_path):
     assert job.report["message"].endswith("(rank 1)")
 
 
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_rank_that_receives_a_nan_names_no_line(wrapper, tmp_path):
+    fault = "loss = (loss * (rank == 0 or step != 12)).sqrt()  # <- blame"
+    job = job_of(tmp_path, wrapper, before=fault)
+    assert (job.status, job.blamed) == (1, "blame"), job.stderr
+    assert all(each["remote"] or each["message"].endswith("(rank 1)") for each in job.log), job.log
+
+
 @pytest.mark.parametrize(("rank", "call"), [(0, "dist.barrier()"), (1, "time.sleep(600)")])
 def test_a_hang_that_nccls_watchdog_ends(rank, call, tmp_path):
     job = job_of(tmp_path, before=f"if rank == {rank} and step == 12: {call}  # <- blame")
