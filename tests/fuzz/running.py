@@ -116,6 +116,8 @@ def run(program, path, mode):
         from torchblame._extension import C
 
         C.start_afresh()
+    if is_sharded:
+        gc.collect()  # On a card it takes two passes.
     if own_errors.exists():
         result.own_errors = own_errors.read_text(errors="replace").splitlines()
         own_errors.unlink()

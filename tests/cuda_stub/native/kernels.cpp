@@ -64,8 +64,11 @@ void count_bytes(const std::string& kernel, const void* args) {
   long bytes = 0;
   if (kernel == "torchblame_scan_few" || kernel == "torchblame_scan_many") {
     const auto& scans = *static_cast<const abi::ManyScanArgs*>(args);
-    for (int i = 0; i < scans.count; ++i)
-      bytes += static_cast<long>(scans.jobs[i].bytes_and_format >> 8);
+    for (int i = 0; i < scans.count; ++i) {
+      const auto whole = static_cast<long>(scans.jobs[i].bytes_and_format >> 8);
+      const bool is_in_pieces = scans.target.only_samples && whole > abi::kWholeSampleBytes;
+      bytes += is_in_pieces ? abi::kSamplePieces * abi::kSamplePieceBytes : whole;
+    }
     setting(scans.target.gate == 0 ? "bytes_read" : "bytes_gated") += bytes;
   } else if (kernel == "torchblame_scan_strided") {
     const auto& scan = *static_cast<const abi::StridedScanArgs*>(args);
