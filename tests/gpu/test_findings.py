@@ -56,7 +56,7 @@ def diverge(take_step=lambda step: step(), device="cuda", calm_steps=0, width=6,
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(width, width) for _ in range(6))).to(device)
     x = torch.randn(8, width).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1.0)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1.0)  # <- rate
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1e-3 if n < calm_steps else 1)
 
     def step():
@@ -84,9 +84,10 @@ def test_a_loss_that_explodes_is_told_as_on_the_cpu(calm_steps, width):
     assert all(growth[key] == expected[key] for key in ("since", "trigger", "total"))
 
 
-def test_a_loss_that_explodes_over_micro_batches():
-    (finding,) = findings_of(lambda: diverge(calm_steps=60, parts=3))
-    assert mark_at(finding["blame"]) == "schedule"
+@pytest.mark.parametrize(("calm_steps", "line"), [(0, "rate"), (60, "schedule")])
+def test_a_loss_that_explodes_over_micro_batches(calm_steps, line):
+    (finding,) = findings_of(lambda: diverge(calm_steps=calm_steps, parts=4))
+    assert mark_at(finding["blame"]) == line
 
 
 @needs_stub
