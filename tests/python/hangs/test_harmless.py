@@ -71,6 +71,7 @@ def test_healthy_jobs_that_stall_in_many_ways(tmp_path, leftovers):
             dist.init_process_group("gloo", store=store, rank=other, world_size=2)
             step()
             dist.barrier()
+            time.sleep(rank)  # torch leaves the file of a store that two ranks close at once.
 
         fork_ranks()
     """
