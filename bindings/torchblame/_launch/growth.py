@@ -113,8 +113,10 @@ class Growth:
         self._spent += self._latest_cost
         if data is not None:
             self._free_searches -= self._has_begun_anew()
-            self._was_training = self._backward_calls > self._calls_at_search
-            self._calls_at_search, self._has_paused = self._backward_calls, False
+            is_training = self._backward_calls > self._calls_at_search
+            # The holder of before the change may still have grown most, so the next search is free.
+            self._has_paused = bool(since.holders) and is_training != self._was_training
+            self._calls_at_search, self._was_training = self._backward_calls, is_training
             memory = data["evidence"]["memory"]
             self._is_explained = memory["culprit"] is not None
             if self._is_explained or not is_brief:
