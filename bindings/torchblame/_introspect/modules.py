@@ -113,9 +113,8 @@ def state_of(modules: Iterable[Module]) -> tuple[list[object], list[object]]:
     parameters: list[object] = []
     buffers: list[object] = []
     for module in with_descendants(modules):
-        # A module that is half built has no tables yet.
-        parameters += vars(module).get("_parameters", {}).values()
-        buffers += vars(module).get("_buffers", {}).values()
+        parameters += (each for _, each in _registered(module, "_parameters"))
+        buffers += (each for _, each in _registered(module, "_buffers"))
     return parameters, buffers
 
 
