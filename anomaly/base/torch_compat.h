@@ -5,6 +5,7 @@
 #include <c10/core/TensorImpl.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/graph_task.h>
 #if __has_include(<torch/csrc/autograd/node.h>)
 #include <torch/csrc/autograd/node.h>
 #else
@@ -26,6 +27,11 @@ using torch::autograd::Node;
 
 /// A `shared_ptr` up to torch 2.12, an `intrusive_ptr` after.
 using NodePtr = decltype(Edge::function);
+
+/// True while the engine runs a node or a callback on this thread, whichever thread has called it.
+inline bool is_in_backward_pass() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
 
 template <class T>
 std::weak_ptr<T> weakly(const std::shared_ptr<T>& pointer) {

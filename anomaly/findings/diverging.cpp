@@ -12,16 +12,15 @@
 namespace torchblame::detail {
 namespace {
 
-Diagnosis finding_of_growth(const Evidence& evidence, const OptimizerRecord& optimizer,
-                            Trace line) {
+Diagnosis finding_of_growth(const Evidence& evidence, const OptimizerRecord* owner, Trace line) {
   const Trigger trigger = evidence.growth.value().trigger;
   FindingFacts facts{.code = FindingCode::Diverging};
-  if (trigger == Trigger::RaisedRate && optimizer.is_scheduled_since_step) {
+  if (trigger == Trigger::RaisedRate && owner != nullptr && owner->is_scheduled_since_step) {
     facts.form = FindingForm::Scheduled;
-    line = optimizer.latest_schedule;
-  } else if (trigger == Trigger::Rate && optimizer.construction) {
+    line = owner->latest_schedule;
+  } else if (trigger == Trigger::Rate && owner != nullptr && owner->construction) {
     facts.form = FindingForm::Construction;
-    line = optimizer.construction;
+    line = owner->construction;
   }
   Diagnosis finding = start_finding(std::move(facts), lines_of(line));
   finding.evidence.growth = evidence.growth;
@@ -30,33 +29,65 @@ Diagnosis finding_of_growth(const Evidence& evidence, const OptimizerRecord& opt
   return finding;
 }
 
-}  // namespace
-
-void Diverging::see_step(const OptimizerRecord& optimizer, Inquiry& inquiry) {
-  std::optional<Explosion> explosion = finding_ ? std::nullopt : take_explosion();
-  const Trace step = explosion ? Trace::capture() : Trace();
-  if (explosion && !inquiry.is_settled(FindingCode::Diverging, step)) {
-    const Sizes sizes = sizes_so_far(false);
-    Diagnosis state{.losses = latest_losses()};
-    state.evidence.explosion = std::move(explosion);
-    add_growth(state, sizes);
-    if (const auto& growth = state.evidence.growth) {
-      inquiry.settle(FindingCode::Diverging, step);
-      finding_ = finding_of_growth(state.evidence, optimizer, step);
-      const at::Tensor weight = sizes.weights[growth->leader].lock();
-      if (weight.defined() && !weight.is_cpu()) peak_ = HostCopy::of(peak_with_torch(weight));
-    }
-  }
-  judge(inquiry);
+bool is_among(const WeakView& leader, std::span<const at::Tensor> weights) {
+  return std::ranges::any_of(weights, [&](const at::Tensor& weight) {
+    return std::ranges::any_of(unwrapped(weight), [&](const at::Tensor& part) {
+      return storage_of(part) == leader.region().storage;
+    });
+  });
 }
 
-void Diverging::judge(Inquiry& inquiry) {
-  if (!finding_ || (peak_ && !peak_->has_arrived())) return;
+}  // namespace
+
+void Diverging::see_step(const OptimizerRecord& optimizer, std::span<const at::Tensor> weights,
+                         Inquiry& inquiry) {
+  if (!suspicion_ && !finding_) suspect_explosion();
+  if (suspicion_ && is_among(suspicion_->leader, weights)) {
+    suspicion_->step = Trace::capture();
+    make_finding(&optimizer, inquiry);
+  } else if (suspicion_ && suspicion_->steps_left-- == 0) {
+    make_finding(nullptr, inquiry);
+  }
+  if (!peak_ || peak_->has_arrived()) hand_in(inquiry);
+}
+
+void Diverging::conclude(Inquiry& inquiry) {
+  if (suspicion_) make_finding(nullptr, inquiry);
+  hand_in(inquiry);
+}
+
+void Diverging::suspect_explosion() {
+  std::optional<Explosion> explosion = take_explosion();
+  if (!explosion) return;
+  const Sizes sizes = sizes_so_far(false);
+  Diagnosis state{.losses = latest_losses()};
+  state.evidence.explosion = std::move(explosion);
+  add_growth(state, sizes);
+  if (!state.evidence.growth) return;
+  const std::size_t leader = state.evidence.growth->leader;
+  const bool is_stepped = std::ranges::any_of(
+      sizes.histories[leader], [](const SizeSample& each) { return std::isfinite(each.rate); });
+  suspicion_ = {std::move(state.evidence), sizes.weights[leader], Trace::capture(),
+                is_stepped ? kManySteps : 0};
+}
+
+void Diverging::make_finding(const OptimizerRecord* owner, Inquiry& inquiry) {
+  const Suspicion suspicion = std::exchange(suspicion_, std::nullopt).value();
+  if (inquiry.is_settled(FindingCode::Diverging, suspicion.step)) return;
+  inquiry.settle(FindingCode::Diverging, suspicion.step);
+  finding_ = finding_of_growth(suspicion.evidence, owner, suspicion.step);
+  const at::Tensor weight = suspicion.leader.lock();
+  if (owner != nullptr && memory_of(weight) && !weight.is_cpu())
+    peak_ = HostCopy::of(peaks_with_torch({&weight, 1}).front().values);
+}
+
+void Diverging::hand_in(Inquiry& inquiry) {
+  if (!finding_) return;
   Diagnosis& finding = inquiry.findings.emplace_back(std::move(*finding_));
   finding_.reset();
-  if (const auto peak = std::exchange(peak_, std::nullopt)) {
+  if (const auto peak = std::exchange(peak_, std::nullopt); peak && peak->has_arrived()) {
     double& size = finding.evidence.growth.value().to;
-    size = std::fmax(size, std::abs(peak->values().at(0)));
+    size = std::fmax(size, std::abs(peak->value_at(0)));
   }
 }
 

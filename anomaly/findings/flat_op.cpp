@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "anomaly/findings/describe.h"
-#include "anomaly/findings/host_copy.h"
+#include "anomaly/nonfinite/host_copy.h"
 #include "anomaly/record/node_trace.h"
 
 namespace torchblame::detail {

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "anomaly/findings/describe.h"
-#include "anomaly/findings/host_copy.h"
+#include "anomaly/nonfinite/host_copy.h"
 
 namespace torchblame::detail {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "anomaly/findings/detector.h"
-#include "anomaly/findings/host_copy.h"
 #include "anomaly/findings/program.h"
+#include "anomaly/nonfinite/host_copy.h"
 #include "anomaly/record/collective_calls.h"
 
 namespace torchblame::detail {

@@ -227,7 +227,7 @@ void Surveyor::before_update(const Update& update, bool is_torchs, bool is_after
     thread_survey().weights.is_in_step = true;
     plan_next_step(update.optimizer);
   }
-  diverging_.see_step(*record, inquiry);
+  diverging_.see_step(*record, update.weights, inquiry);
   ask_program({update.weights, record->stepped_at, latest_batch_.get()});
   record->stepped_at = next_tick();
   if (!std::exchange(record->is_idle, is_idle) && is_idle) look_again();
@@ -272,7 +272,7 @@ void Surveyor::ask_program(const Program::Occasion& occasion) {
 
 void Surveyor::conclude() {
   ask_program({});
-  diverging_.judge(inquiry);
+  diverging_.conclude(inquiry);
   find_escaped_nans(inquiry, 0);
   const bool has_any_learnt = std::ranges::any_of(optimizers_, [](const auto& each) {
     return each.second->stepped_at != 0 && !each.second->is_idle &&

@@ -44,17 +44,24 @@ void climb(const Senders& senders, std::vector<const Node*> level, int distance,
   }
 }
 
+// Visits each node once, and goes on only into those that are `wanted`.
+template <class Wanted, class Visit>
+void walk_once(Edges roots, const Wanted& is_wanted, const Visit& visit) {
+  ska::flat_hash_set<const Node*> seen;
+  const auto enters = [&](const NodePtr& node) {
+    // A node with one owner is reached once.
+    return is_wanted(*node) && (node.use_count() == 1 || seen.insert(node.get()).second);
+  };
+  walk_nodes(roots, enters, visit);
+}
+
 }  // namespace
 
 void each_node_above(Edges roots, std::uint64_t height,
                      const std::function<void(const NodePtr&)>& visit) {
-  ska::flat_hash_set<const Node*> seen;
-  const auto enters = [&](const NodePtr& node) {
-    // A node with one owner is reached once.
-    return (height == 0 || node->topological_nr() >= height) &&
-           (node.use_count() == 1 || seen.insert(node.get()).second);
-  };
-  walk_nodes(roots, enters, visit);
+  walk_once(
+      roots, [&](const Node& node) { return height == 0 || node.topological_nr() >= height; },
+      visit);
 }
 
 void each_node(Edges roots, Edges wanted, const std::function<void(const NodePtr&)>& visit) {
@@ -104,12 +111,9 @@ NodePtr find_upstream(Edges roots, const std::function<bool(const Node&)>& is_ta
 bool is_of_empty_batch(Edges roots) {
   bool has_empty = false;
   bool has_rows = false;
-  ska::flat_hash_set<const Node*> seen;
   // A GPU's every step asks, and there the first layer that has had rows ends the walk.
-  const auto enters = [&](const NodePtr& node) {
-    return !has_rows && (node.use_count() == 1 || seen.insert(node.get()).second);
-  };
-  walk_nodes(roots, enters, [&](const NodePtr& node) {
+  const auto is_undecided = [&](const Node& /*node*/) { return !has_rows; };
+  walk_once(roots, is_undecided, [&](const NodePtr& node) {
     const OpRow& row = row_of_node(node->name());
     if (!made_empty_tensor(*node)) {
       has_rows |= row.family == Family::MatrixProduct || row.family == Family::Convolution;

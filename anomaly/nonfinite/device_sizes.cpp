@@ -3,59 +3,114 @@
 #include <algorithm>
 #include <cmath>
 
+#include "anomaly/nonfinite/deferred/rerun.h"
+#include "anomaly/nonfinite/deferred/scans.h"
 #include "anomaly/nonfinite/torch_scan.h"
+#include "anomaly/tensors/weak_view.h"
 
 namespace torchblame::detail {
 namespace {
 
+float magnitude_of(double peak) {
+  return std::isfinite(peak) ? static_cast<float>(std::abs(peak)) : kUnknownSize;
+}
+
 float magnitude_in(const Scanned& peak) {
-  return peak.kinds == 0 && std::isfinite(peak.first_value)
-             ? static_cast<float>(std::abs(peak.first_value))
-             : kUnknownSize;
+  return peak.kinds == 0 ? magnitude_of(peak.first_value) : kUnknownSize;
+}
+
+std::optional<c10::Device> device_of(std::span<const at::Tensor> tensors) {
+  const auto any = std::ranges::find_if(tensors, &at::Tensor::defined);
+  return any == tensors.end() ? std::nullopt : std::optional(any->device());
+}
+
+bool has_size(const std::optional<Memory>& memory) {
+  return memory && memory->is_floating() && memory->region.dense && memory->layout.lanes == 1;
+}
+
+void sample_with_kernels(std::span<const at::Tensor> tensors, std::span<DeviceSize> sizes) {
+  std::vector<at::Tensor> sampled(tensors.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (const auto memory = memory_of(tensors[i]); has_size(memory)) {
+      sampled[i] = tensors[i];
+      sizes[i].type = memory->type;
+    }
+  }
+  const std::vector<StartedScan> started = start_scans(sampled, {.only_samples = true});
+  for (std::size_t i = 0; i < started.size(); ++i) sizes[i].ticket = started[i].ticket;
+}
+
+void sample_with_torch(std::span<const at::Tensor> tensors, std::span<DeviceSize> sizes) {
+  const Unnoticed unnoticed;
+  std::vector<at::Tensor> plain(tensors.size());  // A subclass would see torch's ops.
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (const auto memory = memory_of(tensors[i]); has_size(memory))
+      plain[i] = WeakView(*memory).lock();
+  }
+  for (const auto& [positions, values] : peaks_with_torch(plain)) {
+    std::optional<HostCopy> copy = HostCopy::of(values);
+    if (!copy) continue;
+    const auto peaks = std::make_shared<const HostCopy>(std::move(*copy));
+    for (std::size_t i = 0; i < positions.size(); ++i)
+      sizes[positions[i]] = {.peaks = peaks, .position = i};
+  }
+}
+
+// The program is to meet the error of a dead device in a call of its own.
+void unless_device_fails(const std::function<void()>& work) {
+  try {
+    accelerator().beside_captures(work);
+  } catch (const c10::Error&) {
+    return;
+  }
 }
 
 }  // namespace
 
 std::optional<float> DeviceSize::read() const {
-  if (ticket == 0) return known;
+  if (peaks) {
+    return peaks->has_arrived() ? std::optional(magnitude_of(peaks->value_at(position)))
+                                : std::nullopt;
+  }
+  if (ticket == 0) return kUnknownSize;
   const std::optional<Scanned> peak = accelerator().result_of(ticket, type, true);
   return peak ? std::optional(magnitude_in(*peak)) : std::nullopt;
 }
 
 std::vector<DeviceSize> start_sampling(std::span<const at::Tensor> tensors) {
   std::vector<DeviceSize> sizes(tensors.size());
-  if (tensors.empty()) return sizes;
-  if (!accelerator().can_scan(tensors.front().device())) {
-    const std::vector<float> whole = whole_sizes(tensors);
-    for (std::size_t i = 0; i < whole.size(); ++i) sizes[i].known = whole[i];
-    return sizes;
+  const auto device = device_of(tensors);
+  if (!device) return sizes;
+  if (accelerator().can_scan(*device)) {
+    sample_with_kernels(tensors, sizes);
+  } else {
+    unless_device_fails([&] { sample_with_torch(tensors, sizes); });
   }
-  std::vector<Memory> memories;
-  std::vector<DeviceSize*> sampled;
-  memories.reserve(tensors.size());
-  sampled.reserve(tensors.size());
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const auto memory = memory_of(tensors[i]);
-    if (!memory || !memory->is_floating() || !memory->region.dense || memory->layout.lanes != 1)
-      continue;
-    sizes[i].type = memory->type;
-    memories.push_back(*memory);
-    sampled.push_back(&sizes[i]);
-  }
-  const std::vector<Ticket> tickets = accelerator().enqueue_scans(memories, {.only_samples = true});
-  for (std::size_t i = 0; i < tickets.size(); ++i) sampled[i]->ticket = tickets[i];
+  return sizes;
+}
+
+std::vector<float> sample_now(std::span<const at::Tensor> tensors) {
+  const auto device = device_of(tensors);
+  if (!device || !accelerator().can_scan(*device)) return whole_sizes(tensors);
+  const std::vector<DeviceSize> started = start_sampling(tensors);
+  if (std::ranges::any_of(started, &DeviceSize::ticket))
+    accelerator().beside_captures([] { accelerator().wait_for_scans(); });
+  std::vector<float> sizes(tensors.size());
+  std::ranges::transform(started, sizes.begin(),
+                         [](const DeviceSize& each) { return each.read().value_or(kUnknownSize); });
   return sizes;
 }
 
 std::vector<float> whole_sizes(std::span<const at::Tensor> tensors) {
   std::vector<float> sizes(tensors.size(), kUnknownSize);
-  if (tensors.empty() || accelerator().is_capturing(tensors.front().device())) return sizes;
-  try {
-    accelerator().beside_captures(
-        [&] { std::ranges::transform(scan_with_torch(tensors), sizes.begin(), magnitude_in); });
-  } catch (const c10::Error&) {
-    sizes.assign(tensors.size(), kUnknownSize);
-  }
+  const auto device = device_of(tensors);
+  if (!device || accelerator().is_capturing(*device)) return sizes;
+  unless_device_fails([&] {
+    const std::vector<Scanned> found = scan_with_torch(tensors);
+    for (std::size_t i = 0; i < found.size(); ++i) {
+      if (tensors[i].defined()) sizes[i] = magnitude_in(found[i]);
+    }
+  });
   return sizes;
 }
 

@@ -14,7 +14,6 @@
 namespace torchblame::detail {
 namespace {
 
-// The largest magnitude of each tensor, or its value if it has only one.
 at::Tensor peaks_of(std::span<const at::Tensor> tensors, std::span<const std::size_t> positions) {
   std::vector<at::Tensor> peaks(positions.size());
   // torch launches once for a list only if all of it has one dtype.
@@ -42,12 +41,9 @@ at::Tensor peaks_of(std::span<const at::Tensor> tensors, std::span<const std::si
 
 std::vector<Scanned> scan_with_torch(std::span<const at::Tensor> tensors) {
   const Unnoticed unnoticed;
-  std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, std::vector<std::size_t>> by_device;
-  for (std::size_t i = 0; i < tensors.size(); ++i)
-    by_device[{tensors[i].device().type(), tensors[i].device().index()}].push_back(i);
   std::vector<Scanned> found(tensors.size());
-  for (const auto& [device, positions] : by_device) {
-    const at::Tensor peaks = peaks_of(tensors, positions).cpu();
+  for (const auto& [positions, on_device] : peaks_with_torch(tensors)) {
+    const at::Tensor peaks = on_device.cpu();
     const Memory on_host = memory_of(peaks).value();
     for (std::size_t i = 0; i < positions.size(); ++i) {
       Scanned& own = found[positions[i]];
@@ -60,10 +56,18 @@ std::vector<Scanned> scan_with_torch(std::span<const at::Tensor> tensors) {
   return found;
 }
 
-at::Tensor peak_with_torch(const at::Tensor& tensor) {
+std::vector<DevicePeaks> peaks_with_torch(std::span<const at::Tensor> tensors) {
   const Unnoticed unnoticed;
-  const std::size_t position = 0;
-  return peaks_of({&tensor, 1}, {&position, 1});
+  std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, std::vector<std::size_t>> by_device;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].defined())
+      by_device[{tensors[i].device().type(), tensors[i].device().index()}].push_back(i);
+  }
+  std::vector<DevicePeaks> peaks;
+  peaks.reserve(by_device.size());
+  for (const auto& [device, positions] : by_device)
+    peaks.push_back({positions, peaks_of(tensors, positions)});
+  return peaks;
 }
 
 }  // namespace torchblame::detail

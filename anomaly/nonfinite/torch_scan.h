@@ -13,7 +13,13 @@ namespace torchblame::detail {
 /// small copy for each device. Only a tensor that is bad is copied whole.
 std::vector<Scanned> scan_with_torch(std::span<const at::Tensor> tensors);
 
-/// The largest magnitude in a tensor, or its only value. The result stays on its device.
-at::Tensor peak_with_torch(const at::Tensor& tensor);
+/// The largest magnitude in each of one device's tensors, or its value if it has only one.
+struct DevicePeaks {
+  std::vector<std::size_t> positions;
+  at::Tensor values;  ///< This stays on the device, and has one element for each position.
+};
+
+/// Undefined tensors are left out. This waits for nothing.
+std::vector<DevicePeaks> peaks_with_torch(std::span<const at::Tensor> tensors);
 
 }  // namespace torchblame::detail

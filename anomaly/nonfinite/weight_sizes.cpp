@@ -100,32 +100,11 @@ float sampled_size(const std::optional<Memory>& memory) {
   return size_from(scan_sample({memory->layout.data, bytes}, *memory->layout.encoding), *memory);
 }
 
-// A device that we have no kernels for must be waited for, so this is done only once for a weight.
-void note_first_sizes(std::span<const at::Tensor> weights, float rate) {
-  if (weights.empty() || accelerator().can_scan(weights.front().device())) return;
-  const std::vector<float> sizes = whole_sizes(weights);
-  const Locked<SampledWeights> known;
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    if (SampledWeight* weight = known->find(storage_of(weights[i])))
-      weight->add({run_progress().backward_calls, sizes[i], kUnknownSize, rate});
-  }
-}
-
 void set_rates(std::span<const at::Tensor> weights, float rate) {
-  std::vector<at::Tensor> new_on_device;
-  {
-    const Locked<SampledWeights> known;
-    for (const at::Tensor& tensor : weights) {
-      if (SampledWeight* weight = known->find(storage_of(tensor))) {
-        weight->set_rate(rate);
-      } else if (!tensor.is_cpu()) {
-        const auto memory = memory_of(tensor);
-        if (memory && memory->is_floating() && known->obtain(*memory) != nullptr)
-          new_on_device.push_back(tensor);
-      }
-    }
+  const Locked<SampledWeights> known;
+  for (const at::Tensor& tensor : weights) {
+    if (SampledWeight* weight = known->find(storage_of(tensor))) weight->set_rate(rate);
   }
-  note_first_sizes(new_on_device, rate);
 }
 
 std::vector<at::Tensor> shards_of(std::span<const at::Tensor> weights) {
@@ -158,9 +137,7 @@ void note_sizes_on_device(std::span<const at::Tensor> weights,
                           std::span<const at::Tensor> gradients) {
   const auto is_on_device = [](const at::Tensor& each) { return each.defined() && !each.is_cpu(); };
   const auto any = std::ranges::find_if(weights, is_on_device);
-  if (any == weights.end() || !accelerator().can_scan(any->device()) ||
-      accelerator().is_capturing(any->device()))
-    return;
+  if (any == weights.end() || accelerator().is_capturing(any->device())) return;
   std::vector<at::Tensor> tensors;  // Each weight is followed by its gradient.
   {
     const Locked<SampledWeights> known;
@@ -208,21 +185,16 @@ Sizes sizes_so_far(bool may_wait) {
   std::vector<at::Tensor> on_device;
   for (const SampledWeight& weight : weights) {
     const at::Tensor& tensor = tensors.emplace_back(weight.view.lock());
-    if (may_wait && memory_of(tensor) && !tensor.is_cpu()) on_device.push_back(tensor);
+    on_device.push_back(may_wait && memory_of(tensor) && !tensor.is_cpu() ? tensor : at::Tensor());
   }
-  const std::vector<DeviceSize> present = start_sampling(on_device);
-  if (std::ranges::any_of(present, &DeviceSize::ticket))
-    accelerator().beside_captures([] { accelerator().wait_for_scans(); });
+  const std::vector<float> present = sample_now(on_device);
 
   Sizes sizes{.may_wait = may_wait};
   const std::int64_t next_call = run_progress().backward_calls + 1;
-  auto next_present = present.begin();
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const auto memory = memory_of(tensors[i]);
     if (!memory) continue;
-    const bool has_present = may_wait && !memory->on_cpu() && next_present != present.end();
-    const float now =
-        has_present ? (next_present++)->read().value_or(kUnknownSize) : sampled_size(memory);
+    const float now = memory->on_cpu() ? sampled_size(memory) : present[i];
     weights[i].add_if_arrived();
     if (weights[i].count == 0) continue;
     sizes.has_each_step |= memory->on_cpu() || weights[i].count > 1;

@@ -2,13 +2,13 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <exception>
 #include <span>
 
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/base/torch_compat.h"
 #include "anomaly/ops/call.h"
 #include "anomaly/record/arguments.h"
 #include "anomaly/record/running_op.h"
@@ -38,7 +38,7 @@ inline bool may_make_operands(const ThreadState& thread) {
 
 /// The thread on which a GPU's nodes run is in a backward pass, although it has not called one.
 inline bool is_on_engine_thread() {
-  return !c10::GradMode::is_enabled() && torch::autograd::get_current_graph_task_id() != -1;
+  return !c10::GradMode::is_enabled() && is_in_backward_pass();
 }
 
 /// Spans one op. No fault of its own ever reaches the program.

@@ -1,12 +1,11 @@
 #include "anomaly/observer/results.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <atomic>
 #include <cmath>
 #include <utility>
 
 #include "anomaly/base/thread_state.h"
+#include "anomaly/base/torch_compat.h"
 #include "anomaly/nonfinite/call_probe.h"
 #include "anomaly/nonfinite/collectives.h"
 #include "anomaly/nonfinite/compiled_tries.h"
@@ -167,9 +166,7 @@ void on_nan_result(NanListener tell) {
 
 void mark_sent_values(const Call& call) {
   // Gradients have been scanned, and on all ranks but one a broadcast sends nothing.
-  if (torch::autograd::get_current_graph_task_id() != -1 || call.op.is(Math::Broadcast) ||
-      is_cpu_journaled())
-    return;
+  if (is_in_backward_pass() || call.op.is(Math::Broadcast) || is_cpu_journaled()) return;
   for (const Operand& operand : call.operands) {
     const auto memory = is_sent(call, operand) ? memory_of(*operand.tensor) : std::nullopt;
     if (!memory || !memory->on_cpu() || !memory->is_floating()) continue;

@@ -1,12 +1,11 @@
 #include "anomaly/record/collective_calls.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <array>
 #include <atomic>
 #include <cstring>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "anomaly/base/torch_compat.h"
 #include "anomaly/record/lines.h"
 #include "anomaly/record/node_trace.h"
 
@@ -109,8 +108,7 @@ LineId line_of_call(const CollectiveRow* row) {
   const Trace& stack = stack_of_op(false);
   const LineId line = line_of(stack);
   const ThreadState& thread = thread_state();
-  if (thread.backward_depth == 0 && torch::autograd::get_current_graph_task_id() != -1)
-    return line_of(backward_caller());
+  if (thread.backward_depth == 0 && is_in_backward_pass()) return line_of(backward_caller());
   if (line != 0 && !thread.counts_lines && run_progress().backward_calls == 0) follow_this_thread();
   if (thread.counts_lines) count_line(stack, row);
   return line;
@@ -203,8 +201,7 @@ bool Collective::record(std::span<const c10::IValue> arguments) const {
   channel.group = *known_group;
   job->groups.items()[channel.group].size = group.getSize();
   job->groups.items()[channel.group].own_rank = group.getRank();
-  if (torch::autograd::get_current_graph_task_id() != -1)
-    ++job->groups.items()[channel.group].calls_in_backward;
+  if (is_in_backward_pass()) ++job->groups.items()[channel.group].calls_in_backward;
   const auto key_of = [](std::uint64_t high, std::uint64_t middle, std::uint32_t low) {
     return (high << 48U) | (middle << 32U) | low;
   };

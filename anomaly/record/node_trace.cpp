@@ -3,7 +3,6 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/Exception.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <set>
@@ -17,6 +16,7 @@
 #include "anomaly/base/shared_state.h"
 #include "anomaly/base/switches.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/base/torch_compat.h"
 #include "anomaly/record/scripted.h"
 #include "anomaly/record/second_run.h"
 #include "exceptions/report/text.h"
@@ -56,7 +56,7 @@ struct Placeholder {
 [[gnu::noinline, gnu::cold]] void survey_node(ThreadState& thread) {
   thread.was_grad_on_at_node = c10::GradMode::is_enabled();
   if (thread.surveying == Surveying::AtNextNode && thread.was_grad_on_at_node &&
-      is_seeking_findings() && torch::autograd::get_current_graph_task_id() == -1)
+      is_seeking_findings() && !is_in_backward_pass())
     thread.surveying = Surveying::Ops;
 }
 
@@ -247,7 +247,7 @@ void adopt_failure_of_second_run() {
 }
 
 bool is_in_engine_callback(const ThreadState& thread) {
-  return thread.second_run == nullptr && torch::autograd::get_current_graph_task_id() != -1;
+  return thread.second_run == nullptr && is_in_backward_pass();
 }
 
 Context current_context(Trace live) {

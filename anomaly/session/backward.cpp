@@ -1,7 +1,6 @@
 #include "anomaly/session/backward.h"
 
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <atomic>
 #include <utility>
@@ -11,6 +10,7 @@
 #include "anomaly/base/progress.h"
 #include "anomaly/base/shield.h"
 #include "anomaly/base/switches.h"
+#include "anomaly/base/torch_compat.h"
 #include "anomaly/graph/survey.h"
 #include "anomaly/nonfinite/marks.h"
 #include "anomaly/record/lines.h"
@@ -48,7 +48,7 @@ void BackwardCall::enter() {
 void BackwardCall::look_before() {
   restore_torch_flag();
   take_node_failure();  // That was an earlier call's.
-  is_nested_ = torch::autograd::get_current_graph_task_id() != -1;
+  is_nested_ = is_in_backward_pass();
   std::shared_ptr<Policy> policy = active_policy();
   needs_leaves_ = policy && request_.accumulates;
   trace_ = Trace::capture();

@@ -1,7 +1,5 @@
 #include "anomaly/session/optimizer_step.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <utility>
 #include <vector>
 
@@ -13,6 +11,7 @@
 #include "anomaly/base/progress.h"
 #include "anomaly/base/shield.h"
 #include "anomaly/base/thread_state.h"
+#include "anomaly/base/torch_compat.h"
 #include "anomaly/nonfinite/deferred/inbox.h"
 #include "anomaly/nonfinite/deferred/journal.h"
 #include "anomaly/nonfinite/deferred/readings.h"
@@ -23,10 +22,6 @@
 namespace torchblame::detail {
 
 namespace {
-
-bool is_inside_backward() {
-  return torch::autograd::get_current_graph_task_id() != -1;
-}
 
 Gradients gradients_of(std::span<const at::Tensor> weights) {
   Gradients all;
@@ -42,7 +37,7 @@ Gradients gradients_of(std::span<const at::Tensor> weights) {
 void before_update(std::span<const at::Tensor> parameters, OptimizerKind kind) {
   const auto policy = active_policy();
   if (!policy) return;
-  if ((has_entries() || count_put_off() > 0) && !is_inside_backward()) {
+  if ((has_entries() || count_put_off() > 0) && !is_in_backward_pass()) {
     conclude_put_off(false, gradients_of(parameters).values);
     deliver_damage(*policy);
   }
@@ -92,7 +87,7 @@ void before_optimizer_step(const Update& update, OptimizerKind kind, bool has_cl
   if (!has_closure) survey_update(update, kind, false);
   ThreadState& thread = thread_state();
   if (!has_closure && kind == OptimizerKind::Plain && count_put_off() > 0 &&
-      !is_inside_backward()) {
+      !is_in_backward_pass()) {
     // The optimizer sorts its tensors first, and the GPU can finish the backward pass meanwhile.
     thread.before_next_write = [weights = std::vector(parameters.begin(), parameters.end()), kind] {
       shielded("an optimizer", [&] { before_update(weights, kind); });

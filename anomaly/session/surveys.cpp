@@ -1,10 +1,9 @@
 #include "anomaly/session/surveys.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include "anomaly/alarms/findings.h"
 #include "anomaly/base/blocks.h"
 #include "anomaly/base/own_errors.h"
+#include "anomaly/base/torch_compat.h"
 #include "anomaly/explain/make_report.h"
 #include "anomaly/findings/late_findings.h"
 #include "anomaly/graph/survey.h"
@@ -23,8 +22,7 @@ struct SurveyDepth {
 // `replay` runs a step twice, and the backward pass of a captured graph computes nothing.
 bool may_survey() {
   return is_seeking_findings() && !has_own_policy() && thread_state().handler_depth == 0 &&
-         per_thread<SurveyDepth>().value == 0 && !is_ignoring() &&
-         torch::autograd::get_current_graph_task_id() == -1 &&
+         per_thread<SurveyDepth>().value == 0 && !is_ignoring() && !is_in_backward_pass() &&
          !accelerator().is_capturing_anywhere();
 }
 

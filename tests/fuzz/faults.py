@@ -180,6 +180,13 @@ class Experts(nn.Module):
         "loss = loss + F.binary_cross_entropy_with_logits(scores.view(-1), (labels > 1).float())",
     ),
     SilentFault(
+        "diverging",
+        16,
+        set_up="net.tower = nn.Sequential(*(nn.Linear(6, 6) for _ in range(8)))\n"
+        f"optimizers.append(torch.optim.Adam(net.tower.parameters(), 1.0)){MARK}",
+        term="loss = loss + (net.tower(torch.eye(6)) - 1).square().mean()",
+    ),
+    SilentFault(
         "escaped-nan",
         16,
         term=f"metric = (x.detach().tanh() - 2).log().mean(){MARK}\nlog['metric'] = metric.item()",

@@ -14,18 +14,20 @@ import pytest
 SECONDS_FOR_A_TEST = 240
 # What a card is likeliest to do otherwise than the stub comes first.
 ORDER = (
-    *(
-        "ranks",
-        "dead_context",
-        "checks",
-        "real_work",
-        "steps",
-        "streams",
-        "graphs",
-        "blame",
-        "compiled",
-    ),
-    *("operands", "findings", "memory", "fallback", "counts"),
+    "ranks",
+    "dead_context",
+    "checks",
+    "real_work",
+    "steps",
+    "streams",
+    "graphs",
+    "blame",
+    "compiled",
+    "operands",
+    "findings",
+    "memory",
+    "fallback",
+    "counts",
 )
 
 

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 import torchblame
-from support import alarms_of, failure_of
+from support import alarms_of, failure_of, mark_at
 from support.faults import FAULTS, HEALTHY
-from support.gpu import flags, needs_stub, stub
+from support.findings import diverge, findings_of
+from support.gpu import flags, in_process, needs_stub, stub
 from torchblame import AnomalyError, CheckError, check
 
 pytestmark = needs_stub
@@ -44,7 +45,7 @@ def test_no_false_alarm(name):
     assert alarms_of(HEALTHY[name], "cuda") == []
 
 
-def test_a_backward_pass_costs_one_small_copy():
+def test_a_backward_pass_costs_one_wait_and_a_few_bytes():
     lose_driver()
     model, x = (
         nn.Sequential(*(nn.Linear(64, 64) for _ in range(5))).cuda(),
@@ -52,7 +53,40 @@ def test_a_backward_pass_costs_one_small_copy():
     )
     with torchblame.detect_anomaly():
         counts = stub.counts_of(lambda: model(x).sum().backward())
-    assert (counts["torch_waits"], counts["bytes_to_host"]) == (1, 11 * 4)
+    tested, sizes = 11, 20  # The loss and ten gradients, and those again with their weights.
+    assert (counts["torch_waits"], counts["bytes_to_host"]) == (1, (tested + sizes) * 4)
+
+
+@pytest.mark.parametrize("parts", [1, 4])
+@pytest.mark.parametrize(("calm_steps", "line"), [(0, "rate"), (60, "schedule")])
+def test_a_loss_that_explodes_is_found(calm_steps, line, parts):
+    lose_driver()
+    (finding,) = findings_of(lambda: diverge(calm_steps=calm_steps, parts=parts))
+    assert (finding["code"], mark_at(finding["blame"])) == ("diverging", line)
+
+
+def test_the_sizes_of_weights_add_no_wait_to_any_step():
+    lose_driver()
+    found = []
+    with torchblame.detect_anomaly(on_finding=found.append):
+        waits = [each["torch_waits"] for each in diverge(stub.counts_of)]
+    assert set(waits) == {1} and len(found) == 1
+
+
+def test_sizes_that_a_dead_context_leaves_behind_do_not_abort_the_program():
+    ended = in_process("""
+        stub.configure("cuDeviceGet", 3)
+        model = torch.nn.Linear(2, 2).cuda()
+        try:
+            with torchblame.detect_anomaly():
+                for _ in range(3):
+                    model(torch.ones(2, 2).cuda()).sum().backward()
+                torch._assert_async(flags(0)[0]), model.bias.cpu()
+        except RuntimeError as error:
+            print("caught", *error.__notes__)
+    """)
+    assert ended.returncode == 0 and "must restart" in ended.stdout, ended.stderr
+    assert "CUDA warning" not in ended.stderr
 
 
 @pytest.mark.parametrize("is_torchs", [True, False])

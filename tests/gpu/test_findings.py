@@ -8,7 +8,7 @@ from torch import nn
 
 import torchblame
 from support import mark_at, pass_scanned_steps
-from support.findings import adam, batch, findings_of, train
+from support.findings import adam, batch, diverge, findings_of, train
 from support.gpu import needs_stub, stub
 
 
@@ -50,24 +50,6 @@ def test_they_add_no_wait_to_any_step_or_to_a_checkpoint():
         return [each["our_waits"] + each["torch_waits"] for each in counts]
 
     assert waits(lambda _: None) == waits("off")
-
-
-def diverge(take_step=lambda step: step(), device="cuda", calm_steps=0, width=6, parts=1):
-    torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(6))).to(device)
-    x = torch.randn(8, width).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1.0)  # <- rate
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1e-3 if n < calm_steps else 1)
-
-    def step():
-        for _ in range(parts):
-            nn.functional.mse_loss(model(x), x).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()  # <- schedule
-
-    # Losses are followed for each line that calls backward, so the first steps share this one.
-    return [take_step(step) for _ in range(calm_steps + 42)][2:]
 
 
 @pytest.mark.parametrize("width", [6, 17])  # The wider weights are sampled in pieces.

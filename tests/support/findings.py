@@ -73,3 +73,21 @@ def assert_found(program, **options):
 
 def assert_quiet(program, **options):
     assert [text_of(each) for each in findings_of(program, **options)] == []
+
+
+def diverge(take_step=lambda step: step(), device="cuda", calm_steps=0, width=6, parts=1):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(6))).to(device)
+    x = torch.randn(8, width).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1.0)  # <- rate
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1e-3 if n < calm_steps else 1)
+
+    def step():
+        for _ in range(parts):
+            F.mse_loss(model(x), x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()  # <- schedule
+
+    # Losses are followed for each line that calls backward, so the first steps share this one.
+    return [take_step(step) for _ in range(calm_steps + 42)][2:]

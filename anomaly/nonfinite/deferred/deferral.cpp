@@ -1,11 +1,10 @@
 #include "anomaly/nonfinite/deferred/deferral.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "anomaly/base/switches.h"
+#include "anomaly/base/torch_compat.h"
 #include "anomaly/nonfinite/collectives.h"
 #include "anomaly/nonfinite/deferred/candidates.h"
 #include "anomaly/ops/accelerator.h"
@@ -30,8 +29,7 @@ bool may_scan_with_op(const Call& call, const ThreadState& thread) {
     return !call.results.empty() && call.results[0].tensor->scalar_type() == c10::kHalf;
   if (computes_with_peers() && (may_be_singular(call.op) || call.op.is(Family::Softmax)))
     return true;
-  return may_be_singular(call.op) &&
-         (thread.backward_depth > 0 || torch::autograd::get_current_graph_task_id() != -1);
+  return may_be_singular(call.op) && (thread.backward_depth > 0 || is_in_backward_pass());
 }
 
 }  // namespace

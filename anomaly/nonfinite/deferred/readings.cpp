@@ -1,7 +1,6 @@
 #include "anomaly/nonfinite/deferred/readings.h"
 
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <ranges>

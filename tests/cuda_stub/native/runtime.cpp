@@ -230,7 +230,7 @@ int cudaDeviceSynchronize() {
 
 int cudaEventRecord(void* event, Stream stream) {
   record_event(event, stream);
-  return 0;
+  return sticky_error();
 }
 
 int cudaEventRecordWithFlags(void* event, Stream stream, unsigned /*flags*/) {
@@ -238,6 +238,7 @@ int cudaEventRecordWithFlags(void* event, Stream stream, unsigned /*flags*/) {
 }
 
 int cudaEventQuery(void* event) {
+  if (const int error = sticky_error()) return error;
   return has_happened(event) ? 0 : kNotReady;
 }
 

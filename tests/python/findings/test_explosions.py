@@ -40,6 +40,30 @@ def a_schedule_that_raises_the_rate():
         schedule.step()  # <- blame
 
 
+def beside_a_calm_model(model, optimizer, calm_steps):
+    calm = mlp(6)
+    calm_optimizer = adam(calm, lr=1e-3)
+    for _ in range(40):
+        calm.zero_grad(), model.zero_grad()
+        (error_of(calm) + error_of(model)).backward()
+        calm_optimizer.step(), optimizer.step()
+        train(calm_optimizer, lambda: error_of(calm), steps=calm_steps)
+
+
+@fault("diverging", "lower the learning rate from 1")
+def the_second_of_two_optimizers():
+    model = deep()
+    optimizer = torch.optim.Adam(model.parameters(), lr=1.0)  # <- blame
+    beside_a_calm_model(model, optimizer, calm_steps=0)
+
+
+@fault("diverging", "lower the learning rate from 1")
+def an_optimizer_that_steps_less_often_than_another():
+    model = deep()
+    optimizer = torch.optim.Adam(model.parameters(), lr=1.0)  # <- blame
+    beside_a_calm_model(model, optimizer, calm_steps=5)
+
+
 @fault("diverging", "of 12 weights have grown", "lower the learning rate from 1")
 def a_sharded_model():
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/Event.h>
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -19,20 +19,23 @@ class HostCopy {
   /// The result is empty for a tensor that is larger, has gaps, or lies on another kind of device.
   static std::optional<HostCopy> of(const at::Tensor& tensor);
 
-  bool has_arrived() const { return !arrival_ || arrival_->query(); }
+  /// Nothing arrives from a context that has died.
+  bool has_arrived() const;
   /// These may be asked once it has.
   bool is_all_zero() const;
   bool has_bits_of(const HostCopy& other) const;
+  double value_at(std::size_t position) const;
   std::vector<double> values() const;
 
  private:
+  struct Transfer;
+
   std::span<const std::byte> bytes() const;
 
   const Encoding* encoding_ = nullptr;
   c10::ScalarType type_{};
   std::vector<std::byte> from_cpu_;
-  at::Tensor from_gpu_;
-  std::optional<c10::Event> arrival_;
+  std::shared_ptr<Transfer> from_gpu_;
 };
 
 }  // namespace torchblame::detail
