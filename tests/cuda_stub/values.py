@@ -44,8 +44,10 @@ def on_host(value):
         return torch.device("cpu")
     if isinstance(value, torch.Generator):
         return None
-    if not isinstance(value, torch.Tensor) or not value.is_cuda:
-        return value
+    return _alias_of(value) if isinstance(value, torch.Tensor) and value.is_cuda else value
+
+
+def _alias_of(value):
     start = value.const_data_ptr() if hasattr(value, "const_data_ptr") else value.data_ptr()
     span = 1 + sum(
         (size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)
@@ -163,6 +165,13 @@ def _launch(op, real, keys, *args, **kwargs):
     to_host = op is torch.ops.aten.copy_.default and not args[0].is_cuda
 
     def as_launched(value):
+        # torch's allocator, and not the copy, keeps pinned memory from being used again.
+        if (
+            to_host
+            and value is args[0]
+            and library.stub_is_pinned(ctypes.c_void_p(value.data_ptr()))
+        ):
+            return _alias_of(value)
         is_read_now = isinstance(value, torch.Tensor) and not value.is_cuda and not to_host
         return value.clone() if is_read_now else on_host(value)
 

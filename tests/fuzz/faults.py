@@ -181,7 +181,7 @@ class Experts(nn.Module):
     ),
     SilentFault(
         "diverging",
-        16,
+        20,  # The explosion begins within four steps, and must last for 16.
         set_up="net.tower = nn.Sequential(*(nn.Linear(6, 6) for _ in range(8)))\n"
         f"optimizers.append(torch.optim.Adam(net.tower.parameters(), 1.0)){MARK}",
         term="loss = loss + (net.tower(torch.eye(6)) - 1).square().mean()",

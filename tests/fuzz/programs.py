@@ -142,6 +142,7 @@ def plan_of(seed):
 def draw_loop(plan, draw):
     is_long = plan.fault.steps > 4 or draw.random() < (0.05 if plan.sort == NON_FINITE else 0.3)
     plan.steps = draw.randint(17, 20) if is_long else draw.randint(5, 6)
+    plan.steps = max(plan.steps, plan.fault.steps + 1)
     plan.parts = draw.choice([1] * 7 + [2] if is_long else [1, 1, 1, 2, 3])
     plan.size = plan.rows = plan.features = 96 if draw.random() < 0.1 else draw.choice([4, 6])
     if is_long or plan.sort == WILD:

@@ -1,5 +1,6 @@
 // The part of the runtime and of cuBLAS that torch needs. Its kernels are counted and dropped.
 
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -58,6 +59,10 @@ std::size_t unused_bytes() {
 int drop_kernel(const void* kernel) {
   load_kernel(kernel);
   return drop_launch();
+}
+
+std::atomic<long>& pinned_at(const void* address) {
+  return setting("pinned at " + std::to_string(reinterpret_cast<std::uintptr_t>(address)));
 }
 
 std::vector<Bytes> bytes_at(const void* address, std::size_t size) {
@@ -181,6 +186,7 @@ int cudaFree(void* address) {
 
 int cudaHostAlloc(void** address, std::size_t size, unsigned /*flags*/) {
   *address = std::malloc(size);  // NOLINT(*-no-malloc)
+  pinned_at(*address) = 1;
   return 0;
 }
 
@@ -286,6 +292,10 @@ int cudaGraphInstantiateWithFlags(void** runnable, void* graph, unsigned long lo
 
 int cudaGraphLaunch(void* graph, Stream stream) {
   return replay(graph, stream);
+}
+
+int stub_is_pinned(const void* address) {
+  return static_cast<int>(pinned_at(address));
 }
 
 void stub_mute(bool on) {
