@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -25,7 +26,7 @@ struct HostCopy::Transfer {
   }
 
   State ask() {
-    if (state == Lost) return Lost;
+    if (state == Lost || getpid() != process) return Lost;
     try {
       accelerator().beside_captures([&] { state = arrival.query() ? Arrived : Underway; });
     } catch (const c10::Error&) {
@@ -37,6 +38,7 @@ struct HostCopy::Transfer {
   at::Tensor pinned;
   c10::Event arrival;
   std::atomic<State> state = Underway;
+  pid_t process = getpid();  // A forked child must not touch its parent's device.
 };
 
 std::optional<HostCopy> HostCopy::of(const at::Tensor& tensor) {
