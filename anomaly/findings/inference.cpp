@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <set>
+#include <map>
 #include <unordered_set>
 
 #include "anomaly/graph/graph.h"
@@ -28,16 +28,28 @@ bool is_layer(const OpInfo& op) {
   return op.is(Family::MatrixProduct) || op.is(Family::Linear) || op.is(Family::Convolution);
 }
 
+const Value& base_of(const Value& value) {
+  const Value* base = &value;
+  while (base->source == Source::View && !base->inputs.empty()) base = base->inputs.front();
+  return *base;
+}
+
+// A layer that has read more of a tensor than there is has read some of it twice.
 bool has_repeated_input(std::uint64_t tick, const std::unordered_set<const void*>& weights) {
   const Graph graph(tick);
   const auto is_weight = [&](const TensorRead& read) { return weights.contains(read.storage); };
-  std::set<std::pair<const void*, const Value*>> uses;
+  std::map<std::pair<const void*, const Value*>, std::int64_t> values_read;
   for (const Value& value : graph.values()) {
     const auto weight = std::ranges::find_if(value.reads, is_weight);
     const auto input = std::ranges::find_if_not(value.reads, is_weight);
-    if (value.op != nullptr && is_layer(*value.op) && weight != value.reads.end() &&
-        input != value.reads.end() && !uses.emplace(weight->storage, input->value).second)
-      return true;
+    if (value.op == nullptr || !is_layer(*value.op) || weight == value.reads.end() ||
+        input == value.reads.end() || input->value == nullptr)
+      continue;
+    const Value& base = base_of(*input->value);
+    std::int64_t& count = values_read[{weight->storage, &base}];
+    const bool is_known = count > 0;
+    count += input->value->numel;
+    if (is_known && count > base.numel) return true;
   }
   return false;
 }

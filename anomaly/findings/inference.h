@@ -11,7 +11,7 @@ namespace torchblame::detail {
 /// What the log shows of the passes that a model has run without gradients.
 struct Inference {
   bool has_run = false;
-  bool has_repeated_input = false;  ///< A layer was given one tensor twice, as for sampling.
+  bool has_repeated_input = false;  ///< A layer was given the same values twice, as for sampling.
   std::vector<Trace> dropouts;
 };
 

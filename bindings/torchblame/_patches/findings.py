@@ -82,7 +82,18 @@ def _beginning_pass(original: Function) -> Function:
     return __iter__
 
 
+@wrapping
+def _beginning_batches(original: Function) -> Function:
+    @uncompiled
+    def __iter__(self: object) -> object:
+        modes.note_loader_pass()
+        return original(self)
+
+    return __iter__
+
+
 PATCHES = [
+    Patch("torch.utils.data", "BatchSampler.__iter__", _beginning_batches, "passes that sample"),
     Patch("torch.nn", "Module.train", _switching_mode, "the modes of models"),
     Patch(
         "torch.utils.data", "DistributedSampler.__iter__", _beginning_pass, "the order of epochs"

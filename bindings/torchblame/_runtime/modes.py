@@ -13,13 +13,14 @@ from torch.nn.modules.dropout import _DropoutNd
 from torchblame._extension import C
 from torchblame._introspect.frames import Frame, Owner, describe
 from torchblame._introspect.modules import class_names, state_of, with_descendants
-from torchblame._introspect.syntax import Position, name_in, parsed
+from torchblame._introspect.syntax import Position, SourceFile, name_in, parsed
 from torchblame._runtime import found
 from torchblame._runtime.found import Found, Step
 
 _STEPS_IN_EVAL, _STEPS_TO_FORGET = 4, 16
 _LOOKS_AT_LINE = 3  # A program may switch in every step, and is then not examined each time.
 _MAX_KNOWN = 256
+_PASSES_OF_SAMPLING = 4  # A validation may go through the training, validation and test data.
 _ATTENTION = "scaled_dot_product_attention"
 
 
@@ -45,7 +46,20 @@ class _Switch:
     own_steps: int = 0
 
 
+@dataclass
+class _Undoing:
+    """What has happened since one line undid an `eval`, with no optimizer step between."""
+
+    found: Found | None = None
+    calls: int = 0
+    loader_passes: int = 0
+
+    def is_sampling(self) -> bool:
+        return max(self.calls, self.loader_passes) >= _PASSES_OF_SAMPLING
+
+
 _switches: dict[int, _Switch] = {}
+_undoings: dict[int, _Undoing] = {}
 _looks = collections.Counter[int]()
 
 
@@ -70,14 +84,38 @@ def _line_of(site: C.Site) -> Frame | None:
     return next((each for each in reversed(frames) if each.owner != Owner.FRAMEWORK), None)
 
 
-def _neglected_argument(frame: Frame) -> str | None:
-    """A call that says in any way what it wants in each mode is taken at its word."""
-    source = parsed(frame.file) if frame.source else None
-    call = source and source.node_at(
+def _call_at(frame: Frame | None) -> tuple[SourceFile, ast.Call] | None:
+    source = parsed(frame.file) if frame and frame.source else None
+    if not frame or not source:
+        return None
+    call = source.node_at(
         Position(frame.file, frame.line, frame.column, frame.end_column, True, False)
     )
-    if not source or not isinstance(call, ast.Call):
+    return (source, call) if isinstance(call, ast.Call) else None
+
+
+def _is_chosen(undoing: C.Site, evaluating: C.Site) -> bool:
+    """A function that calls `eval`, and then `train` only on a condition, has both in mind."""
+    first, second = _call_at(_line_of(evaluating)), _call_at(_line_of(undoing))
+    if not first or not second:
+        return False
+    (earlier_source, earlier), (source, call) = first, second
+    if source is not earlier_source:
+        return False
+    if source.function_around(call) is not source.function_around(earlier):
+        return False
+    arguments = [*call.args, *(each.value for each in call.keywords)]
+    only_around_call = set(source.around(call)) - set(source.around(earlier))
+    return any(not isinstance(each, ast.Constant) for each in arguments) or any(
+        isinstance(each, ast.If | ast.IfExp | ast.Match) for each in only_around_call
+    )
+
+
+def _neglected_argument(frame: Frame) -> str | None:
+    """A call that says in any way what it wants in each mode is taken at its word."""
+    if not (parsed_call := _call_at(frame)):
         return None
+    source, call = parsed_call
     name, keywords = name_in(call.func), {each.arg: each.value for each in call.keywords}
     if name == _ATTENTION:
         function = source.function_around(call)
@@ -124,8 +162,16 @@ def _close(switch: _Switch) -> bool:
     ):
         _look_for_dropout(switch, parts, dropouts)
     elif switch.is_to_training and has_run and dropouts and not is_sampling:
-        found.add(Found(_finding("eval_undone"), switch.site, switch.earlier))
+        undoing = _undoings.get(switch.site.line_key())
+        if undoing and switch.earlier and not _is_chosen(switch.site, switch.earlier):
+            undoing.found = Found(_finding("eval_undone"), switch.site, switch.earlier)
     return has_run
+
+
+def _count_undoing(line: int, is_seen: bool) -> None:
+    """A line's later calls are not examined, and are taken to do as its first did."""
+    if line in _undoings or (is_seen and len(_undoings) < _MAX_KNOWN):
+        _undoings.setdefault(line, _Undoing()).calls += 1
 
 
 def note_call(model: nn.Module, is_to_training: bool, is_programs_own: bool) -> None:
@@ -150,9 +196,16 @@ def note_call(model: nn.Module, is_to_training: bool, is_programs_own: bool) -> 
     is_undoing = not has_run and is_programs_own and C.backward_calls() > 0
     switch.is_open = is_undoing or not is_to_training
     _switches[id(model)] = switch
+    if is_to_training and (is_undoing or _undoings):
+        _count_undoing(switch.site.line_key(), is_undoing)
     if switch.is_open:
         switch.parts = _parts_if_due(model, switch.site)
         C.set_suspicion(True)
+
+
+def note_loader_pass() -> None:
+    for undoing in list(_undoings.values()):
+        undoing.loader_passes += 1
 
 
 def _see_step(switch: _Switch, model: nn.Module, step: Step) -> None:
@@ -181,4 +234,8 @@ def examine(step: Step | None) -> bool:
             _close(switch)
         else:
             _see_step(switch, model, step)
+    while _undoings:
+        _, undoing = _undoings.popitem()
+        if undoing.found and not undoing.is_sampling():
+            found.add(undoing.found)
     return any(each.is_open for each in list(_switches.values()))

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 from support.findings import Programs, adam, assert_found, assert_quiet, batch, fit, train
 
@@ -74,6 +75,34 @@ def train_undoes_eval():
     score(model), score(model)
 
 
+def predictions(model, batches):
+    with torch.no_grad():
+        return torch.cat([model(each) for each in batches])
+
+
+@fault("wrong-mode", "is evaluated in training mode")
+def a_helper_undoes_eval_before_each_of_three_loaders():
+    def show_weights(model):
+        if model[0].weight.numel():
+            model.train()  # <- blame
+
+    model, optimizer = trained(with_dropout())
+    for _ in range(3):
+        for _ in ("training", "validation", "test"):
+            model.eval()
+            show_weights(model)
+            predictions(model, DataLoader(batch()[0], 4))
+        train(optimizer, lambda: fit(model), steps=2)
+
+
+@fault("wrong-mode", "is evaluated in training mode")
+def train_undoes_eval_before_one_pass_over_slices():
+    model, x = trained(with_dropout())[0], batch()[0]
+    model.eval()
+    model.train()  # <- blame
+    predictions(model, (x[i : i + 4] for i in (0, 4, 8)))
+
+
 @look_alike
 def validation_between_steps():
     model, optimizer = trained(with_dropout())
@@ -130,6 +159,48 @@ def sampling_with_dropout():
     model.train()
     with torch.no_grad():
         torch.stack([model(x) for _ in range(4)]).std(0)
+
+
+@look_alike
+def sampling_that_switches_for_each_pass():
+    model, x = trained(with_dropout())[0], batch()[0]
+    for _ in range(4):
+        model.eval()
+        model.train()
+        predictions(model, [x.clone()])
+
+
+@look_alike
+def sampling_over_a_loader():
+    model, loader = trained(with_dropout())[0], DataLoader(batch()[0], 4)
+    model.eval()
+    model.train()
+    torch.stack([predictions(model, loader) for _ in range(4)]).std(0)
+
+
+@look_alike
+def sampling_over_slices():
+    model, x = trained(with_dropout())[0], batch()[0]
+    model.eval()
+    model.train()
+    torch.stack([predictions(model, (x[i : i + 4] for i in (0, 4, 8))) for _ in range(4)]).std(0)
+
+
+@look_alike
+def dropout_is_chosen_by_a_condition(explores=True):
+    model = trained(with_dropout())[0]
+    model.eval()
+    if explores:
+        model.train()
+    score(model)
+
+
+@look_alike
+def dropout_is_chosen_by_an_argument(explores=True):
+    model = trained(with_dropout())[0]
+    model.eval()
+    model.train(explores)
+    score(model)
 
 
 @look_alike
