@@ -28,30 +28,42 @@ bool is_layer(const OpInfo& op) {
   return op.is(Family::MatrixProduct) || op.is(Family::Linear) || op.is(Family::Convolution);
 }
 
+// The tensor whose values this one only shows, copies or repeats.
 const Value& base_of(const Value& value) {
   const Value* base = &value;
-  while (base->source == Source::View && !base->inputs.empty()) base = base->inputs.front();
+  while (base->passes_on() ||
+         (base->op != nullptr && base->op->has(kSelects) && !base->cut && !base->inputs.empty()))
+    base = base->inputs.front();
   return *base;
 }
 
-// A layer that has read more of a tensor than there is has read some of it twice.
-bool has_repeated_input(std::uint64_t tick, const std::unordered_set<const void*>& weights) {
-  const Graph graph(tick);
+bool is_metric(const Value& value) {
+  return value.numel == 1 || value.is(Math::PickLargest) ||
+         (value.op != nullptr && value.op->stem == "argmax");
+}
+
+void follow_passes(Inference& found, const Graph& graph,
+                   const std::unordered_set<const void*>& weights) {
   const auto is_weight = [&](const TensorRead& read) { return weights.contains(read.storage); };
   std::map<std::pair<const void*, const Value*>, std::int64_t> values_read;
+  std::unordered_set<const Value*> computed;  // These depend on a layer of the model.
   for (const Value& value : graph.values()) {
+    if (std::ranges::any_of(value.inputs,
+                            [&](const Value* each) { return computed.contains(each); })) {
+      computed.insert(&value);
+      found.has_metric |= is_metric(value);
+    }
     const auto weight = std::ranges::find_if(value.reads, is_weight);
     const auto input = std::ranges::find_if_not(value.reads, is_weight);
     if (value.op == nullptr || !is_layer(*value.op) || weight == value.reads.end() ||
         input == value.reads.end() || input->value == nullptr)
       continue;
+    computed.insert(&value);
+    // A layer that has read more of a tensor than there is has read some of it twice.
     const Value& base = base_of(*input->value);
-    std::int64_t& count = values_read[{weight->storage, &base}];
-    const bool is_known = count > 0;
-    count += input->value->numel;
-    if (is_known && count > base.numel) return true;
+    const std::int64_t count = values_read[{weight->storage, &base}] += input->value->numel;
+    found.has_repeated_input |= count > base.numel;
   }
-  return false;
 }
 
 }  // namespace
@@ -67,7 +79,7 @@ Inference inference_since(std::uint64_t tick, const std::unordered_set<const voi
         std::ranges::count(found.dropouts, line) == 0)
       found.dropouts.push_back(line);
   });
-  found.has_repeated_input = !found.dropouts.empty() && has_repeated_input(tick, storages);
+  if (!found.dropouts.empty()) follow_passes(found, Graph(tick), storages);
   return found;
 }
 

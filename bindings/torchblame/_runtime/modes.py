@@ -1,6 +1,5 @@
 """Finds models that run in the wrong mode, from calls of `train` and `eval` and from the log."""
 
-import ast
 import collections
 import weakref
 from dataclasses import dataclass
@@ -11,9 +10,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from torchblame._extension import C
-from torchblame._introspect.frames import Frame, Owner, describe
+from torchblame._introspect import mode_calls
 from torchblame._introspect.modules import class_names, state_of, with_descendants
-from torchblame._introspect.syntax import Position, SourceFile, name_in, parsed
 from torchblame._runtime import found
 from torchblame._runtime.found import Found, Step
 
@@ -21,7 +19,6 @@ _STEPS_IN_EVAL, _STEPS_TO_FORGET = 4, 16
 _LOOKS_AT_LINE = 3  # A program may switch in every step, and is then not examined each time.
 _MAX_KNOWN = 256
 _PASSES_OF_SAMPLING = 4  # A validation may go through the training, validation and test data.
-_ATTENTION = "scaled_dot_product_attention"
 
 
 class _Parts(NamedTuple):
@@ -79,56 +76,6 @@ def _kind_with_mode(modules: list[nn.Module]) -> str | None:
     return None
 
 
-def _line_of(site: C.Site) -> Frame | None:
-    frames = describe(site.frames(), may_search=False)
-    return next((each for each in reversed(frames) if each.owner != Owner.FRAMEWORK), None)
-
-
-def _call_at(frame: Frame | None) -> tuple[SourceFile, ast.Call] | None:
-    source = parsed(frame.file) if frame and frame.source else None
-    if not frame or not source:
-        return None
-    call = source.node_at(
-        Position(frame.file, frame.line, frame.column, frame.end_column, True, False)
-    )
-    return (source, call) if isinstance(call, ast.Call) else None
-
-
-def _is_chosen(undoing: C.Site, evaluating: C.Site) -> bool:
-    """A function that calls `eval`, and then `train` only on a condition, has both in mind."""
-    first, second = _call_at(_line_of(evaluating)), _call_at(_line_of(undoing))
-    if not first or not second:
-        return False
-    (earlier_source, earlier), (source, call) = first, second
-    if source is not earlier_source:
-        return False
-    if source.function_around(call) is not source.function_around(earlier):
-        return False
-    arguments = [*call.args, *(each.value for each in call.keywords)]
-    only_around_call = set(source.around(call)) - set(source.around(earlier))
-    return any(not isinstance(each, ast.Constant) for each in arguments) or any(
-        isinstance(each, ast.If | ast.IfExp | ast.Match) for each in only_around_call
-    )
-
-
-def _neglected_argument(frame: Frame) -> str | None:
-    """A call that says in any way what it wants in each mode is taken at its word."""
-    if not (parsed_call := _call_at(frame)):
-        return None
-    source, call = parsed_call
-    name, keywords = name_in(call.func), {each.arg: each.value for each in call.keywords}
-    if name == _ATTENTION:
-        function = source.function_around(call)
-        has_thought = function is None or "training" in ast.unparse(function)
-        is_plain = isinstance(keywords.get("dropout_p"), ast.Attribute | ast.Constant | ast.Name)
-        return "dropout_p" if is_plain and not has_thought else None
-    is_functional = (
-        name.startswith("dropout") and name_in(getattr(call.func, "value", call)) != "self"
-    )
-    is_silent = len(call.args) < 3 and not {"training", None} & keywords.keys()
-    return "training" if is_functional and is_silent else None
-
-
 def _storages_of(model: nn.Module) -> list[int]:
     return [C.storage_id(each) for each in state_of([model])[0] if isinstance(each, Tensor)]
 
@@ -144,26 +91,29 @@ def _parts_if_due(model: nn.Module, site: C.Site) -> _Parts | None:
 
 def _look_for_dropout(switch: _Switch, parts: _Parts, dropouts: list[C.Site]) -> None:
     for site in dropouts:
-        frame = _line_of(site)
+        frame = mode_calls.line_of(site)
         is_models = frame and frame.function.startswith(parts.methods)
-        if frame and is_models and (argument := _neglected_argument(frame)):
+        if frame and is_models and (argument := mode_calls.neglected_argument(frame)):
             found.add(Found(_finding("dropout_in_eval", op=argument), site, switch.site))
 
 
-def _close(switch: _Switch) -> bool:
+def _close(switch: _Switch, is_followed_by_eval: bool = False) -> bool:
     """Examines what has run in a mode that now ends. The result is true if that may be anything."""
     model, parts = switch.model(), switch.parts if switch.is_open else None
     switch.is_open, switch.parts = False, None
     if parts is None:
         return True
-    has_run, is_sampling, dropouts = C.inference_since(switch.site, parts.storages)
+    has_run, is_validation, dropouts = C.inference_since(switch.site, parts.storages)
     if not switch.is_to_training and (
         model is None or _is_all_in(with_descendants([model]), False)
     ):
         _look_for_dropout(switch, parts, dropouts)
-    elif switch.is_to_training and has_run and dropouts and not is_sampling:
+    elif switch.is_to_training and is_validation and switch.earlier:
         undoing = _undoings.get(switch.site.line_key())
-        if undoing and switch.earlier and not _is_chosen(switch.site, switch.earlier):
+        is_meant = mode_calls.is_chosen(switch.site, switch.earlier) or (
+            is_followed_by_eval and mode_calls.is_taken_back(switch.site, C.Site())
+        )
+        if undoing and not is_meant:
             undoing.found = Found(_finding("eval_undone"), switch.site, switch.earlier)
     return has_run
 
@@ -182,7 +132,7 @@ def note_call(model: nn.Module, is_to_training: bool, is_programs_own: bool) -> 
         if earlier and earlier.is_to_training and earlier.is_open:
             _close(earlier)
         return
-    has_run = _close(earlier) if earlier else True
+    has_run = _close(earlier, is_followed_by_eval=not is_to_training) if earlier else True
     for outer in list(_switches.values()):
         if outer.parts and id(model) in outer.parts.modules:
             outer.parts = None  # A part of that model is given a mode of its own.

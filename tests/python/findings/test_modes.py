@@ -77,7 +77,9 @@ def train_undoes_eval():
 
 def predictions(model, batches):
     with torch.no_grad():
-        return torch.cat([model(each) for each in batches])
+        results = torch.cat([model(each) for each in batches])
+    results.argmax(1)
+    return results
 
 
 @fault("wrong-mode", "is evaluated in training mode")
@@ -101,6 +103,22 @@ def train_undoes_eval_before_one_pass_over_slices():
     model.eval()
     model.train()  # <- blame
     predictions(model, (x[i : i + 4] for i in (0, 4, 8)))
+
+
+@fault("wrong-mode", "is evaluated in training mode")
+def one_function_for_training_and_validation():
+    def run_epoch(model, optimizer=None):
+        model.train()  # <- blame
+        if optimizer:
+            return train(optimizer, lambda: fit(model), steps=2)
+        return score(model)
+
+    model = with_dropout()
+    optimizer = adam(model)
+    for _ in range(2):
+        run_epoch(model, optimizer)
+        model.eval()
+        run_epoch(model)
 
 
 @look_alike
@@ -167,7 +185,7 @@ def sampling_that_switches_for_each_pass():
     for _ in range(4):
         model.eval()
         model.train()
-        predictions(model, [x.clone()])
+        predictions(model, [x + 0])
 
 
 @look_alike
@@ -184,6 +202,39 @@ def sampling_over_slices():
     model.eval()
     model.train()
     torch.stack([predictions(model, (x[i : i + 4] for i in (0, 4, 8))) for _ in range(4)]).std(0)
+
+
+@look_alike
+def sampling_in_one_pass():
+    ways = (
+        lambda x: x.expand(5, -1, -1).flatten(0, 1),
+        lambda x: x.repeat(5, 1),
+        lambda x: x.repeat_interleave(5, 0),
+    )
+    for way in ways:
+        model, x = trained(with_dropout())[0], batch()[0]
+        model.eval()
+        model.train()
+        predictions(model, [way(x)])
+
+
+@look_alike
+def passes_whose_results_nobody_reads():
+    model = trained(with_dropout())[0].eval()
+    model[1].momentum = None  # The layer then reads its count of batches as a number.
+    model.train()
+    with torch.no_grad():
+        model(batch()[0]), model(batch()[0])
+
+
+@look_alike
+def dropout_is_switched_on_and_off_again():
+    def explore(model):
+        model.train()
+        score(model)
+        model.eval()
+
+    explore(trained(with_dropout())[0].eval())
 
 
 @look_alike
