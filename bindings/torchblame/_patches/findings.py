@@ -86,7 +86,7 @@ def _beginning_pass(original: Function) -> Function:
 def _beginning_batches(original: Function) -> Function:
     @uncompiled
     def __iter__(self: object) -> object:
-        modes.note_loader_pass()
+        without_failing(modes.note_loader_pass, self)
         return original(self)
 
     return __iter__

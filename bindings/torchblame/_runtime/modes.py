@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -49,10 +49,10 @@ class _Undoing:
 
     found: Found | None = None
     calls: int = 0
-    loader_passes: int = 0
+    passes_by_dataset: collections.Counter[int] = field(default_factory=collections.Counter)
 
     def is_sampling(self) -> bool:
-        return max(self.calls, self.loader_passes) >= _PASSES_OF_SAMPLING
+        return max([self.calls, *self.passes_by_dataset.values()]) >= _PASSES_OF_SAMPLING
 
 
 _switches: dict[int, _Switch] = {}
@@ -153,9 +153,11 @@ def note_call(model: nn.Module, is_to_training: bool, is_programs_own: bool) -> 
         C.set_suspicion(True)
 
 
-def note_loader_pass() -> None:
+def note_loader_pass(batch_sampler: object) -> None:
+    """A loader with workers begins its pass twice, which stays below the count for sampling."""
     for undoing in list(_undoings.values()):
-        undoing.loader_passes += 1
+        sampler = getattr(batch_sampler, "sampler", None)
+        undoing.passes_by_dataset[id(getattr(sampler, "data_source", sampler))] += 1
 
 
 def _see_step(switch: _Switch, model: nn.Module, step: Step) -> None:

@@ -121,6 +121,18 @@ def one_function_for_training_and_validation():
         run_epoch(model)
 
 
+@fault("wrong-mode", "is evaluated in training mode")
+def loaders_with_workers_for_validation_and_the_next_epoch():
+    model, optimizer = trained(with_dropout())
+    validation, training = (DataLoader(batch()[0], 4, num_workers=1) for _ in range(2))
+    model.eval()
+    model.train()  # <- blame
+    predictions(model, validation)
+    model.train()
+    for _ in training:
+        train(optimizer, lambda: fit(model), steps=1)
+
+
 @look_alike
 def validation_between_steps():
     model, optimizer = trained(with_dropout())
