@@ -86,8 +86,9 @@ def _beginning_pass(original: Function) -> Function:
 def _beginning_batches(original: Function) -> Function:
     @uncompiled
     def __iter__(self: object) -> object:
-        without_failing(modes.note_loader_pass, self)
-        return original(self)
+        batches = original(self)
+        without_failing(modes.note_loader_pass, self, batches)
+        return batches
 
     return __iter__
 

@@ -1,9 +1,11 @@
 """Finds models that run in the wrong mode, from calls of `train` and `eval` and from the log."""
 
 import collections
+import inspect
 import weakref
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from types import GeneratorType
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -39,8 +41,8 @@ class _Switch:
     earlier: C.Site | None  # The model was put into the other mode there.
     is_open: bool = True  # It may yet turn out to be a fault.
     parts: _Parts | None = None  # This is set if the passes in that mode are to be examined.
-    steps: int = 0
     own_steps: int = 0
+    other_steps: int = 0  # Optimizers of other models have taken these since its own last stepped.
 
 
 @dataclass
@@ -50,6 +52,14 @@ class _Undoing:
     found: Found | None = None
     calls: int = 0
     passes_by_dataset: collections.Counter[int] = field(default_factory=collections.Counter)
+    latest_pass: "weakref.ref[GeneratorType[Any, Any, Any]] | None" = None
+
+    def count_pass(self, dataset: int, batches: object) -> None:
+        """A loader with workers begins a pass, and drops it unread for a second one."""
+        earlier = self.latest_pass and self.latest_pass()
+        if not earlier or inspect.getgeneratorstate(earlier) != inspect.GEN_CREATED:
+            self.passes_by_dataset[dataset] += 1
+        self.latest_pass = weakref.ref(batches) if inspect.isgenerator(batches) else None
 
     def is_sampling(self) -> bool:
         return max([self.calls, *self.passes_by_dataset.values()]) >= _PASSES_OF_SAMPLING
@@ -153,21 +163,20 @@ def note_call(model: nn.Module, is_to_training: bool, is_programs_own: bool) -> 
         C.set_suspicion(True)
 
 
-def note_loader_pass(batch_sampler: object) -> None:
-    """A loader with workers begins its pass twice, which stays below the count for sampling."""
+def note_loader_pass(batch_sampler: object, batches: object) -> None:
     for undoing in list(_undoings.values()):
         sampler = getattr(batch_sampler, "sampler", None)
-        undoing.passes_by_dataset[id(getattr(sampler, "data_source", sampler))] += 1
+        undoing.count_pass(id(getattr(sampler, "data_source", sampler)), batches)
 
 
 def _see_step(switch: _Switch, model: nn.Module, step: Step) -> None:
-    switch.steps += 1
     weights = _storages_of(model)
     if switch.is_to_training or step.storages.isdisjoint(weights):
-        if switch.is_to_training or switch.steps >= _STEPS_TO_FORGET:
+        switch.other_steps += 1
+        if switch.is_to_training or switch.other_steps >= _STEPS_TO_FORGET:
             switch.is_open = False
         return
-    switch.own_steps += 1
+    switch.own_steps, switch.other_steps = switch.own_steps + 1, 0
     if switch.own_steps == 1:
         began_training = switch.earlier.tick if switch.earlier else 0
         was_trained = began_training < step.stepped_at < switch.site.tick

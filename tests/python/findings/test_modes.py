@@ -55,6 +55,15 @@ def left_in_evaluation_mode():
     train(optimizer, lambda: fit(model), steps=5)
 
 
+@fault("wrong-mode", "training goes on in evaluation mode")
+def one_of_six_models_is_left_in_evaluation_mode():
+    pairs = [trained(with_dropout()) for _ in range(6)]
+    pairs[-1][0].eval()  # <- blame
+    score(pairs[-1][0])
+    for model, optimizer in pairs * 5:
+        train(optimizer, lambda model=model: fit(model), steps=1)
+
+
 @fault("wrong-mode", "pass training=self.training")
 def functional_dropout():
     model, _ = trained(Functional("by_default"))
@@ -133,6 +142,15 @@ def loaders_with_workers_for_validation_and_the_next_epoch():
         train(optimizer, lambda: fit(model), steps=1)
 
 
+@fault("wrong-mode", "is evaluated in training mode")
+def three_loaders_with_workers_over_one_dataset():
+    (model, _), x = trained(with_dropout()), batch()[0]
+    model.eval()
+    model.train()  # <- blame
+    for size in (3, 4, 6):
+        predictions(model, DataLoader(x, size, num_workers=1))
+
+
 @look_alike
 def validation_between_steps():
     model, optimizer = trained(with_dropout())
@@ -209,6 +227,16 @@ def sampling_over_a_loader():
 
 
 @look_alike
+def sampling_over_a_loader_with_workers():
+    for persistent_workers in (False, True):
+        model = trained(with_dropout())[0]
+        loader = DataLoader(batch()[0], 4, num_workers=1, persistent_workers=persistent_workers)
+        model.eval()
+        model.train()
+        torch.stack([predictions(model, loader) for _ in range(4)]).std(0)
+
+
+@look_alike
 def sampling_over_slices():
     model, x = trained(with_dropout())[0], batch()[0]
     model.eval()
@@ -228,6 +256,16 @@ def sampling_in_one_pass():
         model.eval()
         model.train()
         predictions(model, [way(x)])
+
+
+@look_alike
+def pseudo_labels_for_the_next_step():
+    (model, optimizer), x = trained(with_dropout()), batch()[0]
+    model.eval()
+    model.train()
+    train(
+        optimizer, lambda: F.cross_entropy(target=predictions(model, [x]).argmax(1), input=model(x))
+    )
 
 
 @look_alike
