@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fuzz.lines import lines_of
+from fuzz.text import block, joined
 
 MARK = "  # <- blame"
 
@@ -71,9 +72,34 @@ class SilentFault:
     forward: str = ""
     term: str = ""
     update: str = ""
+    after_step: str = ""
 
 
 MARKED_STEP = f"optimizer.step(){MARK}"
+
+# The probe is a second model, which is trained after each step of the first.
+PROBE = """
+probe = nn.Sequential(nn.Linear(6, 6), nn.Dropout(), nn.Linear(6, 3))
+probe_optimizer, probe_rows = torch.optim.SGD(probe.parameters(), 0.01), torch.eye(6)
+"""
+PROBE_STEP = """
+probe(probe_rows).square().mean().backward()
+probe_optimizer.step()
+probe_optimizer.zero_grad()
+"""
+PROBE_SCORE = 'with torch.no_grad():\n    log["score"] = probe(probe_rows).mean().item()'
+MONTE_CARLO_DROPOUT = """
+probe.eval()
+probe.train()
+with torch.no_grad():
+    log["votes"] = [probe(rows).argmax(1).tolist() for rows in {batches}]
+"""
+REPEATED_BATCHES = lines_of("""
+[probe_rows] * 5
+[probe_rows.repeat(5, 1)]
+(rows for _ in range(4) for rows in probe_rows.split(2))
+(rows for _ in range(4) for rows in DataLoader(probe_rows, 2))
+""")
 
 SILENT = [
     SilentFault(
@@ -185,6 +211,30 @@ class Experts(nn.Module):
         set_up="net.tower = nn.Sequential(*(nn.Linear(6, 6) for _ in range(8)))\n"
         f"optimizers.append(torch.optim.Adam(net.tower.parameters(), 1.0)){MARK}",
         term="loss = loss + (net.tower(torch.eye(6)) - 1).square().mean()",
+    ),
+    SilentFault(
+        "wrong-mode",
+        8,
+        set_up=PROBE,
+        after_step=joined(PROBE_STEP, block("if step == 2:", f"probe.eval(){MARK}", PROBE_SCORE)),
+    ),
+    SilentFault(
+        "wrong-mode",
+        4,
+        set_up=PROBE,
+        after_step=joined(
+            PROBE_STEP, "probe.eval()", f"probe.train(){MARK}", PROBE_SCORE, "probe.train()"
+        ),
+    ),
+    SilentFault(
+        "repeated-data",
+        4,
+        set_up=joined(
+            PROBE,
+            "sampler = torch.utils.data.DistributedSampler(probe_rows, 1, 0)",
+            "probe_loader = DataLoader(probe_rows, 3, sampler=sampler)",
+        ),
+        after_step=block(f"for probe_rows in probe_loader:{MARK}", PROBE_STEP),
     ),
     SilentFault(
         "escaped-nan",

@@ -65,6 +65,7 @@ class Plan:
     evaluates_in_thread: bool = False
     trains_in_thread: bool = False
     rebinds: bool = False
+    sampled_batches: str | None = None  # Monte Carlo dropout goes through these.
 
 
 def marked_line(source):
@@ -117,6 +118,7 @@ def traits_of(plan):
         "an evaluating thread": plan.evaluates_in_thread,
         "a training thread": plan.trains_in_thread,
         "an update that rebinds": plan.rebinds,
+        "Monte Carlo dropout": plan.sampled_batches,
         f"max_skips={plan.max_skips}": True,
     }
     return (plan.source, plan.passes, plan.guard, *(name for name in optional if optional[name]))
@@ -136,6 +138,8 @@ def plan_of(seed):
         plan.forward.append(draw.choice(faults.RAISING))
     if plan.sort in (HEALTHY, NON_FINITE) and not plan.scale and plan.passes != "a critic":
         plan.rebinds = draw.random() < 0.15
+    if plan.sort == HEALTHY and not plan.scale and draw.random() < 0.2:
+        plan.sampled_batches = draw.choice(faults.REPEATED_BATCHES)
     return plan
 
 
@@ -379,6 +383,7 @@ def update_of(plan):
 
 def step_of(plan):
     validation = loops.VALIDATION.format(context=plan.validation, batches=plan.validation_batches)
+    sampling = faults.MONTE_CARLO_DROPOUT.format(batches=plan.sampled_batches)
     return joined(
         plan.guard != "no guard" and "is_bad = False",
         block(
@@ -389,6 +394,8 @@ def step_of(plan):
         ),
         'note("gradient", *gradients_of(net))',
         update_of(plan),
+        plan.fault.after_step,
+        plan.sampled_batches and joined(faults.PROBE_STEP, sampling),
         'note("weight", *net.parameters())',
         "states = [each for o in optimizers for s in o.state.values() for each in s.values()]",
         'note("state", *net.buffers(), *states)',
@@ -415,6 +422,7 @@ def loop_of(plan):
         and "optimizers.append(torch.optim.SGD(net.table.parameters(), 0.01))",
         plan.rebinds and "optimizers, best = [], math.inf",
         plan.fault.set_up,
+        plan.sampled_batches and faults.PROBE,
         plan.passes == "a critic" and loops.CRITIC,
         'note("fact: model", [net, critic], [*optimizers, critic_optimizer])'
         if plan.passes == "a critic"
