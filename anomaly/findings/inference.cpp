@@ -38,8 +38,7 @@ const Value& base_of(const Value& value) {
 }
 
 bool is_metric(const Value& value) {
-  return value.numel == 1 || value.is(Math::PickLargest) ||
-         (value.op != nullptr && value.op->stem == "argmax");
+  return value.numel == 1 || value.is(Math::PickLargest) || value.is(Math::IndexOfLargest);
 }
 
 void follow_passes(Inference& found, const Graph& graph,

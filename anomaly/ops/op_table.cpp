@@ -99,6 +99,7 @@ constexpr auto kRows = std::to_array<OpRow>({
     {.stem = "prod", .traits = kInfIsOverflow},
     {.stem = "norm", .traits = kInfIsOverflow | kReduces},
     {.stem = "max", .traits = kReduces, .math = Math::PickLargest},
+    {.stem = "argmax", .math = Math::IndexOfLargest},
     {.stem = "powsum", .traits = kReduces},
     {.stem = "std", .family = Family::StandardDeviation, .traits = kInfIsOverflow},
     {.stem = "std_mean", .family = Family::StandardDeviation},

@@ -81,6 +81,7 @@ enum class Math : std::uint8_t {
   Clamp,
   Round,  ///< The op is a step function, whose gradient is 0.
   PickLargest,
+  IndexOfLargest,
   Sigmoid,
   LogSigmoid,
   Softmax,
