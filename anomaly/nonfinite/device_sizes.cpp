@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "anomaly/nonfinite/deferred/rerun.h"
-#include "anomaly/nonfinite/deferred/scans.h"
 #include "anomaly/nonfinite/torch_scan.h"
 #include "anomaly/tensors/weak_view.h"
 
@@ -24,29 +23,35 @@ std::optional<c10::Device> device_of(std::span<const at::Tensor> tensors) {
   return any == tensors.end() ? std::nullopt : std::optional(any->device());
 }
 
-bool has_size(const std::optional<Memory>& memory) {
-  return memory && memory->is_floating() && memory->region.dense && memory->layout.lanes == 1;
-}
-
-void sample_with_kernels(std::span<const at::Tensor> tensors, std::span<DeviceSize> sizes) {
-  std::vector<at::Tensor> sampled(tensors.size());
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (const auto memory = memory_of(tensors[i]); has_size(memory)) {
-      sampled[i] = tensors[i];
-      sizes[i].type = memory->type;
+// Those of some tensors that have a size, and the position of each among them.
+struct Sampled {
+  explicit Sampled(std::span<const at::Tensor> tensors) {
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const auto memory = memory_of(tensors[i]);
+      if (memory && !memory->on_cpu() && memory->is_floating() && memory->region.dense &&
+          memory->layout.lanes == 1) {
+        memories.push_back(*memory);
+        positions.push_back(i);
+      }
     }
   }
-  const std::vector<StartedScan> started = start_scans(sampled, {.only_samples = true});
-  for (std::size_t i = 0; i < started.size(); ++i) sizes[i].ticket = started[i].ticket;
+
+  std::vector<Memory> memories;
+  std::vector<std::size_t> positions;
+};
+
+void sample_with_kernels(const Sampled& sampled, std::span<DeviceSize> sizes) {
+  const std::vector<Ticket> tickets =
+      accelerator().enqueue_scans(sampled.memories, {.only_samples = true});
+  for (std::size_t i = 0; i < tickets.size(); ++i)
+    sizes[sampled.positions[i]] = {.ticket = tickets[i], .type = sampled.memories[i].type};
 }
 
-void sample_with_torch(std::span<const at::Tensor> tensors, std::span<DeviceSize> sizes) {
+void sample_with_torch(const Sampled& sampled, std::span<DeviceSize> sizes) {
   const Unnoticed unnoticed;
-  std::vector<at::Tensor> plain(tensors.size());  // A subclass would see torch's ops.
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (const auto memory = memory_of(tensors[i]); has_size(memory))
-      plain[i] = WeakView(*memory).lock();
-  }
+  std::vector<at::Tensor> plain(sizes.size());  // A subclass would see torch's ops.
+  for (std::size_t i = 0; i < sampled.positions.size(); ++i)
+    plain[sampled.positions[i]] = WeakView(sampled.memories[i]).lock();
   for (const auto& [positions, values] : peaks_with_torch(plain)) {
     std::optional<HostCopy> copy = HostCopy::of(values);
     if (!copy) continue;
@@ -79,12 +84,12 @@ std::optional<float> DeviceSize::read() const {
 
 std::vector<DeviceSize> start_sampling(std::span<const at::Tensor> tensors) {
   std::vector<DeviceSize> sizes(tensors.size());
-  const auto device = device_of(tensors);
-  if (!device) return sizes;
-  if (accelerator().can_scan(*device)) {
-    sample_with_kernels(tensors, sizes);
+  const Sampled sampled(tensors);
+  if (sampled.positions.empty()) return sizes;
+  if (accelerator().can_scan(tensors[sampled.positions.front()].device())) {
+    sample_with_kernels(sampled, sizes);
   } else {
-    unless_device_fails([&] { sample_with_torch(tensors, sizes); });
+    unless_device_fails([&] { sample_with_torch(sampled, sizes); });
   }
   return sizes;
 }

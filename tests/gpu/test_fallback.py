@@ -1,5 +1,7 @@
 """Without our own kernels. ROCm and XPU always take this path."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -87,6 +89,18 @@ def test_sizes_that_a_dead_context_leaves_behind_do_not_abort_the_program():
     """)
     assert ended.returncode == 0 and "must restart" in ended.stdout, ended.stderr
     assert "CUDA warning" not in ended.stderr
+
+
+def test_a_forked_child_leaves_the_copies_of_sizes_alone():
+    lose_driver()
+    model = nn.Linear(2, 2).cuda()
+    with torchblame.detect_anomaly():
+        for _ in range(3):
+            model(torch.ones(2, 2).cuda()).sum().backward()
+        child = os.fork()
+    if child == 0:
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("is_torchs", [True, False])
