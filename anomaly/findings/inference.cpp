@@ -44,7 +44,7 @@ bool is_metric(const Value& value) {
 void follow_passes(Inference& found, const Graph& graph,
                    const std::unordered_set<const void*>& weights) {
   const auto is_weight = [&](const TensorRead& read) { return weights.contains(read.storage); };
-  std::map<std::pair<const void*, const Value*>, std::int64_t> values_read;
+  std::map<std::pair<const void*, std::uintptr_t>, std::int64_t> values_read;
   std::unordered_set<const Value*> computed;  // These depend on a layer of the model.
   for (const Value& value : graph.values()) {
     if (std::ranges::any_of(value.inputs,
@@ -60,7 +60,11 @@ void follow_passes(Inference& found, const Graph& graph,
     computed.insert(&value);
     // A layer that has read more of a tensor than there is has read some of it twice.
     const Value& base = base_of(*input->value);
-    const std::int64_t count = values_read[{weight->storage, &base}] += input->value->numel;
+    // The graph cannot tell apart tensors that are older than it, so their addresses do.
+    const bool is_older = input->value->source == Source::Unknown && input->latest == nullptr;
+    const std::uintptr_t tensor =
+        is_older ? input->view.tensor : reinterpret_cast<std::uintptr_t>(&base);
+    const std::int64_t count = values_read[{weight->storage, tensor}] += input->value->numel;
     found.has_repeated_input |= count > base.numel;
   }
 }

@@ -88,11 +88,13 @@ probe_optimizer.step()
 probe_optimizer.zero_grad()
 """
 PROBE_SCORE = 'with torch.no_grad():\n    log["score"] = probe(probe_rows).mean().item()'
+# Without the last call of `train`, the passes would never be examined as a validation.
 MONTE_CARLO_DROPOUT = """
 probe.eval()
 probe.train()
 with torch.no_grad():
     log["votes"] = [probe(rows).argmax(1).tolist() for rows in {batches}]
+probe.train()
 """
 REPEATED_BATCHES = lines_of("""
 [probe_rows] * 5

@@ -115,6 +115,15 @@ def train_undoes_eval_before_one_pass_over_slices():
 
 
 @fault("wrong-mode", "is evaluated in training mode")
+def train_undoes_eval_before_batches_that_were_cut_long_before():
+    batches = batch()[0].split(4)
+    model = trained(with_dropout())[0]
+    model.eval()
+    model.train()  # <- blame
+    predictions(model, batches)
+
+
+@fault("wrong-mode", "is evaluated in training mode")
 def one_function_for_training_and_validation():
     def run_epoch(model, optimizer=None):
         model.train()  # <- blame
@@ -207,6 +216,15 @@ def sampling_with_dropout():
     model.train()
     with torch.no_grad():
         torch.stack([model(x) for _ in range(4)]).std(0)
+
+
+@look_alike
+def votes_on_an_input_that_was_made_long_before():
+    x = torch.ones(12, 6)
+    model = trained(with_dropout())[0]
+    model.eval()
+    model.train()
+    predictions(model, [x] * 5)
 
 
 @look_alike
