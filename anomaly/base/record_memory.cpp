@@ -13,12 +13,14 @@
 namespace torchblame::detail {
 namespace {
 
-// A longer record is rare, and mostly takes the place of a tensor of its own size.
 #ifdef __SANITIZE_ADDRESS__
-constexpr std::size_t kLongestPooled = 0;  // The sanitizer sees only the blocks of malloc.
+constexpr bool kUsesMalloc = true;  // The sanitizer sees only the blocks of malloc.
 #else
-constexpr std::size_t kLongestPooled = 4096;
+constexpr bool kUsesMalloc = false;
 #endif
+
+// A longer record is rare enough for pages of its own, which the system gets back with it.
+constexpr std::size_t kLongestPooled = 65536;
 
 constexpr std::size_t kLeastBudget = std::size_t{5} << 20;
 constexpr std::size_t kGreatestBudget = std::size_t{48} << 20;
@@ -55,12 +57,14 @@ void free_pages(void* pages, std::size_t bytes) noexcept {
 }
 
 void* allocate_record(std::size_t bytes) {
-  if (bytes > kLongestPooled) return ::operator new(bytes);
+  if (kUsesMalloc) return ::operator new(bytes);
+  if (bytes > kLongestPooled) return allocate_pages(bytes);
   return Locked<RecordPool>()->blocks.allocate(bytes);
 }
 
 void free_record(void* record, std::size_t bytes) noexcept {
-  if (bytes > kLongestPooled) return ::operator delete(record);
+  if (kUsesMalloc) return ::operator delete(record);
+  if (bytes > kLongestPooled) return free_pages(record, bytes);
   Locked<RecordPool>()->blocks.deallocate(record, bytes);
 }
 

@@ -77,5 +77,8 @@ using RecordDeque = std::deque<T, RecordAllocator<T>>;
 template <class Key, class T>
 using RecordMap = std::unordered_map<Key, T, std::hash<Key>, std::equal_to<>,
                                      RecordAllocator<std::pair<const Key, T>>>;
+template <class Key, class T>
+using RecordMultimap = std::unordered_multimap<Key, T, std::hash<Key>, std::equal_to<>,
+                                               RecordAllocator<std::pair<const Key, T>>>;
 
 }  // namespace torchblame::detail

@@ -1,7 +1,6 @@
 // A column of N values meets a row of N, so that the loss is a mean over all N * N pairs.
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "anomaly/findings/describe.h"
 #include "anomaly/findings/lost_graphs.h"
@@ -248,7 +247,7 @@ class Broadcast final : public Detector {
         .blame.op = meeting.op->name;
   }
 
-  std::unordered_multimap<const Value*, const Value*> readers_;
+  RecordMultimap<const Value*, const Value*> readers_;
   bool is_first_pass_ = true;
 };
 

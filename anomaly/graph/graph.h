@@ -85,7 +85,7 @@ class Graph {
 
   WeightLedger* weights_ = nullptr;
   RecordDeque<Value> values_;
-  std::vector<Value*> exits_;
+  RecordVector<Value*> exits_;
   RecordMap<std::uint64_t, Outline> outlines_;
   RecordMap<StorageId, Slot> slots_;
   StorageIdentities storages_;

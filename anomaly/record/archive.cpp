@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <unordered_map>
 #include <vector>
 
 #include "anomaly/base/shared_state.h"
@@ -241,9 +240,7 @@ class Archive {
   }
 
   // Dead storages may have had the address of a living one.
-  std::unordered_multimap<const void*, Archived, std::hash<const void*>, std::equal_to<>,
-                          RecordAllocator<std::pair<const void* const, Archived>>>
-      entries_;
+  RecordMultimap<const void*, Archived> entries_;
   RecordMap<std::uint64_t, std::size_t> storages_by_line_;
   std::size_t bytes_ = 0;
   std::size_t newcomers_ = 0;

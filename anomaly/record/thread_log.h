@@ -1,10 +1,8 @@
 #pragma once
 
 #include <array>
-#include <deque>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "anomaly/base/addresses.h"
 #include "anomaly/record/records.h"
@@ -12,7 +10,7 @@
 namespace torchblame::detail {
 
 /// Some pages of a log. Records fill them from the front, and contexts from the back.
-class LogChunk {
+class LogChunk : public InRecordMemory {
  public:
   explicit LogChunk(std::size_t capacity)
       : begin_(static_cast<std::byte*>(allocate_pages(capacity))), end_(begin_ + capacity) {}
@@ -65,7 +63,7 @@ class ThreadLog {
   ThreadLog();
 
   const LogChunk& newest() const { return *newest_; }
-  const std::deque<std::unique_ptr<LogChunk>>& chunks() const { return chunks_; }
+  const RecordDeque<std::unique_ptr<LogChunk>>& chunks() const { return chunks_; }
   /// The pins come oldest first.
   std::span<const Pin> pins() const { return std::span(pins_).subspan(retired_pins_); }
 
@@ -125,11 +123,11 @@ class ThreadLog {
   void release(const Pin& pin);
 
   LogChunk* newest_ = nullptr;
-  std::vector<Pin> pins_;
+  RecordVector<Pin> pins_;
   std::size_t retired_pins_ = 0;  // These are at the front, and are erased only once they are most.
   SweepSchedule by_ops_;
   SweepSchedule by_bytes_;
-  std::deque<std::unique_ptr<LogChunk>> chunks_;
+  RecordDeque<std::unique_ptr<LogChunk>> chunks_;
   std::size_t capacity_ = 0;
   RecordBudget journal_budget_;
   std::array<const void*, std::size_t{1} << kRememberedBits> pinned_for_chunk_{};

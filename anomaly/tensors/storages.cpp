@@ -92,10 +92,12 @@ class Storages {
   }
 
   RecordDeque<KnownStorage> all_;
-  ska::flat_hash_map<const void*, KnownStorage*> by_address_;
-  std::vector<KnownStorage*> pinned_;    // These come oldest first.
-  std::vector<KnownStorage*> released_;  // Records may still refer to these.
-  std::vector<KnownStorage*> spare_;
+  ska::flat_hash_map<const void*, KnownStorage*, std::hash<const void*>, std::equal_to<const void*>,
+                     RecordAllocator<std::pair<const void*, KnownStorage*>>>
+      by_address_;
+  RecordVector<KnownStorage*> pinned_;    // These come oldest first.
+  RecordVector<KnownStorage*> released_;  // Records may still refer to these.
+  RecordVector<KnownStorage*> spare_;
   SweepSchedule schedule_;
 };
 

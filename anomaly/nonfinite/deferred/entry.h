@@ -117,7 +117,7 @@ struct Entry : InRecordMemory {
   std::vector<Origins> born_inside;  ///< That run has found these, for each result.
 };
 
-using Entries = std::vector<std::unique_ptr<Entry>>;
+using Entries = RecordVector<std::unique_ptr<Entry>>;
 
 /// The entry of a call that is still at hand. `unheld` are further operands.
 std::unique_ptr<Entry> entry_of(Call& call, const Arguments& arguments,

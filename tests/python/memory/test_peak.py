@@ -114,3 +114,32 @@ def test_the_peak_is_within_five_percent_and_30_megabytes(name, peak_of):
     scans = ("every_op", "at_backward")
     peaks = {scan: peak_of(name, "-m", "torchblame", "--scan", scan) for scan in scans}
     assert max(peaks.values()) <= 1.05 * peak_of(name) + 30, (peaks, peak_of(name))
+
+
+GROWTH_OF_THE_HEAP = """
+import ctypes
+
+class Sizes(ctypes.Structure):
+    _fields_ = [("bytes", ctypes.c_size_t * 10)]
+
+mallinfo = ctypes.CDLL(None).mallinfo2
+mallinfo.restype = Sizes
+model, in_use = mlp(2), [0] * 150
+optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+for part in range(len(in_use)):
+    loss = model(torch.ones(4, 32)).square().mean()
+    loss.item()
+    loss.backward()
+    in_use[part] = mallinfo().bytes[7]
+print(max(in_use[10:]) - in_use[10])
+"""
+
+
+@pytest.mark.parametrize("scan", ["every_op", "at_backward"])
+def test_the_records_of_a_long_accumulation_stay_out_of_the_heap_of_tensors(scan, tmp_path):
+    script = write_script(tmp_path, HEAD + GROWTH_OF_THE_HEAP)
+    # A freed block that waits in a thread's cache would count as in use.
+    no_cache = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    done = python("-m", "torchblame", "--scan", scan, script, cwd=tmp_path, env=no_cache)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert int(done.stdout) < 32768
