@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
+#include <unordered_map>
 #include <unordered_set>
 
+#include "anomaly/findings/fresh_data.h"
 #include "anomaly/graph/graph.h"
 #include "anomaly/record/log.h"
 
@@ -28,23 +29,20 @@ bool is_layer(const OpInfo& op) {
   return op.is(Family::MatrixProduct) || op.is(Family::Linear) || op.is(Family::Convolution);
 }
 
-// The tensor whose values this one only shows, copies or repeats.
-const Value& base_of(const Value& value) {
-  const Value* base = &value;
-  while (base->passes_on() ||
-         (base->op != nullptr && base->op->has(kSelects) && !base->cut && !base->inputs.empty()))
-    base = base->inputs.front();
-  return *base;
-}
-
 bool is_metric(const Value& value) {
   return value.numel == 1 || value.is(Math::PickLargest) || value.is(Math::IndexOfLargest);
 }
 
-void follow_passes(Inference& found, const Graph& graph,
+void follow_passes(Inference& found, std::uint64_t tick,
                    const std::unordered_set<const void*>& weights) {
+  // The log may begin within a pass, so it takes three runs of each layer to show two whole ones.
+  constexpr int kRunsForTwoPasses = 3;
+  const std::uint64_t known_after = std::max(tick, forgotten_until());
+  found.is_whole = known_after == tick;
+  const Graph graph(known_after);
+  std::unordered_map<const void*, int> runs_by_weight;
   const auto is_weight = [&](const TensorRead& read) { return weights.contains(read.storage); };
-  std::map<std::pair<const void*, std::uintptr_t>, std::int64_t> values_read;
+  const FreshData data(graph, weights);
   std::unordered_set<const Value*> computed;  // These depend on a layer of the model.
   for (const Value& value : graph.values()) {
     if (std::ranges::any_of(value.inputs,
@@ -58,15 +56,11 @@ void follow_passes(Inference& found, const Graph& graph,
         input == value.reads.end() || input->value == nullptr)
       continue;
     computed.insert(&value);
-    // A layer that has read more of a tensor than there is has read some of it twice.
-    const Value& base = base_of(*input->value);
-    // The graph cannot tell apart tensors that are older than it, so their addresses do.
-    const bool is_older = input->value->source == Source::Unknown && input->latest == nullptr;
-    const std::uintptr_t tensor =
-        is_older ? input->view.tensor : reinterpret_cast<std::uintptr_t>(&base);
-    const std::int64_t count = values_read[{weight->storage, tensor}] += input->value->numel;
-    found.has_repeated_input |= count > base.numel;
+    ++runs_by_weight[weight->storage];
+    found.may_repeat_input |= !data.is_fresh(value, *input);
   }
+  const auto is_rare = [](const auto& each) { return each.second < kRunsForTwoPasses; };
+  found.may_repeat_input |= !found.is_whole && std::ranges::any_of(runs_by_weight, is_rare);
 }
 
 }  // namespace
@@ -82,7 +76,7 @@ Inference inference_since(std::uint64_t tick, const std::unordered_set<const voi
         std::ranges::count(found.dropouts, line) == 0)
       found.dropouts.push_back(line);
   });
-  if (!found.dropouts.empty()) follow_passes(found, Graph(tick), storages);
+  if (!found.dropouts.empty()) follow_passes(found, tick, storages);
   return found;
 }
 

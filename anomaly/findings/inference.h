@@ -10,11 +10,12 @@ namespace torchblame::detail {
 
 /// What the log shows of the passes that a model has run without gradients.
 struct Inference {
-  bool is_validation() const { return has_run && has_metric && !has_repeated_input; }
+  bool is_validation() const { return has_run && has_metric && !may_repeat_input; }
 
   bool has_run = false;
-  bool has_metric = false;          ///< Their results were reduced to one number, or to classes.
-  bool has_repeated_input = false;  ///< A layer was given the same values twice, as for sampling.
+  bool is_whole = true;           ///< The log still has the first of them.
+  bool has_metric = false;        ///< Their results were reduced to one number, or to classes.
+  bool may_repeat_input = false;  ///< A layer may have had the same data twice, as for sampling.
   std::vector<Trace> dropouts;
 };
 

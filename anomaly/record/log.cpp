@@ -271,6 +271,14 @@ bool keeps_bytes_of(const Call& call, const Operand& operand) {
   OwnLog()->sweep(newest);
 }
 
+std::uint64_t forgotten_until() {
+  std::uint64_t latest = 0;
+  OwnLog::with_all([&](std::span<ThreadLog* const> logs) {
+    for (const ThreadLog* log : logs) latest = std::max(latest, log->forgotten_until());
+  });
+  return latest;
+}
+
 StorageIdentities read_forward_ops(std::uint64_t after, LogReader read) {
   StorageIdentities storages;
   OwnLog::with_all([&](std::span<ThreadLog* const> logs) {

@@ -50,6 +50,9 @@ using LogReader = c10::function_ref<void(const OpRecord&, StorageIdentities&)>;
 /// Reads the forward ops of all threads after a tick, those in the archive too.
 StorageIdentities read_forward_ops(std::uint64_t after, LogReader read);
 
+/// The logs still have every op after this tick. Of earlier ones they may have only some.
+std::uint64_t forgotten_until();
+
 /// Reads the deferred ops up to a tick, each of them only once.
 void take_deferred_ops(std::uint64_t until, LogReader read);
 

@@ -87,6 +87,7 @@ std::unique_ptr<LogChunk> ThreadLog::retire_oldest() {
   std::unique_ptr<LogChunk> oldest = std::move(chunks_.front());
   chunks_.pop_front();
   set_capacity(capacity_ - oldest->capacity());
+  forgotten_until_ = oldest->last_tick();
   oldest->clear();
   return oldest;
 }

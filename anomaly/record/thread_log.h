@@ -64,6 +64,8 @@ class ThreadLog {
 
   const LogChunk& newest() const { return *newest_; }
   const RecordDeque<std::unique_ptr<LogChunk>>& chunks() const { return chunks_; }
+  /// This is the tick of the latest op that the chunks no longer have, or 0.
+  std::uint64_t forgotten_until() const { return forgotten_until_; }
   /// The pins come oldest first.
   std::span<const Pin> pins() const { return std::span(pins_).subspan(retired_pins_); }
 
@@ -129,6 +131,7 @@ class ThreadLog {
   SweepSchedule by_bytes_;
   RecordDeque<std::unique_ptr<LogChunk>> chunks_;
   std::size_t capacity_ = 0;
+  std::uint64_t forgotten_until_ = 0;
   RecordBudget journal_budget_;
   std::array<const void*, std::size_t{1} << kRememberedBits> pinned_for_chunk_{};
   std::array<const TraceNode*, std::size_t{1} << kRememberedStackBits> kept_for_chunk_{};

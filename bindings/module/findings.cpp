@@ -94,7 +94,7 @@ py::tuple inference_since(const Site& site, py::handle numbers) {
   const detail::Inference found = detail::inference_since(site.tick, storages);
   std::vector<Site> dropouts;
   for (const detail::Trace& line : found.dropouts) dropouts.push_back({line, 0});
-  return py::make_tuple(found.has_run, found.is_validation(), std::move(dropouts));
+  return py::make_tuple(found.has_run, found.is_validation(), found.is_whole, std::move(dropouts));
 }
 
 class PythonProgram final : public detail::Program {

@@ -99,6 +99,8 @@ probe.train()
 REPEATED_BATCHES = lines_of("""
 [probe_rows] * 5
 [probe_rows.repeat(5, 1)]
+((probe_rows - 0.5) / 2 for _ in range(5))
+(probe_rows[:2] for _ in range(5))
 (rows for _ in range(4) for rows in probe_rows.split(2))
 (rows for _ in range(4) for rows in DataLoader(probe_rows, 2))
 """)

@@ -113,7 +113,7 @@ def _close(switch: _Switch, is_followed_by_eval: bool = False) -> bool:
     switch.is_open, switch.parts = False, None
     if parts is None:
         return True
-    has_run, is_validation, dropouts = C.inference_since(switch.site, parts.storages)
+    has_run, is_validation, is_whole, dropouts = C.inference_since(switch.site, parts.storages)
     if not switch.is_to_training and (
         model is None or _is_all_in(with_descendants([model]), False)
     ):
@@ -123,7 +123,8 @@ def _close(switch: _Switch, is_followed_by_eval: bool = False) -> bool:
         is_meant = mode_calls.is_chosen(switch.site, switch.earlier) or (
             is_followed_by_eval and mode_calls.is_taken_back(switch.site, C.Site())
         )
-        if undoing and not is_meant:
+        # Of passes that the log has forgotten, only a loader tells whether they were repeats.
+        if undoing and not is_meant and (is_whole or undoing.passes_by_dataset):
             undoing.found = Found(_finding("eval_undone"), switch.site, switch.earlier)
     return has_run
 

@@ -1,10 +1,22 @@
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
-from support.findings import Programs, adam, assert_found, assert_quiet, batch, fit, train
+from support import mark_at
+from support.findings import (
+    Programs,
+    adam,
+    assert_found,
+    assert_quiet,
+    batch,
+    findings_of,
+    fit,
+    train,
+)
 
 programs = Programs()
 fault, look_alike = programs.fault, programs.look_alike
@@ -107,6 +119,14 @@ def a_helper_undoes_eval_before_each_of_three_loaders():
 
 
 @fault("wrong-mode", "is evaluated in training mode")
+def train_undoes_eval_before_a_validation_that_is_longer_than_the_log():
+    model = trained(with_dropout())[0]
+    model.eval()
+    model.train()  # <- blame
+    predictions(model, DataLoader(torch.randn(4000, 6), 4))
+
+
+@fault("wrong-mode", "is evaluated in training mode")
 def train_undoes_eval_before_one_pass_over_slices():
     model, x = trained(with_dropout())[0], batch()[0]
     model.eval()
@@ -121,6 +141,55 @@ def train_undoes_eval_before_batches_that_were_cut_long_before():
     model.eval()
     model.train()  # <- blame
     predictions(model, batches)
+
+
+class Prepared(nn.Module):
+    """Its first layer is given what other ops have made of the input."""
+
+    def __init__(self, prepare):
+        super().__init__()
+        self.prepare, self.table, self.layers = prepare, nn.Embedding(999, 6), with_dropout()
+
+    def forward(self, x):
+        return self.layers(self.prepare(self, x))
+
+
+MEAN = torch.zeros(6)
+PREPARATIONS = {
+    "none": lambda _, x: x,
+    "view": lambda _, x: x.view(-1, 2, 3).flatten(1),
+    "normalised": lambda _, x: (x - MEAN) / 2,
+    "layer_norm": lambda _, x: F.layer_norm(x, [6]),
+    "dropout": lambda model, x: F.dropout(x, 0.1, model.training),
+    "embedding": lambda model, x: (
+        model.table(x.abs().sum(1).long()) + model.table(torch.arange(len(x)))
+    ),
+}
+DISTINCT_BATCHES = {
+    "one": lambda x: [x],
+    "slices": lambda x: (x[i : i + 5] for i in range(0, len(x), 5)),
+    "drawn": lambda x: (batch()[0] for _ in range(5)),
+    "part_of_a_dataset": lambda x: DataLoader(Subset(x, range(20)), 4),
+    "arrays": lambda x: DataLoader(list(x.numpy()), 4),
+}
+SAME_BATCHES = {
+    "whole": lambda x: [x] * 5,
+    "part": lambda x: [x[:4]] * 5,
+    "part_cut_anew": lambda x: (x[:4] for _ in range(5)),
+    "slices": lambda x: (x[i : i + 12] for i in [0, 12, 24, 36] * 5),
+    "array": lambda x: (torch.from_numpy(each) for each in [x.numpy()] * 5),
+    "list": lambda x: (torch.tensor(each) for each in [x.tolist()] * 5),
+    "joined": lambda x: [torch.cat([x] * 5)],
+    "stacked": lambda x: [torch.stack([x] * 5).flatten(0, 1)],
+}
+
+
+def passes_after_an_undone_eval(preparation, batches_of):
+    x = torch.randn(48, 6)
+    model = trained(Prepared(PREPARATIONS[preparation]))[0]
+    model.eval()
+    model.train()  # <- blame
+    predictions(model, batches_of(x))
 
 
 @fault("wrong-mode", "is evaluated in training mode")
@@ -225,6 +294,25 @@ def votes_on_an_input_that_was_made_long_before():
     model.eval()
     model.train()
     predictions(model, [x] * 5)
+
+
+@look_alike
+def sampling_whose_passes_are_longer_than_the_log():
+    layers = (each for _ in range(60) for each in (nn.Linear(6, 6), *[nn.Tanh()] * 99))
+    model = trained(nn.Sequential(*layers, with_dropout()))[0]
+    model.eval()
+    model.train()
+    for x in DataLoader(torch.ones(4, 6), 4):
+        predictions(model, [x] * 5)
+
+
+@look_alike
+def sampling_over_more_batches_than_the_log_holds():
+    batches = torch.ones(4000, 6).split(4)
+    model = trained(with_dropout())[0]
+    model.eval()
+    model.train()
+    predictions(model, batches * 4)
 
 
 @look_alike
@@ -336,3 +424,24 @@ def test_a_fault_is_found(program):
 @pytest.mark.parametrize("program", programs.healthy)
 def test_a_look_alike_is_not(program):
     assert_quiet(program)
+
+
+@pytest.fixture
+def new_line(monkeypatch):
+    """Only the first calls from a line are examined, and the tests below share theirs."""
+    monkeypatch.setattr("torchblame._runtime.modes._looks", collections.Counter())
+
+
+@pytest.mark.usefixtures("new_line")
+@pytest.mark.parametrize("preparation", PREPARATIONS)
+@pytest.mark.parametrize("batches", DISTINCT_BATCHES)
+def test_passes_over_distinct_data_are_a_validation(preparation, batches):
+    found = findings_of(passes_after_an_undone_eval, preparation, DISTINCT_BATCHES[batches])
+    assert [(each["code"], mark_at(each["blame"])) for each in found] == [("wrong-mode", "blame")]
+
+
+@pytest.mark.usefixtures("new_line")
+@pytest.mark.parametrize("preparation", PREPARATIONS)
+@pytest.mark.parametrize("batches", SAME_BATCHES)
+def test_passes_over_the_same_data_are_sampling(preparation, batches):
+    assert findings_of(passes_after_an_undone_eval, preparation, SAME_BATCHES[batches]) == []
