@@ -35,10 +35,22 @@ def _hold_all(raised: list[BaseException]) -> None:
             signal.signal(number, _Held(handler, raised))
 
 
+def _release_all(raised: list[BaseException]) -> None:
+    for number in signal.valid_signals():
+        if isinstance(held := signal.getsignal(number), _Held) and held.raised is raised:
+            signal.signal(number, held.handler)
+
+
 def show_error_of_handler(error: Exception) -> None:
     hide_our_frames(error)
     with contextlib.suppress(Exception):
         traceback.print_exception(error, chain=False)
+
+
+def _show_errors(raised: list[BaseException]) -> None:
+    for each in raised:
+        if isinstance(each, Exception):
+            show_error_of_handler(each)
 
 
 @contextlib.contextmanager
@@ -56,10 +68,12 @@ def errors_of_handlers_held() -> Iterator[None]:
     try:
         yield
     finally:
-        for number in signal.valid_signals():
-            if isinstance(held := signal.getsignal(number), _Held) and held.raised is raised:
-                signal.signal(number, held.handler)
+        so_far = raised[:]
+        try:
+            _show_errors(so_far)  # A handler that is free again could cut the printing short.
+        finally:
+            _release_all(raised)
+        _show_errors(raised[len(so_far) :])
         for each in raised:
             if not isinstance(each, Exception):
                 raise each
-            show_error_of_handler(each)

@@ -142,3 +142,24 @@ def test_a_handler_that_raises_again_and_again_does_not_cost_the_report(way, tmp
     """, way=way)  # fmt: skip
     assert (job.status, job.blamed, job.times_shown) == (1, "blame", 1), job.stderr
     assert job.stderr.count("RuntimeError: a worker has died") == 1
+
+
+@pytest.mark.parametrize("way", ["command", "environment"])
+def test_a_handler_that_raises_while_its_error_is_printed_does_not_cost_that(way, tmp_path):
+    job = run_job(tmp_path, PRELUDE, """
+        def handler(number, frame):
+            raise TimeoutError("out of time")
+
+        class Interrupted:
+            flush = sys.stderr.flush
+            def write(self, text):
+                signal.raise_signal(signal.SIGUSR1)
+                return sys.__stderr__.write(text)
+
+        x, y = torch.ones(2), torch.ones(3)
+        signal.signal(signal.SIGUSR1, handler)
+        sys.stderr = Interrupted()
+        x @ y  # <- blame
+    """, way=way)  # fmt: skip
+    assert (job.status, job.blamed, job.times_shown) == (1, "blame", 1), job.stderr
+    assert job.stderr.count("TimeoutError: out of time") == 1, job.stderr
