@@ -112,6 +112,18 @@ def test_predicates_broadcast_and_do_not_wait():
         below(x, y.cpu())
 
 
+def test_a_number_that_looks_like_an_address_reaches_the_kernel_as_it_is():
+    x = torch.zeros(1, dtype=torch.int64, device="cuda")
+    x.fill_(x.data_ptr())
+    equals = torchblame.predicate(
+        "template <class T> bool equals(T x, T wanted) { return x == wanted; }", wanted=0
+    )
+    equals(x, wanted=x.data_ptr())
+    assert not failures()
+    equals(x, wanted=x.data_ptr() + 1)
+    assert len(failures()) == 1
+
+
 def test_a_graph_replays_its_checks():
     good, _ = warm()
     values, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()

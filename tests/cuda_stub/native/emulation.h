@@ -50,8 +50,3 @@ void run_thread(void (*kernel)(Args), const void* args, const unsigned* place) {
   gridDim.x = place[3];
   kernel(*static_cast<const Args*>(args));
 }
-
-template <class Args>
-constexpr unsigned long size_of_args(void (* /*kernel*/)(Args)) {
-  return sizeof(Args);
-}

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <memory>
 #include <numeric>
 #include <random>
 #include <regex>
@@ -36,7 +37,6 @@ std::string with_entry_points(const std::string& source) {
   for (std::sregex_iterator match(source.begin(), source.end(), kernel), end; match != end;
        ++match) {
     text += std::regex_replace(R"(
-      extern "C" const unsigned long NAME_size = size_of_args(torchblame::abi::NAME);
       extern "C" void NAME_run(const void* args, const unsigned* place) {
         run_thread(torchblame::abi::NAME, args, place);
       })",
@@ -87,12 +87,53 @@ void note_reads(const std::string& kernel, const void* args) {
     note_read({scans.jobs[i].data, static_cast<std::size_t>(scans.jobs[i].bytes_and_format >> 8)});
 }
 
+template <class... Pointees>
+void make_readable(Pointees*&... pointers) {
+  ((pointers = static_cast<Pointees*>(readable(pointers))), ...);
+}
+
+void make_readable(abi::ScanTarget& target) {
+  make_readable(target.seen, target.alarm);
+}
+
+void make_readable(abi::StridedScanArgs& args) {
+  make_readable(args.target);
+  make_readable(args.view.data);
+}
+
+template <int Jobs>
+void make_readable(abi::ScanArgs<Jobs>& args) {
+  make_readable(args.target);
+  for (abi::ScanJob& job : args.jobs) make_readable(job.data);
+}
+
+template <int Operands, int Scalars>
+void make_readable(abi::CheckArgs<Operands, Scalars>& args) {
+  make_readable(args.launch.counters);
+  for (abi::View& operand : args.operands) make_readable(operand.data);
+}
+
+template <class Args>
+std::shared_ptr<const void> readable_copy(const void* args) {
+  auto copy = std::make_shared<Args>(*static_cast<const Args*>(args));
+  make_readable(*copy);
+  return copy;
+}
+
+// Only pointers are moved, since a number or padding may look like an address on the device.
+std::shared_ptr<const void> readable_args(const std::string& kernel, const void* args) {
+  if (kernel == "torchblame_scan_few") return readable_copy<abi::FewScanArgs>(args);
+  if (kernel == "torchblame_scan_many") return readable_copy<abi::ManyScanArgs>(args);
+  if (kernel == "torchblame_scan_strided") return readable_copy<abi::StridedScanArgs>(args);
+  if (kernel == "torchblame_predicate") return readable_copy<abi::PredicateArgs>(args);
+  return readable_copy<abi::ConditionArgs>(args);
+}
+
 }  // namespace
 
 struct Kernel {
   std::string name;
   void (*run)(const void*, const unsigned*);
-  std::size_t args_size;
 };
 
 extern "C" void stub_trap() {
@@ -113,10 +154,8 @@ void* load_module(const char* cubin) {
 }
 
 const Kernel* find_kernel(void* module, const std::string& name) {
-  const auto* size = static_cast<const std::size_t*>(dlsym(module, (name + "_size").c_str()));
-  if (size == nullptr) return nullptr;
-  return new Kernel{
-      name, reinterpret_cast<decltype(Kernel::run)>(dlsym(module, (name + "_run").c_str())), *size};
+  void* run = dlsym(module, (name + "_run").c_str());
+  return run == nullptr ? nullptr : new Kernel{name, reinterpret_cast<decltype(Kernel::run)>(run)};
 }
 
 int launch(const Kernel& kernel, unsigned blocks, unsigned threads, const void* args,
@@ -124,18 +163,15 @@ int launch(const Kernel& kernel, unsigned blocks, unsigned threads, const void* 
   ++setting("our_launches");
   count_bytes(kernel.name, args);
   if (setting("only_counts") != 0) return sticky_error();
-  std::vector<void*> words(kernel.args_size / sizeof(void*));
-  std::memcpy(static_cast<void*>(words.data()), args, kernel.args_size);
-  std::ranges::transform(words, words.begin(), readable);
-  return enqueue(stream, [&kernel, run = kernel.run, words, blocks, threads] {
-    note_reads(kernel.name, static_cast<const void*>(words.data()));
+  return enqueue(stream, [&kernel, copy = readable_args(kernel.name, args), blocks, threads] {
+    note_reads(kernel.name, copy.get());
     std::vector<unsigned> order(std::size_t{blocks} * threads);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::shuffle(order, std::minstd_rand(blocks));
     try {
       for (const unsigned thread : order)
-        run(static_cast<const void*>(words.data()),
-            std::array{thread % threads, thread / threads, threads, blocks}.data());
+        kernel.run(copy.get(),
+                   std::array{thread % threads, thread / threads, threads, blocks}.data());
     } catch (const Trap&) {
       kill_context(kLaunchFailed);
     }
